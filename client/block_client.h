@@ -1,0 +1,87 @@
+// A session with a block server, shared by the disks that are open in it.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/disk.h"
+#include "core/event_loop.h"
+#include "farblk/client.h"
+
+namespace farblk {
+
+struct ExportListing {
+  std::string name;
+  std::uint64_t size = 0;
+  bool read_only = false;
+  bool shared = false;
+};
+
+class BlockClient {
+ public:
+  // Room for a request of the largest size and as much again in smaller ones.
+  static constexpr std::size_t kDefaultArenaSize = std::size_t{2} * kMaxTransfer;
+
+  // How a RemoteDisk follows the session.
+  class Member : public ListNode {
+   public:
+    virtual void on_connected() = 0;
+    virtual void on_session_lost() = 0;
+    virtual void on_outage_expired() = 0;
+    virtual void on_slot_available() = 0;
+    virtual void on_resize_notice() = 0;
+
+   protected:
+    ~Member() = default;
+  };
+
+  // `options.service` is filled in. Over RDMA, the arena is locked memory. Throws like Client.
+  BlockClient(EventLoop& loop, ClientOptions options, std::function<void(const PathEvent&)> on_path,
+              std::size_t arena_size = kDefaultArenaSize);
+
+  Client& session() { return client_; }
+  Arena& arena() { return arena_; }
+  EventLoop& loop() { return loop_; }
+  // Whether the server has the session, as far as we know. True during a mere outage.
+  bool has_session() const { return has_session_; }
+  bool is_past_outage_limit() const { return outage_expired_ && !client_.is_connected(); }
+
+  // Once there is a session. The error is EOPNOTSUPP for a kernel server.
+  void list(std::function<void(int error, std::vector<ExportListing>)> done);
+
+  void join(Member& member) { members_.push_back(member); }
+  // Sends a management message, ahead of all waiting I/O. It is a transport read of `reply_size`
+  // bytes, or a write if that is 0. `done` never runs inside this call.
+  using Reply = std::function<void(int error, ConstBytes reply)>;
+  void call(std::vector<std::byte> message, std::size_t reply_size, Reply done);
+
+ private:
+  struct Call {
+    std::vector<std::byte> message;
+    std::size_t reply_size = 0;
+    Reply done;
+  };
+
+  ClientEvents events(std::function<void(const PathEvent&)> on_path);
+  void tell_members(void (Member::*event)());
+  void start_call();
+  void finish_call(int error);
+  void fail_waiting_calls(int error);
+  void list_from(std::vector<ExportListing> found,
+                 std::function<void(int, std::vector<ExportListing>)> done);
+
+  EventLoop& loop_;
+  bool has_session_ = false;
+  bool outage_expired_ = false;
+  List<Member> members_;
+  std::deque<Call> calls_;  // One runs at a time, since they share reply_buffer_.
+  bool call_running_ = false;
+  Task start_call_;
+  Client client_;
+  Buffer reply_buffer_, arena_buffer_;
+  Arena arena_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,95 @@
+// What local storage, an NBD upstream and a mapped remote device have in common.
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <functional>
+
+#include "core/list.h"
+#include "core/memory.h"
+
+namespace farblk {
+
+inline constexpr std::uint32_t kMaxTransfer = 32 << 20;  // The longest read or write.
+
+struct Geometry {
+  std::uint64_t size = 0;
+  std::uint32_t block_size = 1;  // Offsets and lengths must be multiples of it.
+  std::uint32_t preferred_block_size = 4096;
+  bool read_only = false;
+  bool rotational = false;
+};
+
+enum class IoKind : std::uint8_t {
+  read,
+  write,
+  flush,  // Makes every write that was answered before it durable.
+  trim,   // Leaves the contents undefined. May do nothing.
+  zero,
+  prefetch,  // May do nothing.
+  extents,
+};
+
+constexpr bool modifies(IoKind kind) {
+  return kind == IoKind::write || kind == IoKind::trim || kind == IoKind::zero;
+}
+
+struct Extent {
+  std::uint64_t length = 0;
+  bool hole = false;  // Not allocated.
+  bool zero = false;  // Reads as zeroes.
+};
+
+// One request, owned by the caller, who leaves it and its buffer alone until `done` has run. The
+// list node is the disk's to use meanwhile.
+struct Io : ListNode {
+  IoKind kind = IoKind::read;
+  bool fua = false;        // Durable before it is answered.
+  bool no_hole = false;    // Zero: keep the range allocated.
+  bool fast_only = false;  // Zero: fail with ENOTSUP unless it is faster than writing.
+  std::uint64_t offset = 0;
+  std::uint64_t length = 0;
+  std::byte* data = nullptr;  // Read and write: `length` bytes, page-aligned.
+  // Extents: the room, which the disk shrinks to what it filled. That is at least one extent, from
+  // `offset` on, and may cover less than `length` but never more.
+  std::span<Extent> extents;
+
+  void (*done)(Io&) = nullptr;
+  int error = 0;  // 0 or an errno value. A read that succeeds has filled the whole buffer.
+
+  void finish(int result) {
+    error = result;
+    done(*this);
+  }
+};
+
+// The one check of a request from outside. Returns 0 or the errno value to answer with.
+constexpr int validate(const Io& io, const Geometry& geometry) {
+  if (io.kind == IoKind::flush) return 0;
+  if (modifies(io.kind) && geometry.read_only) return EPERM;
+  if (!fits(io.offset, io.length, geometry.size)) {
+    return io.kind == IoKind::write || io.kind == IoKind::zero ? ENOSPC : EINVAL;
+  }
+  const bool moves_data = io.kind == IoKind::read || io.kind == IoKind::write;
+  if (io.length == 0 || (moves_data && io.length > kMaxTransfer)) return EINVAL;
+  return ((io.offset | io.length) & (geometry.block_size - 1)) == 0 ? 0 : EINVAL;
+}
+
+// Belongs to one loop. Destroy it only when idle, and not from inside one of its `done` calls.
+class Disk {
+ public:
+  Disk() = default;
+  Disk(const Disk&) = delete;
+  Disk& operator=(const Disk&) = delete;
+  virtual ~Disk() = default;
+
+  // Only the size can change.
+  virtual Geometry geometry() const = 0;
+  // `io` has passed validate(). Its `done` runs once, from the loop and never inside this call.
+  // Requests in flight together run in any order.
+  virtual void submit(Io& io) = 0;
+  // If not null, every buffer must come from here. It has room for at least kMaxTransfer.
+  virtual Arena* arena() { return nullptr; }
+};
+
+}  // namespace farblk

@@ -1,0 +1,91 @@
+#include "core/log.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+
+#include "core/text.h"
+
+namespace farblk {
+namespace {
+
+constexpr unsigned kLinesPerWindow = 50;
+constexpr std::chrono::seconds kWindow{5};
+
+struct CallSite {
+  std::chrono::steady_clock::time_point window_start;
+  unsigned lines = 0;
+};
+
+// The variable is inherited, so it counts only if it names our own standard error.
+bool stderr_is_journal() {
+  const char* stream = secure_getenv("JOURNAL_STREAM");
+  struct stat status{};
+  return stream != nullptr && fstat(STDERR_FILENO, &status) == 0 &&
+         fmt::format("{}:{}", status.st_dev, status.st_ino) == stream;
+}
+
+struct Logger {
+  std::atomic<LogLevel> level = LogLevel::info;
+  std::mutex mutex;
+  std::string program = "farblk";
+  bool journal = stderr_is_journal();
+  std::function<void(LogLevel, std::string_view)> handler;
+  std::map<const char*, CallSite> sites;
+};
+
+Logger& logger() {
+  static auto* const instance = new Logger;  // Never freed: threads may log during exit.
+  return *instance;
+}
+
+std::string_view label(LogLevel level) {
+  if (level == LogLevel::error) return "error: ";
+  return level == LogLevel::warning ? "warning: " : "";
+}
+
+}  // namespace
+
+void set_log_level(LogLevel level) { logger().level = level; }
+
+void set_log_handler(std::function<void(LogLevel, std::string_view)> handler) {
+  const std::lock_guard lock(logger().mutex);
+  logger().handler = std::move(handler);
+}
+
+void log::set_program_name(std::string_view name) {
+  const std::lock_guard lock(logger().mutex);
+  logger().program = name;
+}
+
+void log::write(LogLevel level, fmt::string_view format, fmt::format_args arguments) {
+  Logger& out = logger();
+  if (level > out.level) return;
+  const std::lock_guard lock(out.mutex);
+
+  CallSite& site = out.sites[format.data()];
+  unsigned dropped = 0;
+  if (const auto now = std::chrono::steady_clock::now(); now - site.window_start > kWindow) {
+    if (site.lines > kLinesPerWindow) dropped = site.lines - kLinesPerWindow;
+    site = {.window_start = now};
+  }
+  if (++site.lines > kLinesPerWindow) return;
+
+  std::string text = printable(fmt::vformat(format, arguments));
+  if (dropped != 0) text += fmt::format(" ({} similar lines were dropped)", dropped);
+  if (out.handler) {
+    out.handler(level, text);
+    return;
+  }
+  const std::string line = out.journal ? fmt::format("<{}>{}\n", static_cast<int>(level), text)
+                                       : fmt::format("{}: {}{}\n", out.program, label(level), text);
+  (void)std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace farblk

@@ -1,0 +1,59 @@
+// Small records that must survive a crash.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace farblk {
+
+// Named values, stored as text with a format version and a checksum. See docs/reliability.md.
+class StateRecord {
+ public:
+  void set(const std::string& key, std::string value) { values_[key] = std::move(value); }
+  void set(const std::string& key, std::uint64_t value) { set(key, std::to_string(value)); }
+  // Both throw if the key is missing or malformed.
+  const std::string& text(const std::string& key) const;
+  std::uint64_t number(const std::string& key) const;
+
+  std::string serialize() const;
+  // Throws if `text` is damaged or from a later release. `origin` names it in messages.
+  static StateRecord parse(std::string_view text, std::string origin);
+  [[noreturn]] void reject(std::string_view why) const;
+
+ private:
+  std::string origin_;
+  std::map<std::string, std::string> values_;
+};
+
+// Any thread, but one at a time for each name. Every call throws on failure.
+class StateStore {
+ public:
+  virtual ~StateStore() = default;
+  virtual std::optional<StateRecord> load(const std::string& name) = 0;
+  // Atomic and durable when it returns.
+  virtual void save(const std::string& name, const StateRecord& record) = 0;
+  virtual void remove(const std::string& name) = 0;
+};
+
+// One file per record. Creates the folder, for its owner alone, if it is missing.
+class StateDirectory final : public StateStore {
+ public:
+  explicit StateDirectory(std::string path);
+
+  std::optional<StateRecord> load(const std::string& name) override;
+  void save(const std::string& name, const StateRecord& record) override;
+  void remove(const std::string& name) override;
+
+ private:
+  void sync_folder() const;
+  std::string path_;
+};
+
+// Creates each missing folder on the way, the last for its owner alone.
+void make_private_folder(const std::string& path);
+// Any text as a file name that stays readable, and differs for different texts.
+std::string to_file_name(std::string_view text);
+
+}  // namespace farblk

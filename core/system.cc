@@ -1,0 +1,45 @@
+#include "core/system.h"
+
+#include <fcntl.h>
+#include <isa-l/crc.h>
+#include <sys/random.h>
+#include <sys/utsname.h>
+
+#include "core/check.h"
+#include "core/fd.h"
+
+namespace farblk {
+
+std::string local_hostname() {
+  utsname names{};
+  return uname(&names) == 0 ? names.nodename : "";
+}
+
+Uuid random_uuid() {
+  Uuid uuid;
+  FARBLK_CHECK(TEMP_FAILURE_RETRY(getrandom(uuid.data(), uuid.size(), 0)) == sizeof uuid);
+  return uuid;
+}
+
+std::uint32_t crc32c(ConstBytes bytes, std::uint32_t previous) {
+  // ISA-L only reads the buffer, though its signature says otherwise.
+  auto* data = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data()));
+  return ~crc32_iscsi(data, static_cast<int>(bytes.size()), ~previous);
+}
+
+std::optional<std::string> read_file(const std::string& path, std::size_t limit) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return std::nullopt;
+  std::string text;
+  std::array<char, 4096> block{};
+  while (text.size() <= limit) {
+    const ssize_t count = TEMP_FAILURE_RETRY(read(file.get(), block.data(), block.size()));
+    if (count < 0) return std::nullopt;
+    if (count == 0) return text;
+    text.append(block.data(), count);
+  }
+  errno = EFBIG;
+  return std::nullopt;
+}
+
+}  // namespace farblk

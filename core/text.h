@@ -1,0 +1,34 @@
+// Text for and from people.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblk/types.h"
+
+namespace farblk {
+
+// Valid UTF-8 on one line: control characters and stray bytes become \xNN.
+std::string printable(std::string_view text);
+
+std::string errno_text(int code);
+
+std::string_view trim(std::string_view text);
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+// All of `text` must be the number.
+std::optional<std::uint64_t> parse_number(std::string_view text, int base = 10);
+// "4096", "128K", "1MiB", "2 GB". Every suffix is a power of 1024.
+std::optional<std::uint64_t> parse_size(std::string_view text);
+// "15", "0.25", "15s", "250ms".
+std::optional<std::chrono::milliseconds> parse_seconds(std::string_view text);
+std::string format_size(std::uint64_t bytes);  // "512 B", "1.5 GiB".
+
+std::string to_hex(ConstBytes bytes);
+std::optional<std::vector<std::byte>> from_hex(std::string_view text);
+
+}  // namespace farblk

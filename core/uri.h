@@ -1,0 +1,33 @@
+// The addresses of paths and listeners.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace farblk {
+
+// SCHEME://[USER@]HOST[:PORT][/PATH][?KEY[=VALUE]&...], with the parts percent-decoded.
+struct Uri {
+  std::string scheme;  // tcp, tls, rdma, verbs, nbd, nbds, nbd+unix or nbds+unix.
+  std::string user;
+  std::string host;        // An IPv6 literal has no brackets here.
+  std::uint16_t port = 0;  // The scheme's default if none was given.
+  std::string path;        // Without its first slash.
+  std::map<std::string, std::string> query;
+
+  // Also takes the kernel's [ip:SRC@]ip:DST and gid: forms, as rdma:// with the query keys "src"
+  // and "gid". Throws an Error that shows the right form.
+  static Uri parse(std::string_view text);
+  std::string to_string() const;
+
+  bool is_nbd() const { return scheme.starts_with("nbd"); }
+  bool is_unix() const { return scheme.ends_with("+unix"); }
+  std::string value(const std::string& key) const;  // Empty if the key is absent.
+  // Throws if the query has any other key.
+  void allow_only(std::initializer_list<std::string_view> keys) const;
+};
+
+}  // namespace farblk

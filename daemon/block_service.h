@@ -1,0 +1,53 @@
+// Serves exports to sessions: RNBD and our extensions to it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "daemon/export.h"
+#include "farblk/server.h"
+#include "protocol/block_access.h"
+
+namespace farblk {
+
+class BlockSession;
+
+// An export that a session has open.
+struct OpenedExport {
+  std::shared_ptr<const Export> offer;
+  std::string requested_name;
+  AccessMode mode = AccessMode::read_only;
+};
+
+class BlockService final : public Service {
+ public:
+  // Exports are looked up on `control`, the loop that also owns their claims.
+  BlockService(EventLoop& control, ExportCatalog& catalog) : control_(control), catalog_(catalog) {}
+
+  // Any thread. A session is then used on its own loop, as are the four calls below.
+  std::vector<Session> sessions() const;
+  static std::vector<OpenedExport> opened_by(const Session& session);
+  // Its further I/O on that export fails.
+  static void force_close(const Session& session, const Export& offer);
+  // Closes what the catalog no longer allows.
+  static void recheck_access(const Session& session);
+  // Tells the client to read the sizes of its disks again.
+  static void announce_resize(const Session& session);
+
+  std::optional<Refusal> connected(Session& session) override;
+  std::optional<Refusal> path_joining(Session& session, const Peer& peer) override;
+  void disconnecting(Session& session) override;
+  void disconnected(Session& session) override;
+  int data_received(Session& session, Request request) override;
+  int write_requested(Session& session, Request request) override;
+
+ private:
+  EventLoop& control_;
+  ExportCatalog& catalog_;
+  mutable std::mutex mutex_;
+  std::vector<Session> sessions_;
+};
+
+}  // namespace farblk

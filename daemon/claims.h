@@ -1,0 +1,107 @@
+// Who may write to a disk: promises 4 and 5, and the fence between two sessions of one owner.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/event_loop.h"
+#include "core/state_file.h"
+
+namespace farblk {
+
+struct Claimant {
+  Uuid owner{};
+  std::uint64_t run = 0;  // Counts the owner's restarts. A lower one never returns.
+  std::string hostname, address, session;
+};
+
+struct ClaimRequest {
+  Claimant claimant;
+  bool migration = false;  // May join one other writer.
+  bool shared = false;     // May join any number, and counts as such a writer itself.
+  // The owner comes back under another name, so its claim ends with its session: a kernel client
+  // and the direct NBD clients. It is not held through a grace period or a restart.
+  bool transient = false;
+  // For a mapping that resumes: succeed only if nobody else wrote since this generation.
+  std::optional<std::uint64_t> generation;
+  // A newer session of the owner takes over, or an operator releases the claim: refuse all new
+  // I/O, wait for what has started, then call Claims::detach. Runs on the claims' loop.
+  std::function<void()> evict;
+};
+
+struct ClaimResult {
+  // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
+  // restarted; or why the state could not be stored.
+  int error = 0;
+  std::string reason;
+  std::uint64_t ticket = 0;  // For detach.
+  std::uint64_t generation = 0;
+};
+
+struct ClaimInfo {
+  Claimant claimant;
+  std::uint64_t generation = 0;
+  bool attached = false;  // Otherwise it is in its grace period.
+};
+
+// One per volume. All calls but cache_epoch() belong on `loop`, which may block on the store.
+class Claims {
+ public:
+  // Throws if the stored record is damaged.
+  Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::string cache_id,
+         Duration grace);
+
+  // `done` runs once any earlier session of the owner has drained, and the claim is stored.
+  void acquire(ClaimRequest request, std::function<void(const ClaimResult&)> done);
+  // All I/O under the ticket has ended. A claim that was lost, not given up, is held for the grace
+  // period.
+  void detach(std::uint64_t ticket, bool given_up);
+  // The operator's override: evicts every writer, none of which resumes by itself.
+  void release_all();
+  std::vector<ClaimInfo> holders() const;
+
+  // Changes when writes that were answered but not flushed may have been lost.
+  Uuid cache_epoch() const { return cache_epoch_; }
+  // Nothing writes any more, and all is flushed: the epoch may outlive the cache.
+  void mark_clean();
+
+  EventLoop& loop() const { return loop_; }
+
+ private:
+  struct Waiter {
+    ClaimRequest request;
+    std::function<void(const ClaimResult&)> done;
+  };
+  struct Writer {
+    Claimant claimant;
+    std::uint64_t generation = 0;
+    bool transient = false;
+    bool revoked = false;      // By an operator; it goes once it has drained.
+    std::uint64_t ticket = 0;  // Not zero while attached.
+    TimePoint held_until;
+    std::function<void()> evict;
+  };
+
+  bool holds(const Writer& writer) const;
+  std::optional<ClaimResult> objection(const ClaimRequest& request) const;
+  ClaimResult grant(ClaimRequest& request);
+  void serve_waiters();
+  void load(const StateRecord& record);
+  void save(bool clean = false);
+  void save_or_log();
+  std::string record_name() const;
+
+  EventLoop& loop_;
+  StateStore& store_;
+  std::string disk_id_, cache_id_;
+  Duration grace_;
+  Uuid cache_epoch_{};
+  std::uint64_t last_generation_ = 0, last_ticket_ = 0;
+  std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
+  std::vector<Waiter> waiters_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,168 @@
+// What sessions need from TCP, RDMA or the simulation. A link is one connection of one path.
+//
+// Events come from the loop, never from inside a call to the link. A handler may close() the link
+// from any event, but destroys it later. The link checks all that its peer sends, and reports a
+// breach as on_failed with EPROTO.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "core/event_loop.h"
+#include "core/uri.h"
+#include "farblk/server.h"
+#include "protocol/handshake.h"
+
+namespace farblk {
+
+class TlsCredentials;
+
+enum class Direction : std::uint8_t { read, write };  // As the client sees it.
+
+struct LinkRequest {
+  std::uint32_t slot = 0;
+  Direction direction = Direction::read;
+  ConstBytes header;           // At most kMaxHeaderSize, and valid during the call only.
+  Bytes data;                  // At most max_io_size. Client: on loan. Server: the link's slot.
+  std::uint32_t checksum = 0;  // Carried if kFeatureChecksum is in force.
+  BufferDescriptor target;     // Server: the client's buffer for a read.
+};
+
+struct LinkResponse {
+  std::uint32_t slot = 0;
+  int status = 0;  // From 0 to kMaxStatus. A read that ends with 0 carries all of its data.
+  std::uint32_t checksum = 0;
+};
+
+struct LinkInfo {
+  std::string local_address;
+  std::string peer_address;
+  std::string peer_identity;  // See Peer::identity.
+  std::string device;
+  std::uint32_t device_port = 0;
+  std::uint64_t arrivals = 0;  // Grows whenever anything arrives, even part of a request.
+  std::uint64_t work_requests = 0, doorbells = 0;
+};
+
+class LinkEvents {
+ public:
+  virtual void on_heartbeat_answered() = 0;
+  virtual void on_control(ConstBytes message) = 0;
+  // The link has closed itself.
+  virtual void on_failed(const Error& error) = 0;
+
+ protected:
+  ~LinkEvents() = default;
+};
+
+class Link {
+ public:
+  Link() = default;
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
+  virtual ~Link() = default;
+
+  virtual const LinkInfo& info() const = 0;
+  // The peer's link answers by itself.
+  virtual void send_heartbeat() = 0;
+  // Between two farblk ends: up to kMaxControlSize bytes, copied, in order and without a slot.
+  // False if too many are queued.
+  virtual bool send_control(ConstBytes message) = 0;
+  // When it returns, there are no more events, and the network touches no buffer or slot. The
+  // slots stay valid memory until the link is destroyed. Every call after it does nothing.
+  virtual void close() = 0;
+  // The link has been idle, and may give memory back.
+  virtual void trim() {}
+};
+
+class ClientLinkEvents : public LinkEvents {
+ public:
+  virtual void on_resolved() = 0;  // info() has the addresses and the device.
+  virtual void on_connected(const Welcome& welcome) = 0;       // Its limits are valid.
+  virtual void on_refused(const Refusal& refusal) = 0;         // The link has closed itself.
+  virtual void on_response(const LinkResponse& response) = 0;  // For a slot that is in flight.
+
+ protected:
+  ~ClientLinkEvents() = default;
+};
+
+class ClientLink : public Link {
+ public:
+  // Once connected, for a slot that is not in flight. All of one turn leave together.
+  virtual void submit(const LinkRequest& request) = 0;
+  // Requests take their data from such memory. Allowed at any time; a failure fails the link.
+  virtual void add_memory(Bytes /*memory*/) {}
+  virtual void remove_memory(Bytes /*memory*/) {}
+  virtual std::uint32_t key_of(Bytes /*memory*/) const { return 0; }
+};
+
+class ServerLinkEvents : public LinkEvents {
+ public:
+  virtual void on_request(const LinkRequest& request) = 0;  // In a slot that was free here.
+
+ protected:
+  ~ServerLinkEvents() = default;
+};
+
+class ServerLink : public Link {
+ public:
+  // Allowed from on_request. All of one turn leave together.
+  virtual void respond(const LinkResponse& response) = 0;
+};
+
+// A connection that has said hello. It belongs to no loop, so it can go to a worker. At most one
+// of accept and reject is called, on the thread of the loop that is passed.
+class Incoming {
+ public:
+  virtual ~Incoming() = default;
+  virtual const Hello& hello() const = 0;
+  virtual const LinkInfo& info() const = 0;
+  // Never fails here: a failure, such as memory that cannot be registered, is told to the client
+  // where possible, and follows as on_failed.
+  virtual std::unique_ptr<ServerLink> accept(EventLoop& loop, const Welcome& welcome,
+                                             ServerLinkEvents& events) = 0;
+  virtual void reject(EventLoop& loop, const Refusal& refusal) = 0;
+};
+
+class LinkListener {
+ public:
+  virtual ~LinkListener() = default;
+  virtual Uri uri() const = 0;  // With the port that was bound.
+};
+
+struct ListenParameters {
+  ServerOptions server;
+  int backlog = 0;
+  int socket = -1;
+  // Counts against server.max_registered_bytes, over all listeners.
+  std::shared_ptr<std::atomic<std::uint64_t>> registered_bytes;
+  // The credentials in force now; null if there are none.
+  std::function<std::shared_ptr<const TlsCredentials>()> tls;
+  // For a link that must answer before it has the whole Hello: the version, the session, the
+  // incarnation and may_create_session are enough.
+  std::function<std::optional<Refusal>(const Hello&, const std::string& address)> precheck;
+  std::function<void(std::unique_ptr<Incoming>)> incoming;
+};
+
+struct DialParameters {
+  Hello hello;
+  TlsOptions tls;
+};
+
+class Network {
+ public:
+  virtual ~Network() = default;
+  // Throws if `uri` can never work with these options.
+  virtual void check(const Uri& /*uri*/, const TlsOptions& /*tls*/) const {}
+  // Both may throw. A dial has no timeout of its own.
+  virtual std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
+                                           const DialParameters& parameters,
+                                           ClientLinkEvents& events) = 0;
+  virtual std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
+                                               const ListenParameters& parameters) = 0;
+};
+
+// Chooses the link by the URI's scheme.
+Network& real_network();
+
+}  // namespace farblk
