@@ -1,0 +1,11 @@
+"""Gives every scenario, on the host or in the guest, a `lab`: see system/harness.py."""
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.fixture
+def lab():
+    from harness import Lab
+    with Lab() as scratch:
+        yield scratch
