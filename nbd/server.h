@@ -1,0 +1,67 @@
+// Serves disks over NBD. Clients negotiate on the server's loop and are then handed to a worker.
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "core/fd.h"
+#include "core/uri.h"
+#include "nbd/catalog.h"
+
+namespace farblk::nbd {
+
+struct ServerOptions {
+  // The loops that connections are spread over. With none, they stay on the server's own.
+  std::vector<EventLoop*> workers;
+  TlsOptions tls;  // For nbds:// and nbds+unix:// listeners.
+  std::size_t max_connections = 4096;
+  std::size_t max_handshakes = 256;  // Unfinished ones. A further one replaces the oldest.
+  Duration handshake_time = std::chrono::seconds(30);
+};
+
+struct ClientInfo {
+  Peer peer;
+  std::string export_name;
+};
+
+// Use it from its loop's thread only. The catalog and all loops must outlive it. Destroying it
+// drops every connection, but only shutdown() tells when the disks are no longer in use.
+class Server {
+ public:
+  // Throws if the TLS files cannot be used.
+  Server(EventLoop& loop, Catalog& catalog, ServerOptions options = {});
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  // Returns the URI with the port that it got. Throws. A socket file is removed at the end.
+  Uri listen(const Uri& uri);
+  // The same for a socket that listens already, such as systemd's. Only the scheme of `uri` counts.
+  Uri adopt_listener(Fd listener, const Uri& uri);
+  // Negotiates with a client that is connected already.
+  void adopt_connection(Fd socket);
+  // Serves a client that does not negotiate: the kernel's driver. `ended` runs on this loop.
+  void serve(Fd socket, Offer offer, std::function<void()> ended = {});
+
+  // Those that have opened an export.
+  std::size_t client_count() const;
+  std::vector<ClientInfo> clients() const;
+
+  // Drops the clients whose Offer::is_allowed() says no.
+  void recheck();
+  // Drops the clients whose key is gone. Throws, and changes nothing, if the files are bad.
+  void reload_tls(const TlsOptions& tls);
+
+  // Stops listening, finishes and answers the requests that have arrived, and closes. `done` runs
+  // from the loop once every disk has been dropped; it may destroy the server.
+  void shutdown(std::function<void()> done);
+  // Closes every connection now and answers nothing more, so that the kernel's driver keeps its
+  // requests for a successor. shutdown() still waits for the requests that the disks have.
+  void drop_clients();
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace farblk::nbd
