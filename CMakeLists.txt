@@ -14,6 +14,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "Sources compiled as one in a unity build")
+
 include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
@@ -26,6 +28,12 @@ endif()
 if(FARBLK_SANITIZE)
   add_compile_options(-fsanitize=${FARBLK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${FARBLK_SANITIZE})
+endif()
+if(CMAKE_BUILD_TYPE MATCHES "^Rel")
+  # The hardening that Debian asks for, so that what is tested and measured is what is packaged.
+  add_compile_options(-U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -fstack-protector-strong
+    -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  add_link_options(-Wl,-z,relro,-z,now)
 endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 

@@ -17,7 +17,6 @@ namespace {
 
 constexpr std::string_view kSignature = "farblk-state ";
 constexpr std::uint64_t kFormatVersion = 1;
-constexpr auto npos = std::string_view::npos;
 
 std::string checksum_line(std::string_view body) {
   return fmt::format("crc32c {:08x}\n", crc32c(bytes_of(body)));
@@ -27,7 +26,8 @@ std::string escape(std::string_view text, std::string_view also_plain) {
   std::string escaped;
   for (const char c : text) {
     const auto byte = static_cast<unsigned char>(c);
-    const bool plain = (byte < 0x80 && std::isalnum(byte) != 0) || also_plain.find(c) != npos;
+    const bool plain =
+        (byte < 0x80 && std::isalnum(byte) != 0) || also_plain.find(c) != std::string_view::npos;
     escaped += plain ? std::string(1, c) : fmt::format("%{:02x}", byte);
   }
   return escaped;
@@ -35,7 +35,7 @@ std::string escape(std::string_view text, std::string_view also_plain) {
 
 std::optional<std::string> unescape(std::string_view text) {
   std::string plain;
-  for (std::size_t at = text.find('%'); at != npos; at = text.find('%')) {
+  for (std::size_t at = text.find('%'); at != std::string_view::npos; at = text.find('%')) {
     const auto byte = from_hex(text.substr(at + 1, 2));
     if (!byte || byte->size() != 1) return std::nullopt;
     plain.append(text.substr(0, at)).append(text_of(*byte));
@@ -101,7 +101,8 @@ StateRecord StateRecord::parse(std::string_view text, std::string origin) {
   }
   for (std::size_t i = 1; i + 2 < lines.size(); ++i) {
     const std::size_t space = lines[i].find(' ');
-    auto value = space == npos ? std::nullopt : unescape(lines[i].substr(space + 1));
+    auto value =
+        space == std::string_view::npos ? std::nullopt : unescape(lines[i].substr(space + 1));
     if (!value) record.reject(fmt::format("line {} is malformed", i + 1));
     record.set(std::string(lines[i].substr(0, space)), std::move(*value));
   }
@@ -150,9 +151,10 @@ void StateDirectory::sync_folder() const {
 }
 
 void make_private_folder(const std::string& path) {
-  for (std::size_t end = 0; end != npos;) {
+  for (std::size_t end = 0; end != std::string_view::npos;) {
     end = path.find('/', end + 1);
-    if (mkdir(path.substr(0, end).c_str(), end == npos ? 0700 : 0755) != 0 && errno != EEXIST) {
+    if (mkdir(path.substr(0, end).c_str(), end == std::string_view::npos ? 0700 : 0755) != 0 &&
+        errno != EEXIST) {
       throw Error(errno, "cannot create the folder " + path, {},
                   "create it by hand, or choose another");
     }
@@ -161,7 +163,7 @@ void make_private_folder(const std::string& path) {
 
 std::string to_file_name(std::string_view text) {
   constexpr std::size_t kLongest = 160;  // Leaves room for suffixes within NAME_MAX.
-  const std::string name = escape(text, "-_:");
+  std::string name = escape(text, "-_:");
   if (name.size() <= kLongest) return name;
   const auto* data = reinterpret_cast<const unsigned char*>(text.data());
   return fmt::format("{}~{:016x}", name.substr(0, kLongest), crc64_ecma_refl(0, data, text.size()));

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # Test code is large and never the bottleneck; optimising it would double the build time.
-add_compile_options(-O0)
+add_compile_options(-O0 -g1 -U_FORTIFY_SOURCE)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 
 # One test program from every source in the current folder.

@@ -1,0 +1,81 @@
+# The front door; CMake does the work. `make help` lists the targets.
+
+PREFIX ?= /usr/local
+BUILD ?= build
+JOBS ?= $(shell nproc)
+# Compiling several sources as one saves most of the time spent on headers.
+UNITY ?= ON
+SOAK_SECONDS ?= 600
+FUZZ_SECONDS ?= 300
+
+CCACHE := $(shell command -v ccache)
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY) \
+	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+RELEASE = $(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=RelWithDebInfo $(CMAKE_FLAGS)
+SANITIZED = $(CONFIGURE) -DCMAKE_CXX_FLAGS='-O0 -g1' -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
+CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)
+# g++ 12's sanitizers cannot cope with the wide address randomisation of recent kernels.
+FIXED_ADDRESSES = setarch -R
+
+.NOTPARALLEL:
+.PHONY: all deps demo tests test test-host asan test-asan tsan test-tsan soak fuzz lint format \
+	bench install deb clean help
+
+all: ## Build the optimised programs and library into build/
+	@scripts/install-deps --check build
+	$(RELEASE) -DFARBLK_TESTS=OFF
+	cmake --build $(BUILD) -j$(JOBS)
+
+deps: ## Install the Debian packages that any target needs
+	@scripts/install-deps
+
+demo: ## Install what is missing, build, then export, map and verify a scratch disk
+	@scripts/install-deps build demo
+	@$(MAKE) --no-print-directory all
+	@scripts/demo $(BUILD)/bin
+
+tests:
+	@scripts/install-deps build test
+	$(RELEASE) -DFARBLK_TESTS=ON
+	cmake --build $(BUILD) -j$(JOBS)
+
+test: tests ## Install what is missing, build and run every test, the guest's included
+	@scripts/install-deps guest package
+	$(CTEST) --test-dir $(BUILD)
+
+test-host: tests ## Run the tests that need no guest (CTEST_FLAGS='-R NAME' picks some)
+	$(CTEST) --test-dir $(BUILD) -LE 'guest|package'
+
+asan:
+	$(SANITIZED) -B $(BUILD)-asan -DFARBLK_SANITIZE=address,undefined
+	cmake --build $(BUILD)-asan -j$(JOBS)
+
+test-asan: asan ## Run the host tests under AddressSanitizer and UBSan
+	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-asan -LE 'guest|package'
+
+tsan:
+	$(SANITIZED) -B $(BUILD)-tsan -DFARBLK_SANITIZE=thread
+	cmake --build $(BUILD)-tsan -j$(JOBS)
+
+test-tsan: tsan ## Run the tests of the threaded parts under ThreadSanitizer
+	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L threads
+
+lint: ## Check formatting, layering, C++, shell, Python and the manual pages
+	@scripts/install-deps build test lint
+	scripts/lint
+
+format: ## Format the C++ sources
+	scripts/lint --fix format
+
+bench: all ## Measure beside other servers (BENCH_FLAGS=--help lists the choices)
+	@scripts/install-deps test bench
+	/usr/bin/python3 -B tests/bench --bin $(BUILD)/bin --output $(BUILD)/bench $(BENCH_FLAGS)
+
+install: all ## Install under PREFIX (/usr/local), staged in DESTDIR if that is set
+	DESTDIR='$(DESTDIR)' cmake --install $(BUILD) --prefix '$(PREFIX)'
+
+clean: ## Remove everything that was built
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz build-lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
