@@ -1,0 +1,74 @@
+#include "sysfs-like-config/control_client.h"
+
+#include <sys/time.h>
+
+#include <array>
+
+#include "core/socket.h"
+#include "sysfs-like-config/control_protocol.h"
+
+namespace farblk {
+namespace {
+
+// An Error whose sentence was put together by the other program.
+class RelayedError : public Error {
+ public:
+  RelayedError(int code, const std::string& message) : Error(code, {}), message_(message) {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // Unlike a string, it can be copied without throwing.
+};
+
+Fd connect_to_control(const std::string& socket_path, bool wait_for_reply) {
+  const SocketAddress address = SocketAddress::of_unix_path(socket_path);
+  Fd connection(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const timeval patience{.tv_sec = 10};
+  setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  if (!wait_for_reply) {
+    setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  }
+  if (connect(connection.get(), address.get(), address.size()) == 0) return connection;
+  const int code = errno;
+  const std::string action = "cannot reach the control socket " + socket_path;
+  if (code == ENOENT || code == ECONNREFUSED) {
+    throw Error(ECONNREFUSED, action, "no program is listening there",
+                "start it, or name its socket with --control");
+  }
+  throw Error(code, action, {}, code == EACCES ? "run this as its owner or as root" : "");
+}
+
+ControlReply ask(const std::string& socket_path, const ControlRequest& request) {
+  const std::string question = encode_control_request(request);
+  const Fd connection = connect_to_control(socket_path, request.is_write);
+  // A failure shows in the reply, which may say why we were turned away.
+  send(connection.get(), question.data(), question.size(), MSG_NOSIGNAL);
+  std::string bytes;
+  std::array<char, 16 << 10> block{};
+  ssize_t count = 0;
+  while ((count = TEMP_FAILURE_RETRY(recv(connection.get(), block.data(), block.size(), 0))) > 0) {
+    bytes.append(block.data(), count);
+  }
+  const bool timed_out = count < 0 && errno == EAGAIN;
+  auto reply = parse_control_reply(bytes);
+  if (!reply || (reply->error == 0 && !request.is_write && reply->entries.empty())) {
+    throw Error(timed_out ? ETIMEDOUT : EPROTO, "no answer from " + socket_path,
+                timed_out ? "the program is not responding"
+                          : "the program ended, or this is not a control socket");
+  }
+  if (reply->error != 0) throw RelayedError(reply->error, reply->message);
+  return std::move(*reply);
+}
+
+}  // namespace
+
+std::vector<tree::Entry> read_tree(const std::string& socket_path, std::string_view path,
+                                   int depth) {
+  return ask(socket_path, {.path = std::string(path), .depth = depth}).entries;
+}
+
+void write_attribute(const std::string& socket_path, std::string_view path, std::string_view text) {
+  ask(socket_path, {.is_write = true, .path = std::string(path), .text = std::string(text)});
+}
+
+}  // namespace farblk

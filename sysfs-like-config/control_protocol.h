@@ -1,0 +1,36 @@
+// What crosses a control socket: one request and one reply, each a run of fields that end in a
+// zero byte. No I/O.
+//
+//   request:  "read" PATH DEPTH  |  "write" PATH TEXT
+//   reply:    ERRNO MESSAGE (KIND PATH TEXT)... "end"
+#pragma once
+
+#include <optional>
+
+#include "sysfs-like-config/tree.h"
+
+namespace farblk {
+
+inline constexpr std::size_t kMaxControlRequest = 16 << 10;
+
+struct ControlRequest {
+  bool is_write = false;
+  std::string path;
+  std::string text;  // Write.
+  int depth = 0;     // Read.
+};
+
+struct ControlReply {
+  int error = 0;
+  std::string message;
+  std::vector<tree::Entry> entries;
+};
+
+std::string encode_control_request(const ControlRequest& request);
+// Empty while `bytes` may still become a request; throws if they never will.
+std::optional<ControlRequest> parse_control_request(std::string_view bytes);
+
+std::string encode_control_reply(const ControlReply& reply);
+std::optional<ControlReply> parse_control_reply(std::string_view bytes);  // Empty if malformed.
+
+}  // namespace farblk

@@ -1,0 +1,142 @@
+#include "sysfs-like-config/control_server.h"
+
+#include <poll.h>
+#include <sys/stat.h>
+
+#include <array>
+
+#include "core/socket.h"
+#include "core/state_file.h"
+#include "sysfs-like-config/control_protocol.h"
+#include "sysfs-like-config/locations.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::size_t kMaxCallers = 128;
+constexpr std::chrono::seconds kCallerPatience{10};  // For the request, and to take the reply.
+
+LockFile lock_socket_path(const std::string& path) {
+  SocketAddress::of_unix_path(path);  // Refuses one that is too long before any file is made.
+  make_private_folder(folder_of(path));
+  return {path + ".lock", "the control socket " + path,
+          "stop that process, or choose another socket with --control"};
+}
+
+Fd listen_privately(const std::string& path) {
+  struct stat status{};
+  if (lstat(path.c_str(), &status) == 0 && !S_ISSOCK(status.st_mode)) {
+    throw Error(EEXIST, "cannot make the control socket " + path, "another file has that name",
+                "choose another with --control");
+  }
+  Fd listener = listen_on({.scheme = "nbd+unix", .query = {{"socket", path}}}, SOMAXCONN);
+  // Anyone who connects before this is stopped by the check of their credentials.
+  if (chmod(path.c_str(), 0600) != 0) throw Error(errno, "cannot protect the socket " + path);
+  return listener;
+}
+
+bool is_owner_or_root(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         (peer.uid == 0 || peer.uid == geteuid());
+}
+
+}  // namespace
+
+// One request. It sends with plain system calls, so that the reply to a write that ends the
+// program has left before the loop stops.
+class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
+ public:
+  Caller(ControlServer& server, Fd socket)
+      : server_(server),
+        socket_(std::move(socket)),
+        watcher_(server.loop_, [this](int) { output_.empty() ? receive() : send_reply(); }),
+        deadline_(server.loop_, [this] { end(); }) {
+    deadline_.start(kCallerPatience);
+    watcher_.watch(socket_.get(), POLLIN);
+  }
+
+  void refuse(int code, std::string message) { reply({code, std::move(message)}); }
+
+ private:
+  void receive() {
+    std::array<char, 4096> block{};
+    const ssize_t count = recv(socket_.get(), block.data(), block.size(), 0);
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) return end();
+    if (count > 0) input_.append(block.data(), count);
+    try {
+      const auto request = parse_control_request(input_);
+      request ? serve(*request) : watcher_.watch(socket_.get(), POLLIN);
+    } catch (const Error& error) {
+      refuse(error.code(), error.what());
+    } catch (const std::exception& error) {
+      refuse(EIO, error.what());
+    }
+  }
+
+  void serve(const ControlRequest& request) {
+    deadline_.cancel();
+    if (!request.is_write) {
+      return reply({.entries = tree::read(server_.root_, request.path, request.depth)});
+    }
+    tree::write(server_.root_, request.path, request.text,
+                [weak = weak_from_this()](const Error* error) {
+                  const auto self = weak.lock();
+                  if (self)
+                    error != nullptr ? self->refuse(error->code(), error->what()) : self->reply({});
+                });
+  }
+
+  void reply(const ControlReply& answer) {
+    if (!output_.empty()) return;
+    output_ = encode_control_reply(answer);
+    send_reply();
+  }
+
+  void send_reply() {
+    const ssize_t count =
+        send(socket_.get(), output_.data() + sent_, output_.size() - sent_, MSG_NOSIGNAL);
+    if (count < 0 && errno != EAGAIN && errno != EINTR) return end();
+    if (count > 0) sent_ += count;
+    if (sent_ == output_.size()) return end();
+    deadline_.start(kCallerPatience);
+    watcher_.watch(socket_.get(), POLLOUT);
+  }
+
+  void end() {
+    watcher_.cancel();
+    deadline_.cancel();
+    socket_.reset();
+    if (auto node = server_.callers_.extract(this)) server_.loop_.dispose(std::move(node.mapped()));
+  }
+
+  ControlServer& server_;
+  Fd socket_;
+  std::string input_, output_;
+  std::size_t sent_ = 0;
+  FdWatcher watcher_;
+  Timer deadline_;
+};
+
+ControlServer::ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root)
+    : loop_(loop),
+      socket_path_(std::move(socket_path)),
+      root_(std::move(root)),
+      lock_(lock_socket_path(socket_path_)),
+      acceptor_(loop, listen_privately(socket_path_), [this](Fd fd) { admit(std::move(fd)); }) {}
+
+ControlServer::~ControlServer() { unlink(socket_path_.c_str()); }
+
+void ControlServer::admit(Fd socket) {
+  const bool allowed = is_owner_or_root(socket.get());
+  const auto caller = std::make_shared<Caller>(*this, std::move(socket));
+  callers_.emplace(caller.get(), caller);
+  if (!allowed) {
+    caller->refuse(EACCES, "the control socket is for its owner and root alone");
+  } else if (callers_.size() > kMaxCallers) {
+    caller->refuse(EBUSY, "the control socket has too many open requests; try again");
+  }
+}
+
+}  // namespace farblk

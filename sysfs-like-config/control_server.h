@@ -1,0 +1,35 @@
+// Serves an attribute tree on a Unix socket, to this user and root alone.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "core/acceptor.h"
+#include "sysfs-like-config/lock_file.h"
+#include "sysfs-like-config/tree.h"
+
+namespace farblk {
+
+// Make it first: it is also what keeps a second copy of the program from starting.
+class ControlServer {
+ public:
+  // Creates the socket's folder, and replaces the socket of a process that died. Throws if another
+  // process has it. `root` is called on `loop`.
+  ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root);
+  ~ControlServer();  // Removes the socket.
+
+  const std::string& socket_path() const { return socket_path_; }
+
+ private:
+  class Caller;
+  void admit(Fd socket);
+
+  UringLoop& loop_;
+  std::string socket_path_;
+  tree::Lister root_;
+  LockFile lock_;
+  std::map<Caller*, std::shared_ptr<Caller>> callers_;
+  Acceptor acceptor_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,78 @@
+// A program's state as a tree of small text attributes. Nothing is stored: a directory is a
+// function that names its entries when asked, and what it captures lives for that one request.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "farblk/error.h"
+
+namespace farblk::tree {
+
+// The values travel on the control socket.
+enum class Kind : char {
+  directory = 'd',
+  value = 'r',    // Read-only.
+  setting = 'w',  // Readable and writable.
+  action = 'a',   // Writing acts; reading gives the usage.
+};
+
+class Directory;
+using Lister = std::function<void(Directory&)>;
+// Ends a write, with null or the reason. Call it once, on the control socket's loop.
+using Done = std::function<void(const Error*)>;
+// Both get the text without surrounding white space, and refuse it by throwing an Error.
+using Write = std::function<void(const std::string& text)>;
+using SlowWrite = std::function<void(const std::string& text, Done done)>;
+
+// Names and values may be any text, a peer's too: both are made printable here.
+class Directory {
+ public:
+  struct Node {
+    Kind kind = Kind::value;
+    std::string text;
+    SlowWrite write;
+    Lister list;
+  };
+
+  void value(std::string_view name, std::string_view text);
+  void value(std::string_view name, std::uint64_t number) { value(name, std::to_string(number)); }
+  void setting(std::string_view name, std::string_view text, Write write);
+  // `usage` is our own text, and may have several lines.
+  void action(std::string_view name, std::string usage, Write write);
+  void slow_action(std::string_view name, std::string usage, SlowWrite write);
+  // An action that takes only "1".
+  void trigger(std::string_view name, std::function<void()> act);
+  void directory(std::string_view name, Lister list);
+
+  std::map<std::string, Node>& nodes() { return nodes_; }
+
+ private:
+  void add(std::string_view name, Node node);  // A name that is taken gets "#2", "#3"...
+  std::map<std::string, Node> nodes_;
+};
+
+// What Directory makes of a name: printable, with "!" for "/" as in sysfs, and never "." or "..".
+std::string entry_name(std::string_view text);
+// Throws unless `text` is "1".
+void require_one(const std::string& text);
+
+struct Entry {
+  Kind kind = Kind::value;
+  std::string path;  // From the root, without a slash at either end.
+  std::string text;  // Without a last newline.
+  bool operator==(const Entry&) const = default;
+};
+
+inline constexpr int kWholeTree = 32;
+// The entry at `path`, then those down to `depth` levels below it, parents first and sorted by
+// name. Each directory is listed once. Both functions throw an Error, such as ENOENT.
+std::vector<Entry> read(const Lister& root, std::string_view path, int depth);
+// If it throws, `done` is never called.
+void write(const Lister& root, std::string_view path, std::string_view text, Done done);
+
+}  // namespace farblk::tree
