@@ -1,0 +1,17 @@
+// Keeps other writers away from a disk: promises 2 and 5.
+#pragma once
+
+#include "core/event_loop.h"
+#include "daemon/storage/target.h"
+
+namespace farblk {
+
+// Both throw an Error that names the obstacle. `flags` are added to those of open(2).
+Fd open_for_reading(const Target& target, int flags);
+// The descriptor holds flock, which writes in flight keep alive even if this process is killed.
+// Waits up to `patience` for such a lock, but not for a daemon that is alive.
+Fd open_for_writing(const Target& target, int flags, Duration patience);
+// Lets a second daemon see that this one is alive. Closing any descriptor of the file undoes it.
+void show_presence(int file);
+
+}  // namespace farblk

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+
+#include "daemon/storage/managed_storage.h"
+#include "daemon/storage/slow_lane.h"
+#include "daemon/storage/target.h"
+
+namespace farblk {
+
+// A regular file or a block device. It outlives its views, which need a UringLoop.
+class LocalStorage final : public ManagedStorage {
+ public:
+  // Throws if it cannot be served as asked.
+  LocalStorage(Target target, const StorageOptions& options);
+
+  const std::string& id() const override { return id_; }
+  std::string cache_id() const override { return boot_id_; }
+  Geometry geometry() const override;
+  std::unique_ptr<Disk> open(EventLoop& loop) override;
+
+  void refresh_size() override;
+  void grow(std::uint64_t size) override;
+  void make_writable() override;
+
+  // For the views.
+  int file() const { return file_.get(); }
+  const BlockingFile& blocking_file() const { return blocking_file_; }
+  SlowLane& slow_lane() { return slow_lane_; }
+  bool is_in_memory() const { return in_memory_; }
+  bool ring_reads_inline() const { return ring_reads_inline_; }
+
+ private:
+  Fd open_file(bool read_only, Duration patience) const;
+  std::uint64_t current_size() const;
+  void check_size(std::uint64_t size) const;
+  void warn_about_contents() const;
+
+  Target target_;
+  bool in_memory_;
+  bool direct_;
+  Fd file_;
+  std::string id_, boot_id_;
+  Geometry fixed_geometry_;  // The next two override it.
+  std::atomic<std::uint64_t> size_;
+  std::atomic<bool> read_only_;
+  bool ring_reads_inline_;
+  BlockingFile blocking_file_;
+  SlowLane slow_lane_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,41 @@
+// A file or block device that has been found but not opened for I/O.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <string>
+
+#include "core/fd.h"
+
+namespace farblk {
+
+// Pins the inode, so that what was checked is what gets opened.
+class Target {
+ public:
+  // Both throw unless it is a regular file or a block device.
+  static Target at(const std::string& path);
+  // No name and no symbolic link can lead out of `folder`.
+  static Target beneath(const std::string& folder, const std::string& name);
+
+  const std::string& path() const { return path_; }
+  // Leads to the inode even if it has been renamed.
+  std::string pinned_path() const { return "/proc/self/fd/" + std::to_string(handle_.get()); }
+  bool is_device() const { return S_ISBLK(status_.st_mode); }
+  // Equal for all names of one file or device, while it is open.
+  std::string key() const;
+  // On failure, errno says why.
+  Fd open(int flags) const;
+  // A value in the device's sysfs folder. Empty if there is none.
+  std::string device_attribute(const std::string& name) const;
+  // The same for the request queue, which a partition shares with its disk.
+  std::uint64_t queue_attribute(const std::string& name) const;
+
+ private:
+  Target(std::string path, Fd handle);
+
+  std::string path_;
+  Fd handle_;
+  struct stat status_{};
+};
+
+}  // namespace farblk
