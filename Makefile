@@ -69,7 +69,7 @@ format: ## Format the C++ sources
 
 bench: all ## Measure beside other servers (BENCH_FLAGS=--help lists the choices)
 	@scripts/install-deps test bench
-	/usr/bin/python3 -B tests/bench --bin $(BUILD)/bin --output $(BUILD)/bench $(BENCH_FLAGS)
+	FARBLK_BIN=$(BUILD)/bin /usr/bin/python3 -B tests/bench --output $(BUILD)/bench $(BENCH_FLAGS)
 
 install: all ## Install under PREFIX (/usr/local), staged in DESTDIR if that is set
 	DESTDIR='$(DESTDIR)' cmake --install $(BUILD) --prefix '$(PREFIX)'

@@ -144,6 +144,10 @@ class Server(Process):
     def uri(self):
         return self.uris[0]
 
+    @property
+    def port(self):
+        return port_of(self.uri)
+
     def uri_of(self, scheme):
         return next(uri for uri in self.uris if uri.startswith(scheme + "://"))
 

@@ -1,0 +1,106 @@
+"""What the daemon uses: system calls, idle CPU and memory, and how they grow with sessions."""
+import json
+import resource
+import statistics
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from comparisons import SMALL_READS, SMALL_WRITES
+from harness import Lab, Server
+from loads import Load, bench_command
+from report import Report, figure, median_of, with_spread
+from servers import EXPORT, Endpoint, QuietLab, listener, native
+from settings import MIB, Settings
+
+IDLE_SECONDS = 5
+
+
+def system_calls_per_request(lab: Lab, target: Endpoint, load: Load, seconds: int) -> str:
+    counts = lab.path("counts")
+    try:
+        # With -p, perf counts in that process for as long as the command runs.
+        run = subprocess.run(
+            ["perf", "stat", "-x,", "-o", counts, "-e", "raw_syscalls:sys_enter",
+             "-p", str(target.pids[0]), "--", *bench_command(target, load, seconds)],
+            env=lab.env, capture_output=True, check=True)
+        calls = int(counts.read_text().splitlines()[-1].split(",")[0])
+    except (FileNotFoundError, subprocess.CalledProcessError, ValueError):
+        return "not measured: perf cannot trace system calls here"
+    return figure(calls / json.loads(run.stdout)["requests"])
+
+
+def running_nanoseconds(pid: int) -> int:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads)
+
+
+def idle_percent(pids: list[int]) -> list[float]:
+    before = [running_nanoseconds(pid) for pid in pids]
+    time.sleep(IDLE_SECONDS)
+    return [(running_nanoseconds(pid) - start) / IDLE_SECONDS / 1e7
+            for pid, start in zip(pids, before)]
+
+
+def start_for_many_sessions(lab: Lab, image: Path) -> Server:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    daemon: Server = lab.daemon("--export", f"{EXPORT}={image}")
+    return daemon
+
+
+def cost(report: Report, settings: Settings) -> None:
+    """Cost"""
+    rows, sessions = [], 50
+    with settings.image(settings.memory_dir) as image:
+        for contender in listener(), native():
+            for load in SMALL_READS, SMALL_WRITES:
+                with QuietLab() as lab:
+                    calls = system_calls_per_request(lab, contender.start(lab, image), load,
+                                                     settings.seconds)
+                rows.append([f"System calls per {load.pattern} at depth 64: {contender.name}",
+                             calls])
+        with QuietLab() as lab:
+            daemon = start_for_many_sessions(lab, image)
+            alone = daemon.resident_bytes()
+            first = lab.map(EXPORT, daemon.uri, "--read-only")
+            idle = idle_percent([daemon.pid, first.pid])
+            with_one = daemon.resident_bytes()
+            for number in range(sessions):
+                lab.map(EXPORT, daemon.uri, "--read-only", "--session", f"idle{number}")
+            each = (daemon.resident_bytes() - with_one) / sessions
+    report.table("System calls, idle CPU and memory", ["Measure", "Value"], [
+        *rows,
+        ["Idle daemon with one session, % of a core", figure(idle[0])],
+        ["Idle mapping, % of a core", figure(idle[1])],
+        ["Idle daemon, resident MiB", figure(alone / MIB)],
+        ["Each idle TCP session, resident KiB", figure(each / 1024)]])
+
+
+def measure_sessions(settings: Settings, image: Path, sessions: int) -> tuple[float, float, float]:
+    """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB."""
+    load = replace(SMALL_READS, depth=8, options=("--sessions", str(sessions)))
+    with QuietLab() as lab:
+        daemon = start_for_many_sessions(lab, image)
+        run = lab.run(*bench_command(Endpoint(daemon.uri, []), load, settings.seconds + 1))
+        status = Path(f"/proc/{daemon.pid}/status").read_text()
+        result = json.loads(run.output)
+    peak_kib = int(status.partition("VmHWM:")[2].split()[0])
+    return result["iops"], 1000 * result["connect_seconds"], peak_kib / 1024
+
+
+def scale(report: Report, settings: Settings) -> None:
+    """Scale"""
+    results: dict[int, list[tuple[float, float, float]]] = {10: [], 100: [], 1000: []}
+    with settings.image(settings.memory_dir) as image:
+        for _ in range(settings.rounds):
+            for sessions, runs in results.items():
+                runs.append(measure_sessions(settings, image, sessions))
+    iops = {count: statistics.median(run[0] for run in runs) for count, runs in results.items()}
+    report.table(
+        "4 KiB random read, depth 8 in each session",
+        ["Sessions", "Total IOPS (range)", "vs 10", "Connecting all, ms", "Daemon's peak MiB"],
+        ([str(count), with_spread([run[0] for run in runs]), f"{iops[count] / iops[10]:.2f}x",
+          median_of(run[1] for run in runs), median_of(run[2] for run in runs)]
+         for count, runs in results.items()))

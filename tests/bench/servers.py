@@ -1,0 +1,133 @@
+"""The contenders. Each is started afresh for a measurement, so that no other holds the file."""
+import contextlib
+import os
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Callable
+
+from harness import Lab, wait_for
+
+EXPORT = "disk"
+KEY_NAME = "bench"
+
+
+class QuietLab(Lab):
+    def report(self, process: object) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    uri: str
+    pids: list[int]  # Of everything between the load and the file.
+    options: list[str] = field(default_factory=list)  # For `farblk bench`.
+
+    def cpu_seconds(self) -> float:
+        return sum(map(cpu_seconds_of_family, self.pids))
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    start: Callable[[Lab, Path], Endpoint]
+    is_peer: bool = False  # A candidate for "the best peer".
+
+
+def cpu_seconds_of_family(pid: int) -> float:
+    """Children count too, alive or reaped, since nbd-server forks for each connection."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        own = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        children = Path(f"/proc/{pid}/task/{pid}/children")
+        alive = children.read_text().split() if children.exists() else []
+        return own + sum(cpu_seconds_of_family(int(child)) for child in alive)
+    return 0
+
+
+def key_file(lab: Lab) -> Path:
+    path: Path = lab.dir / "keys.psk"
+    if not path.exists():
+        path.touch(mode=0o600)
+        path.write_text(f"{KEY_NAME}:{os.urandom(32).hex()}\n")
+    return path
+
+
+def nbd_uri(lab: Lab, port: int, tls: bool) -> str:
+    if tls:
+        return f"nbds://{KEY_NAME}@127.0.0.1:{port}/{EXPORT}?tls-psk-file={key_file(lab)}"
+    return f"nbd://127.0.0.1:{port}/{EXPORT}"
+
+
+def start_peer(lab: Lab, command: Callable[[int], list[str]], tls: bool = False) -> Endpoint:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = lab.spawn(*command(port))
+    listening = f"0100007F:{port:04X} 00000000:0000 0A"
+    wait_for(lambda: not process.running or listening in Path("/proc/net/tcp").read_text())
+    assert process.running, process.transcript()
+    return Endpoint(nbd_uri(lab, port, tls), [process.pid])
+
+
+def nbdkit(*options: str, tls: bool = False) -> Contender:
+    def start(lab: Lab, image: Path) -> Endpoint:
+        secure = ["--tls=require", f"--tls-psk={key_file(lab)}"] if tls else []
+        return start_peer(lab, lambda port: ["nbdkit", "-f", "-i", "127.0.0.1", "-p", str(port),
+                                             *secure, "file", str(image), *options], tls)
+    return Contender(" ".join(["nbdkit", *options]) + (", TLS" if tls else ""), start, True)
+
+
+def qemu_nbd(*options: str) -> Contender:
+    def start(lab: Lab, image: Path) -> Endpoint:
+        return start_peer(lab, lambda port: [
+            "qemu-nbd", "--persistent", "--shared=0", "--format=raw", "--bind=127.0.0.1",
+            f"--port={port}", f"--export-name={EXPORT}", *options, str(image)])
+    return Contender(" ".join(["qemu-nbd", *options]), start, True)
+
+
+def start_nbd_server(lab: Lab, image: Path) -> Endpoint:
+    def command(port: int) -> list[str]:
+        config = lab.path("config")
+        config.write_text(f"[generic]\nlistenaddr = 127.0.0.1\nport = {port}\n"
+                          f"[{EXPORT}]\nexportname = {image}\nflush = true\nfua = true\n")
+        return ["nbd-server", "--nodaemon", "-C", str(config), "-p", str(lab.path("pid"))]
+    return start_peer(lab, command)
+
+
+def start_two_hop(lab: Lab, image: Path) -> Endpoint:
+    far, near = nbdkit().start(lab, image), lab.path("socket")
+    relay = lab.spawn("nbdkit", "-f", "-U", near, "nbd", f"uri={far.uri}")
+    wait_for(near.exists)
+    return Endpoint(f"nbd+unix:///?socket={near}", [*far.pids, relay.pid])
+
+
+def farblkd(name: str, scheme: str, export: str = "", options: tuple[str, ...] = ()) -> Contender:
+    def start(lab: Lab, image: Path) -> Endpoint:
+        keys = ["--psk-file", str(key_file(lab))] if scheme in ("tls", "nbds") else []
+        daemon = lab.daemon("--listen", f"{scheme}://127.0.0.1:0", *keys,
+                            "--export", f"{EXPORT}={image}{export}")
+        if scheme.startswith("nbd"):
+            return Endpoint(nbd_uri(lab, daemon.port, bool(keys)), [daemon.pid])
+        return Endpoint(daemon.uri, [daemon.pid], [*keys, *options])
+    return Contender(name, start)
+
+
+def listener(export: str = "") -> Contender:
+    return farblkd("farblkd, NBD listener", "nbd", export)
+
+
+def native(export: str = "") -> Contender:
+    return farblkd("farblkd, native", "tcp", export)
+
+
+def mapping(export: str = "") -> Contender:
+    def start(lab: Lab, image: Path) -> Endpoint:
+        far = native(export).start(lab, image)
+        near = lab.map(EXPORT, far.uri)
+        return Endpoint(near.uri, [*far.pids, near.pid])
+    return Contender("farblk map", start)
+
+
+PEERS = [nbdkit(), nbdkit("-t", "1"), qemu_nbd(), Contender("nbd-server", start_nbd_server, True)]
+TWO_HOP = Contender("two-hop nbdkit", start_two_hop)
+LOCAL_FILE = Contender("the file, locally", lambda lab, image: Endpoint(str(image), []))

@@ -1,0 +1,149 @@
+"""A TCP relay that stands for the network, and fails in the ways that networks do."""
+import contextlib
+import socket
+import threading
+from urllib.parse import urlsplit
+
+
+def hang_up(end):
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+
+
+class Direction:
+    """Moves bytes one way. While `held`, it keeps them, and keeps the news of a close too."""
+
+    def __init__(self, source, sink, held):
+        self.held, self.received, self.kept = held, 0, bytearray()
+        self._source, self._sink, self._closed = source, sink, False
+        self._lock = threading.Lock()
+        self.thread = threading.Thread(target=self._pump, daemon=True)
+        self.thread.start()
+
+    def _pump(self):
+        while not self._closed:
+            try:
+                data = self._source.recv(1 << 18)
+            except OSError:
+                data = b""
+            with self._lock:
+                self.received += len(data)
+                self.kept += data
+                self._closed = not data
+                if not self.held:
+                    self._deliver()
+
+    def _deliver(self):
+        with contextlib.suppress(OSError):
+            self._sink.sendall(self.kept)
+            if self._closed:
+                self._sink.shutdown(socket.SHUT_WR)
+        self.kept = bytearray()
+
+    def release(self):
+        with self._lock:
+            self.held = False
+            self._deliver()
+
+
+class Connection:
+    def __init__(self, client, server, held):
+        self.client, self.server = client, server
+        for end in client, server:
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.requests = Direction(client, server, held)
+        self.replies = Direction(server, client, held)
+
+    def cut(self):
+        hang_up(self.client)
+        hang_up(self.server)
+
+
+class Proxy:
+    """Connect to `uri` in place of `target`, which may be changed for later connections."""
+
+    def __init__(self, lab, target):
+        self.target = target
+        self._connections, self._arrivals = [], "pass"
+        self._lock = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        port = self._listener.getsockname()[1]
+        self.uri = urlsplit(target)._replace(netloc=f"127.0.0.1:{port}").geturl()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+        lab.defer(self.close)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                with self._lock:
+                    self._admit(client)
+
+    def _admit(self, client):
+        if self._arrivals != "refuse":
+            target = urlsplit(self.target)
+            with contextlib.suppress(ConnectionError):
+                server = socket.create_connection((target.hostname, target.port))
+                self._connections.append(Connection(client, server, self._arrivals == "hold"))
+                return
+        client.close()
+
+    def _change(self, arrivals, change):
+        with self._lock:
+            self._arrivals = arrivals
+            for connection in self._connections:
+                change(connection)
+
+    @property
+    def connections(self):
+        """How many have ever been relayed."""
+        return len(self._connections)
+
+    @property
+    def sent(self):
+        """The bytes that clients have sent, delivered or not."""
+        return sum(connection.requests.received for connection in self._connections)
+
+    @property
+    def held(self):
+        """The bytes from clients that are being kept back."""
+        return b"".join(bytes(connection.requests.kept) for connection in self._connections)
+
+    def hold(self):
+        """Goes silent both ways, on new connections too. Neither end hears of the other's close."""
+        def silence(connection):
+            connection.requests.held = connection.replies.held = True
+        self._change("hold", silence)
+
+    blackhole = hold  # The two differ in how they end: with `release`, or with `heal`.
+
+    def strand(self):
+        """After `hold`: the client sees a close, and may reconnect. The server sees nothing."""
+        self._change("pass", lambda connection: hang_up(connection.client))
+
+    def release(self):
+        """Delivers all that was held, however late."""
+        def deliver(connection):
+            connection.requests.release()
+            connection.replies.release()
+        self._change("pass", deliver)
+
+    def cut(self):
+        """Closes every connection, and new ones as they come."""
+        self._change("refuse", Connection.cut)
+
+    def heal(self):
+        """Lets new connections through. The old ones are closed, and what was held is lost."""
+        self._change("pass", Connection.cut)
+
+    def close(self):
+        hang_up(self._listener)
+        self._thread.join()
+        self._listener.close()
+        for connection in self._connections:
+            connection.cut()
+            connection.requests.thread.join()
+            connection.replies.thread.join()
+            connection.client.close()
+            connection.server.close()
