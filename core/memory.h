@@ -62,6 +62,7 @@ class Arena {
   void leave(Waiter& waiter);
   void release(Bytes bytes);
 
+  bool has_waiters() const { return !waiters_.empty(); }
   std::size_t capacity() const { return memory_.size(); }
   std::size_t in_use() const { return pages_in_use_ * kPageSize; }
 

@@ -1,0 +1,65 @@
+#include "nbd/handshake.h"
+
+#include "core/log.h"
+#include "core/socket.h"
+
+namespace farblk::nbd {
+
+Peer peer_of(int socket) { return {.address = SocketAddress::peer_of(socket).host()}; }
+
+Handshake::Handshake(UringLoop& loop, Fd socket, Catalog& catalog, Duration time_limit, Done done)
+    : negotiation_(catalog, peer_of(socket.get()), false),
+      done_(std::move(done)),
+      stream_(loop, {.socket = std::move(socket)}, *this),
+      deadline_(loop, [this] { abandon("it did not finish negotiating in time"); }) {
+  stream_.write(negotiation_.take_output());
+  deadline_.start(time_limit);
+}
+
+// One answer at a time, so that a client which does not read cannot pile them up.
+void Handshake::on_input() {
+  while (stream_.unsent_bytes() == 0) {
+    if (negotiation_.next() != Negotiation::Next::negotiate) {
+      advance();
+      return;
+    }
+    const std::size_t used = negotiation_.feed(stream_.input());
+    if (used == 0) {
+      if (input_ended_) abandon({});
+      return;
+    }
+    stream_.consume(used);
+    stream_.write(negotiation_.take_output());
+  }
+}
+
+void Handshake::on_closed(int error) {
+  input_ended_ = true;
+  if (error == 0) {
+    stream_.wake();
+  } else {
+    abandon({});
+  }
+}
+
+void Handshake::advance() {
+  if (negotiation_.next() != Negotiation::Next::transmit) {
+    abandon(negotiation_.complaint());
+    return;
+  }
+  deadline_.cancel();
+  done_(Outcome{stream_.release(), negotiation_.peer(), negotiation_.offer(),
+                negotiation_.features()});
+}
+
+void Handshake::abandon(std::string_view complaint) {
+  if (!stream_.is_open()) return;
+  if (!complaint.empty()) {
+    log::warning("dropped the NBD client at {}: {}", negotiation_.peer().address, complaint);
+  }
+  deadline_.cancel();
+  stream_.close();
+  done_(std::nullopt);
+}
+
+}  // namespace farblk::nbd

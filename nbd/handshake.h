@@ -1,0 +1,39 @@
+#pragma once
+
+#include "core/stream.h"
+#include "nbd/negotiation.h"
+
+namespace farblk::nbd {
+
+// Runs a Negotiation on a socket, within a time limit.
+class Handshake final : private Stream::Handler {
+ public:
+  struct Outcome {
+    Connection connection;
+    Peer peer;
+    Offer offer;
+    Features features;
+  };
+  // Runs once, with nothing if the client opened no export. It must not destroy the handshake.
+  using Done = std::function<void(std::optional<Outcome>)>;
+
+  Handshake(UringLoop& loop, Fd socket, Catalog& catalog, Duration time_limit, Done done);
+
+  void abandon(std::string_view complaint);
+
+ private:
+  void on_input() override;
+  void on_sent() override { stream_.wake(); }
+  void on_closed(int error) override;
+  void advance();
+
+  Negotiation negotiation_;
+  Done done_;
+  bool input_ended_ = false;
+  Stream stream_;
+  Timer deadline_;
+};
+
+Peer peer_of(int socket);
+
+}  // namespace farblk::nbd

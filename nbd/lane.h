@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+
+#include "nbd/catalog.h"
+#include "nbd/transmission.h"
+
+namespace farblk::nbd {
+
+using ClientId = std::uint64_t;
+
+// The connections that one loop serves. They keep the lane alive until they have ended.
+class Lane : public std::enable_shared_from_this<Lane> {
+ public:
+  // `ended` is called on the lane's loop, after the client's disk was dropped.
+  Lane(UringLoop& loop, std::function<void(ClientId)> ended)
+      : loop_(loop), ended_(std::move(ended)) {}
+
+  // The only call for other threads.
+  void post(std::function<void(Lane&)> work);
+
+  // Fills in the disk and the callbacks of `setup`.
+  void add(ClientId id, Transmission::Setup setup, const decltype(Offer::open)& open_disk);
+  // Does nothing if the connection has ended.
+  void tell(ClientId id, void (Transmission::*action)());
+  // Notices now, and not some turns later, which connections behind `gate` have hung up.
+  void check_for_hang_ups(const WriteGate* gate);
+
+ private:
+  void remove(ClientId id);
+
+  UringLoop& loop_;
+  std::function<void(ClientId)> ended_;
+  std::map<ClientId, std::unique_ptr<Transmission>> connections_;
+};
+
+}  // namespace farblk::nbd

@@ -1,0 +1,57 @@
+#include "nbd/listener.h"
+
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include <cstring>
+
+#include "core/socket.h"
+
+namespace farblk::nbd {
+namespace {
+
+Fd listen_for_nbd(const Uri& uri) {
+  if (!uri.is_nbd()) {
+    throw Error(EINVAL, "cannot serve NBD on " + uri.to_string(), "that is not an NBD address",
+                "use nbd://HOST[:PORT] or nbd+unix:///?socket=PATH");
+  }
+  if (uri.is_unix()) {
+    uri.allow_only({"socket"});
+  } else {
+    uri.allow_only({});
+  }
+  return listen_on(uri, SOMAXCONN);
+}
+
+Uri uri_of_adopted(const Uri& like, int socket) {
+  const SocketAddress address = SocketAddress::local_of(socket);
+  Uri uri{.scheme = like.scheme.starts_with("nbds") ? "nbds" : "nbd"};
+  if (address.family() != AF_UNIX) return bound_uri(uri, socket);
+  const auto& path = reinterpret_cast<const sockaddr_un*>(address.get())->sun_path;
+  uri.scheme += "+unix";
+  uri.query["socket"].assign(path, strnlen(path, sizeof path));
+  return uri;
+}
+
+ino_t inode_of(const std::string& path) {
+  struct stat status{};
+  return lstat(path.c_str(), &status) == 0 ? status.st_ino : 0;
+}
+
+}  // namespace
+
+Listener::Listener(UringLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted)
+    : owns_file_(!socket && uri.is_unix()),
+      uri_(socket ? uri_of_adopted(uri, socket.get()) : uri),
+      acceptor_(loop, socket ? std::move(socket) : listen_for_nbd(uri), std::move(accepted)) {
+  uri_ = bound_uri(uri_, acceptor_.socket());
+  if (owns_file_) file_inode_ = inode_of(uri_.value("socket"));
+}
+
+Listener::~Listener() {
+  if (!owns_file_) return;
+  const std::string path = uri_.value("socket");
+  if (inode_of(path) == file_inode_) unlink(path.c_str());
+}
+
+}  // namespace farblk::nbd

@@ -1,0 +1,67 @@
+// The server's side of fixed newstyle negotiation: bytes in, bytes out, no I/O.
+#pragma once
+
+#include <utility>
+
+#include "nbd/catalog.h"
+#include "nbd/wire.h"
+
+namespace farblk::nbd {
+
+class Negotiation {
+ public:
+  static constexpr std::size_t kMaxOptionSize = 64 << 10;
+
+  // What the caller must do once it has sent the output.
+  enum class Next : std::uint8_t { negotiate, start_tls, transmit, close };
+
+  // The greeting is the first output.
+  Negotiation(Catalog& catalog, Peer peer, bool requires_tls);
+
+  // Handles at most one message, and returns how many bytes it used: 0 if it needs more.
+  std::size_t feed(ConstBytes input);
+  std::vector<std::byte> take_output() { return std::exchange(output_, {}); }
+  Next next() const { return next_; }
+  // Goes on after Next::start_tls.
+  void on_secured(std::string identity);
+
+  const Peer& peer() const { return peer_; }
+  const std::string& complaint() const { return complaint_; }  // Why to close, unless by request.
+  // For Next::transmit.
+  const Offer& offer() const { return offer_; }
+  const Features& features() const { return features_; }
+
+ private:
+  std::size_t take_client_flags(ConstBytes input);
+  std::size_t skip_long_option(ConstBytes input);
+  void handle(ConstBytes data);
+  void open_by_name(ConstBytes data);
+  void list_exports();
+  void describe_export(ConstBytes data);
+  void choose_contexts(ConstBytes data);
+  void start_tls();
+  std::optional<Offer> find(std::string_view name);
+  void open(Offer offer);
+
+  void send(ConstBytes bytes);
+  void reply(OptionReply type, std::initializer_list<ConstBytes> parts = {});
+  void refuse(OptionReply type, std::string_view message);
+  void give_up(std::string complaint);
+
+  Catalog& catalog_;
+  Peer peer_;
+  bool requires_tls_;
+  bool secured_ = false;
+  std::optional<std::uint32_t> client_flags_;
+  Option option_{};                            // The one being answered.
+  std::size_t bytes_to_skip_ = 0;              // Of an option that is too long.
+  std::optional<std::string> context_export_;  // For which base:allocation was chosen.
+
+  Next next_ = Next::negotiate;
+  std::vector<std::byte> output_;
+  std::string complaint_;
+  Offer offer_;
+  Features features_;
+};
+
+}  // namespace farblk::nbd

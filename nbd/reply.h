@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/stream.h"
+#include "nbd/wire.h"
+
+namespace farblk::nbd {
+
+// Writes the answer to a request that has ended. Returns whether the stream borrowed its data.
+bool write_reply(Stream& stream, const Features& features, Be64 cookie, const Io& io);
+
+}  // namespace farblk::nbd

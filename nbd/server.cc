@@ -1,0 +1,257 @@
+#include "nbd/server.h"
+
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include "core/log.h"
+#include "nbd/handshake.h"
+#include "nbd/lane.h"
+#include "nbd/listener.h"
+
+namespace farblk::nbd {
+
+class Server::Impl {
+ public:
+  Impl(UringLoop& loop, Catalog& catalog, ServerOptions options);
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl();
+
+  Uri listen(const Uri& uri, Fd socket);
+  void negotiate(Fd socket);
+  void serve(Handshake::Outcome opened, std::function<void()> ended);
+  void recheck();
+  void reload_tls(const TlsOptions& tls) { options_.tls = tls; }
+  void shutdown(std::function<void()> done);
+  void drop_clients();
+  std::size_t client_count() const { return clients_.size(); }
+  std::vector<ClientInfo> clients() const;
+
+ private:
+  struct Client {
+    Peer peer;
+    Offer offer;
+    std::size_t lane = 0;
+    std::shared_ptr<WriteGate> gate;
+    std::function<void()> ended;
+  };
+
+  // How lanes, which may outlive the server, report to it.
+  struct Mailbox {
+    std::mutex mutex;
+    Impl* server = nullptr;
+  };
+
+  void add_lane(EventLoop& loop);
+  std::size_t least_busy_lane() const;
+  std::shared_ptr<WriteGate> gate_for(const void* storage) const;
+  void admit_writes(ClientId id, const Client& client);
+  void tell(ClientId id, void (Transmission::*action)());
+  void on_client_ended(ClientId id);
+  void abandon_handshakes();
+  void finish_shutdown();
+
+  UringLoop& loop_;
+  Catalog& catalog_;
+  ServerOptions options_;
+  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::list<Listener> listeners_;
+  ClientId next_id_ = 0;
+  std::map<ClientId, std::unique_ptr<Handshake>> handshakes_;  // Oldest first.
+  std::map<ClientId, Client> clients_;
+  bool shutting_down_ = false;
+  std::vector<std::function<void()>> shutdown_waiters_;
+};
+
+Server::Impl::Impl(UringLoop& loop, Catalog& catalog, ServerOptions options)
+    : loop_(loop), catalog_(catalog), options_(std::move(options)) {
+  mailbox_->server = this;
+  for (EventLoop* worker : options_.workers) add_lane(*worker);
+  if (lanes_.empty()) add_lane(loop_);
+}
+
+Server::Impl::~Impl() {
+  {
+    const std::lock_guard lock(mailbox_->mutex);
+    mailbox_->server = nullptr;
+  }
+  drop_clients();
+}
+
+void Server::Impl::add_lane(EventLoop& loop) {
+  lanes_.push_back(std::make_shared<Lane>(UringLoop::of(loop), [mailbox = mailbox_](ClientId id) {
+    const std::lock_guard lock(mailbox->mutex);
+    if (mailbox->server == nullptr) return;
+    // Only the server's own thread changes the pointer, so there it needs no lock.
+    mailbox->server->loop_.post([mailbox, id] {
+      if (mailbox->server != nullptr) mailbox->server->on_client_ended(id);
+    });
+  }));
+}
+
+Uri Server::Impl::listen(const Uri& uri, Fd socket) {
+  if (uri.scheme.starts_with("nbds")) {
+    throw Error(ENOTSUP, "cannot serve NBD on " + uri.to_string(), "TLS is not supported");
+  }
+  const auto accepted = [this](Fd client) { negotiate(std::move(client)); };
+  return listeners_.emplace_back(loop_, uri, std::move(socket), accepted).uri();
+}
+
+void Server::Impl::negotiate(Fd socket) {
+  if (shutting_down_) return;
+  if (clients_.size() + handshakes_.size() >= options_.max_connections) {
+    log::warning("refused the NBD client at {}: the limit of {} connections is reached",
+                 peer_of(socket.get()).address, options_.max_connections);
+    return;
+  }
+  // Refusing the newcomer instead would let silent connections lock everyone out.
+  if (!handshakes_.empty() && handshakes_.size() >= options_.max_handshakes) {
+    handshakes_.begin()->second->abandon("too many clients are negotiating, and it was the oldest");
+  }
+  const ClientId id = next_id_++;
+  const auto done = [this, id](std::optional<Handshake::Outcome> opened) {
+    loop_.dispose(std::move(handshakes_.extract(id).mapped()));
+    if (opened) serve(std::move(*opened), {});
+  };
+  try {
+    handshakes_.emplace(id, std::make_unique<Handshake>(loop_, std::move(socket), catalog_,
+                                                        options_.handshake_time, done));
+  } catch (const Error& error) {
+    log::error("cannot take an NBD client: {}", error.what());
+  }
+}
+
+void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended) {
+  const Offer& offer = opened.offer;
+  // It may have been withdrawn while the last answer of the handshake was being sent.
+  const bool is_allowed = !offer.is_allowed || offer.is_allowed();
+  const ClientId id = next_id_++;
+  Client client{opened.peer, offer, least_busy_lane(), gate_for(offer.storage), std::move(ended)};
+  const auto setup = std::make_shared<Transmission::Setup>(Transmission::Setup{
+      .label = fmt::format("the NBD client at {} of export '{}'", opened.peer.address, offer.name),
+      .connection = std::move(opened.connection),
+      .features = opened.features,
+      .read_only = offer.geometry.read_only,
+      .gate = client.gate});
+  log::debug("serving {}", setup->label);
+  lanes_[client.lane]->post([id, setup, open = offer.open, is_allowed](Lane& lane) {
+    lane.add(id, std::move(*setup), open);
+    if (!is_allowed) lane.tell(id, &Transmission::drop);
+  });
+  admit_writes(id, clients_.emplace(id, std::move(client)).first->second);
+  if (shutting_down_) tell(id, &Transmission::shut_down);
+}
+
+std::size_t Server::Impl::least_busy_lane() const {
+  std::vector<std::size_t> load(lanes_.size());
+  for (const auto& [id, client] : clients_) ++load[client.lane];
+  return std::ranges::min_element(load) - load.begin();
+}
+
+std::shared_ptr<WriteGate> Server::Impl::gate_for(const void* storage) const {
+  for (const auto& [id, client] : clients_) {
+    if (client.offer.storage == storage) return client.gate;
+  }
+  return std::make_shared<WriteGate>();
+}
+
+// A client that reconnects has closed its old connection first, but that one's loop may not have
+// noticed yet. So each loop with a connection to this storage looks before the new one may write.
+void Server::Impl::admit_writes(ClientId id, const Client& client) {
+  if (client.offer.geometry.read_only) return;
+  std::set<std::size_t> involved;
+  for (const auto& [other_id, other] : clients_) {
+    if (other.gate == client.gate) involved.insert(other.lane);
+  }
+  const auto left = std::make_shared<std::atomic<std::size_t>>(involved.size());
+  for (const std::size_t index : involved) {
+    lanes_[index]->post([id, left, gate = client.gate, own = lanes_[client.lane]](Lane& lane) {
+      lane.check_for_hang_ups(gate.get());
+      if (--*left > 0) return;
+      own->post([id](Lane& own_lane) { own_lane.tell(id, &Transmission::admit_writes); });
+    });
+  }
+}
+
+void Server::Impl::tell(ClientId id, void (Transmission::*action)()) {
+  lanes_[clients_.at(id).lane]->post([id, action](Lane& lane) { lane.tell(id, action); });
+}
+
+void Server::Impl::on_client_ended(ClientId id) {
+  const auto ended = std::move(clients_.extract(id).mapped().ended);
+  finish_shutdown();
+  if (ended) ended();
+}
+
+std::vector<ClientInfo> Server::Impl::clients() const {
+  std::vector<ClientInfo> infos;
+  infos.reserve(clients_.size());
+  for (const auto& [id, client] : clients_) infos.push_back({client.peer, client.offer.name});
+  return infos;
+}
+
+void Server::Impl::recheck() {
+  for (const auto& [id, client] : clients_) {
+    if (!client.offer.is_allowed || client.offer.is_allowed()) continue;
+    log::info("dropping the NBD client at {}: export '{}' is no longer offered to it",
+              client.peer.address, client.offer.name);
+    tell(id, &Transmission::drop);
+  }
+}
+
+void Server::Impl::abandon_handshakes() {
+  while (!handshakes_.empty()) handshakes_.begin()->second->abandon({});
+}
+
+void Server::Impl::drop_clients() {
+  abandon_handshakes();
+  for (const auto& [id, client] : clients_) {
+    // At once if possible: the caller may be about to fail the disk's requests.
+    if (options_.workers.empty()) lanes_.front()->tell(id, &Transmission::drop);
+    tell(id, &Transmission::drop);
+  }
+}
+
+void Server::Impl::shutdown(std::function<void()> done) {
+  shutdown_waiters_.push_back(std::move(done));
+  if (!std::exchange(shutting_down_, true)) {
+    listeners_.clear();
+    abandon_handshakes();
+    for (const auto& [id, client] : clients_) tell(id, &Transmission::shut_down);
+  }
+  finish_shutdown();
+}
+
+void Server::Impl::finish_shutdown() {
+  if (!clients_.empty()) return;
+  for (auto& done : std::exchange(shutdown_waiters_, {})) {
+    loop_.post([mailbox = mailbox_, done = std::move(done)] {
+      if (mailbox->server != nullptr) done();
+    });
+  }
+}
+
+Server::Server(EventLoop& loop, Catalog& catalog, ServerOptions options)
+    : impl_(std::make_unique<Impl>(UringLoop::of(loop), catalog, std::move(options))) {}
+Server::~Server() = default;
+
+Uri Server::listen(const Uri& uri) { return impl_->listen(uri, Fd()); }
+Uri Server::adopt_listener(Fd listener, const Uri& uri) {
+  return impl_->listen(uri, std::move(listener));
+}
+void Server::adopt_connection(Fd socket) { impl_->negotiate(std::move(socket)); }
+void Server::serve(Fd socket, Offer offer, std::function<void()> ended) {
+  Peer peer = peer_of(socket.get());
+  impl_->serve({{.socket = std::move(socket)}, std::move(peer), std::move(offer)},
+               std::move(ended));
+}
+std::size_t Server::client_count() const { return impl_->client_count(); }
+std::vector<ClientInfo> Server::clients() const { return impl_->clients(); }
+void Server::recheck() { impl_->recheck(); }
+void Server::reload_tls(const TlsOptions& tls) { impl_->reload_tls(tls); }
+void Server::shutdown(std::function<void()> done) { impl_->shutdown(std::move(done)); }
+void Server::drop_clients() { impl_->drop_clients(); }
+
+}  // namespace farblk::nbd

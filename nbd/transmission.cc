@@ -1,0 +1,327 @@
+#include "nbd/transmission.h"
+
+#include <linux/sockios.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/socket.h"
+#include "nbd/reply.h"
+
+namespace farblk::nbd {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kRequestsPerRound = 128;
+constexpr std::size_t kMaxUnsentCopies = 1 << 20;
+constexpr std::size_t kMaxExtents = 1024;
+
+constexpr auto kTick = 1s;
+constexpr unsigned kTicksUntilTrim = 2;
+constexpr unsigned kTicksOfBlockingOthers = 10;  // While sitting on buffers that others wait for.
+constexpr unsigned kTicksOfDelayingTheEnd = 5;   // While not reading its last answers.
+constexpr auto kHangUpLimit = 2s;
+constexpr auto kShutdownLimit = 1s;  // For a client whose requests never pause.
+constexpr auto kLingerStep = 5ms;
+
+// Closing a TCP socket that still gets requests resets it, and loses what is not yet delivered.
+bool has_undelivered_bytes(int socket) {
+  int count = 0;
+  return SocketAddress::local_of(socket).family() != AF_UNIX &&
+         ioctl(socket, SIOCOUTQ, &count) == 0 && count > 0;
+}
+
+bool has_unread_bytes(int socket) {
+  int count = 0;
+  return ioctl(socket, SIOCINQ, &count) == 0 && count > 0;
+}
+
+}  // namespace
+
+Transmission::Transmission(UringLoop& loop, Setup setup)
+    : setup_(std::move(setup)),
+      pass_(*setup_.gate, setup_.gate_opened),
+      buffers_(setup_.disk->arena(), [this] { resume(); }),
+      stream_(loop, std::move(setup_.connection), *this),
+      hang_up_watcher_(loop, [this](int events) { on_hang_up(events); }),
+      settle_(loop, [this] { settle(); }),
+      tick_(loop, [this] { on_tick(); }),
+      hang_up_limit_(loop, [this] { drop(); }),
+      shutdown_limit_(loop, [this] { finish(); }),
+      linger_(loop, [this] { settle(); }) {
+  hang_up_watcher_.watch(socket(), POLLRDHUP);
+}
+
+void Transmission::on_input() {
+  quiet_ticks_ = 0;
+  if (!tick_.is_running()) tick_.start(kTick);
+  stalled_ = false;
+  Geometry geometry = setup_.disk->geometry();
+  geometry.read_only = geometry.read_only || setup_.read_only;
+
+  for (int i = 0; i < kRequestsPerRound; ++i) {
+    if (!is_reading()) return;
+    if (!take_payload() || stream_.input().size() < sizeof(RequestHeader)) {
+      on_input_exhausted();
+      return;
+    }
+    if (!take_request(geometry)) {
+      stalled_ = true;
+      return;
+    }
+  }
+  stream_.wake();
+}
+
+// Returns whether the next bytes are a request's header.
+bool Transmission::take_payload() {
+  if (receiving_ == nullptr) return true;
+  const std::size_t count = std::min(bytes_to_skip_, stream_.input().size());
+  stream_.consume(count);
+  bytes_to_skip_ -= count;
+  if (bytes_to_skip_ > 0 || stream_.is_receiving()) return false;
+  dispatch(*std::exchange(receiving_, nullptr));
+  return true;
+}
+
+// Returns false, and leaves the request unread, if there is no room for it.
+bool Transmission::take_request(const Geometry& geometry) {
+  const auto header = from_wire<RequestHeader>(stream_.input());
+  if (header.magic != kRequestMagic) {
+    expel("it sent something that is not an NBD request");
+    return true;
+  }
+  if (header.is(Command::disconnect)) {
+    on_disconnect_request();
+    return true;
+  }
+  if (!has_room()) return false;
+
+  Request& request = requests_.take();
+  request.error = decode_request(header, geometry, setup_.features, request);
+  if (request.error != 0) {
+    buffers_.stop_waiting();  // The disk may have shrunk while the request was in line.
+  } else if (!attach_buffer(request, (header.flags & kFlagOneExtent) != 0)) {
+    requests_.give_back(request);
+    return false;
+  }
+  request.owner = this;
+  request.cookie = header.cookie;
+  stream_.consume(sizeof header);
+
+  if (!header.is(Command::write)) {
+    dispatch(request);
+    return true;
+  }
+  receiving_ = &request;
+  if (request.error == 0) {
+    stream_.receive(request.buffer);
+  } else {
+    bytes_to_skip_ = header.length;
+  }
+  return true;
+}
+
+bool Transmission::has_room() {
+  if (requests_.in_use() < kMaxRequests &&
+      stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {
+    return true;
+  }
+  buffers_.stop_waiting();
+  return false;
+}
+
+bool Transmission::attach_buffer(Request& request, bool one_extent) {
+  request.data = nullptr;
+  request.extents = {};
+  if (request.kind == IoKind::read || request.kind == IoKind::write) {
+    request.buffer = buffers_.take(request.length);
+    request.data = request.buffer.data();
+  } else if (request.kind == IoKind::extents) {
+    const std::size_t count = one_extent ? 1 : kMaxExtents;
+    request.buffer = buffers_.take(count * sizeof(Extent));
+    if (request.buffer.empty()) return false;
+    request.extents = {reinterpret_cast<Extent*>(request.buffer.data()), count};
+    std::uninitialized_value_construct_n(request.extents.data(), count);
+  } else {
+    return true;
+  }
+  return !request.buffer.empty();
+}
+
+void Transmission::on_input_exhausted() {
+  if (input_ended_) {
+    drop();
+  } else if (shutting_down_ && receiving_ == nullptr && !has_unread_bytes(socket())) {
+    finish();
+  }
+}
+
+void Transmission::dispatch(Request& request) {
+  if (request.error != 0) {
+    answer(request);
+  } else if (!modifies(request.kind) || (held_.empty() && may_write())) {
+    start(request);
+  } else {
+    held_.push_back(request);
+  }
+}
+
+void Transmission::start(Request& request) {
+  ++started_;
+  if (modifies(request.kind)) ++started_writes_;
+  request.done = [](Io& io) {
+    auto& ended = static_cast<Request&>(io);
+    ended.owner->on_done(ended);
+  };
+  setup_.disk->submit(request);
+}
+
+void Transmission::admit_writes() {
+  admitted_ = true;
+  start_held_writes();
+}
+
+void Transmission::start_held_writes() {
+  while (!held_.empty() && may_write()) start(*held_.pop_front());
+}
+
+void Transmission::on_done(Request& request) {
+  --started_;
+  if (modifies(request.kind)) --started_writes_;
+  answer(request);
+}
+
+void Transmission::answer(Request& request) {
+  if (stream_.unsent_bytes() == 0) quiet_ticks_ = 0;  // Until now the wait was the disk's.
+  if (stream_.is_open() && write_reply(stream_, setup_.features, request.cookie, request)) {
+    request.lent_until = stream_.written_bytes();
+    sending_.push_back(request);
+  } else {
+    recycle(request);
+  }
+}
+
+void Transmission::on_sent() {
+  quiet_ticks_ = 0;
+  while (!sending_.empty() && sending_.front().lent_until <= stream_.sent_bytes()) {
+    recycle(*sending_.pop_front());
+  }
+  resume();
+}
+
+void Transmission::recycle(Request& request) {
+  buffers_.give_back(std::exchange(request.buffer, {}));
+  requests_.give_back(request);
+  resume();
+}
+
+void Transmission::resume() {
+  if (!is_reading()) {
+    settle_.schedule();
+  } else if (stalled_) {
+    stream_.wake();
+  }
+}
+
+void Transmission::on_closed(int error) {
+  input_ended_ = true;
+  on_hang_up(error == 0 ? POLLRDHUP : POLLERR);
+  stream_.wake();
+}
+
+void Transmission::on_hang_up(int events) {
+  if ((events & (POLLHUP | POLLERR)) != 0) {
+    drop();
+  } else if (phase_ == Phase::serving) {
+    phase_ = Phase::hung_up;
+    block_other_writers();
+    hang_up_limit_.start(kHangUpLimit);
+  } else if (phase_ == Phase::finishing) {
+    block_other_writers();
+    settle_.schedule();
+  }
+}
+
+void Transmission::on_disconnect_request() {
+  block_other_writers();
+  phase_ = Phase::serving;
+  hang_up_limit_.cancel();
+  finish();
+  start_held_writes();
+}
+
+void Transmission::shut_down() {
+  if (!is_reading()) return;
+  shutting_down_ = true;
+  shutdown_limit_.start(kShutdownLimit);
+  stream_.wake();
+}
+
+void Transmission::finish() {
+  if (phase_ != Phase::serving) return;
+  phase_ = Phase::finishing;
+  buffers_.stop_waiting();
+  if (!tick_.is_running()) tick_.start(kTick);
+  settle_.schedule();
+}
+
+void Transmission::drop() {
+  if (!stream_.is_open()) return;
+  phase_ = Phase::closed;
+  block_other_writers();  // Before the client can notice.
+  hang_up_watcher_.cancel();
+  stream_.close();
+  buffers_.stop_waiting();
+  if (receiving_ != nullptr) recycle(*std::exchange(receiving_, nullptr));
+  while (Request* request = held_.pop_front()) recycle(*request);
+  while (Request* request = sending_.pop_front()) recycle(*request);
+  settle_.schedule();
+}
+
+void Transmission::expel(std::string_view why) {
+  log::warning("dropped {}: {}", setup_.label, why);
+  drop();
+}
+
+void Transmission::block_other_writers() {
+  if (!setup_.read_only) pass_.block_others(started_writes_ > 0);
+}
+
+void Transmission::settle() {
+  if (started_writes_ == 0 && held_.empty()) pass_.unblock_others();
+  if (started_ > 0 || !held_.empty()) return;
+  if (phase_ == Phase::finishing && stream_.unsent_bytes() == 0) {
+    if (!input_ended_ && has_undelivered_bytes(socket())) {
+      linger_.start(kLingerStep);
+    } else {
+      drop();
+    }
+  } else if (phase_ == Phase::closed) {
+    phase_ = Phase::ended;
+    setup_.ended();
+  }
+}
+
+// Runs only while the connection is in use, so that an idle one costs nothing.
+void Transmission::on_tick() {
+  if (!stream_.is_open()) return;
+  ++quiet_ticks_;
+  const bool waits_for_client = receiving_ != nullptr || stream_.unsent_bytes() > 0;
+  if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers && buffers_.are_others_waiting()) {
+    expel("it has stalled while holding buffers that other clients need");
+  } else if (phase_ == Phase::finishing && started_ == 0 && held_.empty() &&
+             quiet_ticks_ >= kTicksOfDelayingTheEnd) {
+    expel("it does not read its last answers");
+  } else if (is_reading() && requests_.in_use() == 0 && quiet_ticks_ >= kTicksUntilTrim) {
+    buffers_.trim();
+    stream_.trim();
+  } else {
+    tick_.start(kTick);
+  }
+}
+
+}  // namespace farblk::nbd

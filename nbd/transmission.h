@@ -1,0 +1,107 @@
+// One client's requests, from the socket to the disk and back.
+#pragma once
+
+#include "core/pool.h"
+#include "core/stream.h"
+#include "nbd/buffers.h"
+#include "nbd/wire.h"
+#include "nbd/write_gate.h"
+
+namespace farblk::nbd {
+
+class Transmission final : private Stream::Handler {
+ public:
+  static constexpr std::size_t kMaxRequests = 1024;  // In progress. Further ones wait unread.
+
+  struct Setup {
+    std::string label;  // For the log.
+    Connection connection;
+    Features features;
+    bool read_only = false;
+    std::shared_ptr<WriteGate> gate;
+    std::shared_ptr<Disk> disk;
+    std::function<void()> gate_opened;  // Any thread: have start_held_writes() called.
+    // The socket is closed and the disk idle. It must not destroy the transmission at once.
+    std::function<void()> ended;
+  };
+  Transmission(UringLoop& loop, Setup setup);
+
+  // Writes wait for this, which says that older connections were checked for a hang-up.
+  void admit_writes();
+  void start_held_writes();
+  // `events` came from polling socket() for POLLRDHUP.
+  void on_hang_up(int events);
+  // Finishes and answers the requests that have arrived, then closes.
+  void shut_down();
+  // Closes now, and forgets the requests that the disk does not have yet.
+  void drop();
+
+  int socket() const { return stream_.socket(); }
+  const WriteGate* gate() const { return setup_.gate.get(); }
+
+ private:
+  enum class Phase : std::uint8_t {
+    serving,
+    // The client sends no more. What it did send is read, but its writes start only if it ends
+    // in a request to disconnect: otherwise it is dead, and may be resending them elsewhere.
+    hung_up,
+    finishing,  // Takes no more requests.
+    closed,
+    ended,
+  };
+
+  struct Request : Io {
+    Transmission* owner = nullptr;
+    Be64 cookie;
+    Bytes buffer;
+    std::uint64_t lent_until = 0;  // The stream's sent_bytes() that ends the loan of `buffer`.
+  };
+
+  void on_input() override;
+  void on_sent() override;
+  void on_closed(int error) override;
+
+  bool is_reading() const { return phase_ == Phase::serving || phase_ == Phase::hung_up; }
+  bool take_payload();
+  bool take_request(const Geometry& geometry);
+  bool has_room();
+  bool attach_buffer(Request& request, bool one_extent);
+  void on_input_exhausted();
+  void on_disconnect_request();
+  void dispatch(Request& request);
+  bool may_write() { return admitted_ && phase_ != Phase::hung_up && pass_.may_write(); }
+  void start(Request& request);
+  void on_done(Request& request);
+  void answer(Request& request);
+  void recycle(Request& request);
+  void resume();
+
+  void finish();
+  void block_other_writers();
+  void settle();
+  void expel(std::string_view why);
+  void on_tick();
+
+  Setup setup_;
+  WriteGate::Pass pass_;
+  Phase phase_ = Phase::serving;
+  bool admitted_ = false;
+  bool shutting_down_ = false;
+  bool input_ended_ = false;
+  bool stalled_ = false;  // A request has arrived that there is no room for.
+
+  Buffers buffers_;
+  Pool<Request> requests_;
+  Request* receiving_ = nullptr;   // A write whose payload is arriving.
+  std::size_t bytes_to_skip_ = 0;  // Its payload, if it is refused.
+  List<Request> held_, sending_;
+  std::size_t started_ = 0, started_writes_ = 0;
+  unsigned quiet_ticks_ = 0;  // Since the socket last moved.
+
+  Stream stream_;
+  FdWatcher hang_up_watcher_;
+  Task settle_;
+  Timer tick_, hang_up_limit_, shutdown_limit_, linger_;
+};
+
+}  // namespace farblk::nbd
