@@ -1,0 +1,1 @@
+farblk_test(nbd_test farblk_nbd)
