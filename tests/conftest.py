@@ -9,3 +9,11 @@ def lab():
     from harness import Lab
     with Lab() as scratch:
         yield scratch
+
+
+@pytest.fixture
+def storage(lab):
+    from faulty_storage import FaultyStorage
+    faulty = FaultyStorage(lab)
+    yield faulty
+    faulty.let_go()

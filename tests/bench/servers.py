@@ -1,6 +1,7 @@
 """The contenders. Each is started afresh for a measurement, so that no other holds the file."""
 import contextlib
 import os
+import signal
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,12 +60,19 @@ def nbd_uri(lab: Lab, port: int, tls: bool) -> str:
     return f"nbd://127.0.0.1:{port}/{EXPORT}"
 
 
-def start_peer(lab: Lab, command: Callable[[int], list[str]], tls: bool = False) -> Endpoint:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+def is_listening(port: int) -> bool:
+    return f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+
+
+def start_peer(lab: Lab, command: Callable[[int], list[str]], tls: bool = False) -> Endpoint:
+    port = free_port()
     process = lab.spawn(*command(port))
-    listening = f"0100007F:{port:04X} 00000000:0000 0A"
-    wait_for(lambda: not process.running or listening in Path("/proc/net/tcp").read_text())
+    wait_for(lambda: not process.running or is_listening(port), "the peer to listen")
     assert process.running, process.transcript()
     return Endpoint(nbd_uri(lab, port, tls), [process.pid])
 
@@ -86,12 +94,15 @@ def qemu_nbd(*options: str) -> Contender:
 
 
 def start_nbd_server(lab: Lab, image: Path) -> Endpoint:
-    def command(port: int) -> list[str]:
-        config = lab.path("config")
-        config.write_text(f"[generic]\nlistenaddr = 127.0.0.1\nport = {port}\n"
-                          f"[{EXPORT}]\nexportname = {image}\nflush = true\nfua = true\n")
-        return ["nbd-server", "--nodaemon", "-C", str(config), "-p", str(lab.path("pid"))]
-    return start_peer(lab, command)
+    """It must go into the background: in the foreground it serves only one connection."""
+    port, config, pid_file = free_port(), lab.path("config"), lab.path("pid")
+    config.write_text(f"[generic]\nlistenaddr = 127.0.0.1\nport = {port}\n"
+                      f"[{EXPORT}]\nexportname = {image}\nflush = true\nfua = true\n")
+    lab.run("nbd-server", "-C", config, "-p", pid_file)
+    pid = int(wait_for(lambda: pid_file.exists() and pid_file.read_text(), "nbd-server's pid"))
+    lab.defer(lambda: os.kill(pid, signal.SIGTERM))
+    wait_for(lambda: is_listening(port), "nbd-server to listen")
+    return Endpoint(nbd_uri(lab, port, tls=False), [pid])
 
 
 def start_two_hop(lab: Lab, image: Path) -> Endpoint:

@@ -3,7 +3,7 @@ import time
 from pathlib import Path
 from typing import Callable
 
-from harness import Lab, Server, wait_for
+from harness import Lab, Server
 from loads import Load, fio, fio_sample, start_fio
 from proxy import Proxy
 from report import Report, with_spread
@@ -25,7 +25,7 @@ def longest_wait_ms(lab: Lab, image: Path, fault: Fault) -> float:
     path = Proxy(lab, daemon.uri)
     mapping = lab.map(EXPORT, [path.uri, daemon.uri])
     job = start_fio(lab, Endpoint(mapping.uri, []), LOAD, seconds=1)
-    wait_for(lambda: path.sent > MIB, "load on the path")
+    path.wait_for_traffic(MIB)
     fault(daemon, path)  # fio outstays its second for the requests that this catches.
     return (fio_sample(job, LOAD).max_us or 0) / 1000
 

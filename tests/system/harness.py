@@ -50,6 +50,43 @@ def read_at(path, offset, length):
         return os.pread(file.fileno(), length, offset)
 
 
+def error_of(request, *arguments):
+    """The errno value with which a libnbd call fails, or 0."""
+    try:
+        request(*arguments)
+        return 0
+    except nbd.Error as error:
+        return error.errnum
+
+
+class Pending:
+    """A write, or with no data a flush, that was sent and is not waited for."""
+
+    def __init__(self, handle, data=None, offset=0):
+        self._handle, self._answered = handle, False
+        if data is None:
+            self._cookie = handle.aio_flush()
+        else:
+            self._buffer = nbd.Buffer.from_bytearray(bytearray(data))
+            self._cookie = handle.aio_pwrite(self._buffer, offset)
+        while handle.aio_get_direction() & nbd.AIO_DIRECTION_WRITE:
+            handle.poll(-1)
+
+    def is_answered(self):
+        """Raises nbd.Error if the answer is an error."""
+        self._handle.poll(0)
+        self._answered = self._answered or self._handle.aio_command_completed(self._cookie)
+        return self._answered
+
+    def wait(self):
+        wait_for(self.is_answered, "the answer to a request")
+
+    def stays_unanswered(self, seconds):
+        """Showing that something does not happen is the one use for a fixed time."""
+        time.sleep(seconds)
+        return not any(self.is_answered() for _ in range(10))
+
+
 def port_of(uri):
     return urlsplit(uri).port
 
@@ -181,9 +218,19 @@ class Fio(Process):
     def result(self):
         """Waits for a run without errors, and returns fio's report on its first job."""
         assert self.wait(3 * PATIENCE) == 0, self.log + self.output
-        job = json.loads(self.output[self.output.index("{"):])["jobs"][0]
+        job = self._first_job()
         assert job["error"] == 0
         return job
+
+    def finish(self):
+        """Ends a run early. It must have met no error, and have verified something."""
+        assert self.running, self.log + self.output
+        self.stop()
+        job = self._first_job()
+        assert job["error"] == 0 and job["read"]["io_bytes"] > 0, self.log + self.output
+
+    def _first_job(self):
+        return json.loads(self.output[self.output.index("{"):])["jobs"][0]
 
 
 class Lab:

@@ -2,7 +2,10 @@
 import contextlib
 import socket
 import threading
+import time
 from urllib.parse import urlsplit
+
+from harness import wait_for
 
 
 def hang_up(end):
@@ -13,9 +16,9 @@ def hang_up(end):
 class Direction:
     """Moves bytes one way. While `held`, it keeps them, and keeps the news of a close too."""
 
-    def __init__(self, source, sink, held):
+    def __init__(self, source, sink, held, delay=lambda: 0):
         self.held, self.received, self.kept = held, 0, bytearray()
-        self._source, self._sink, self._closed = source, sink, False
+        self._source, self._sink, self._delay, self._closed = source, sink, delay, False
         self._lock = threading.Lock()
         self.thread = threading.Thread(target=self._pump, daemon=True)
         self.thread.start()
@@ -26,6 +29,8 @@ class Direction:
                 data = self._source.recv(1 << 18)
             except OSError:
                 data = b""
+            if seconds := self._delay():
+                time.sleep(seconds)
             with self._lock:
                 self.received += len(data)
                 self.kept += data
@@ -47,16 +52,21 @@ class Direction:
 
 
 class Connection:
-    def __init__(self, client, server, held):
+    def __init__(self, client, server, held, delay):
         self.client, self.server = client, server
         for end in client, server:
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.requests = Direction(client, server, held)
-        self.replies = Direction(server, client, held)
+        self.replies = Direction(server, client, held, delay)
 
     def cut(self):
         hang_up(self.client)
         hang_up(self.server)
+
+    def close_if_ended(self):
+        if not any(way.thread.is_alive() or way.held for way in (self.requests, self.replies)):
+            self.client.close()
+            self.server.close()
 
 
 class Proxy:
@@ -64,9 +74,10 @@ class Proxy:
 
     def __init__(self, lab, target):
         self.target = target
+        self.delay = 0  # Seconds by which replies are late.
         self._connections, self._arrivals = [], "pass"
         self._lock = threading.Lock()
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         port = self._listener.getsockname()[1]
         self.uri = urlsplit(target)._replace(netloc=f"127.0.0.1:{port}").geturl()
         self._thread = threading.Thread(target=self._accept, daemon=True)
@@ -81,11 +92,14 @@ class Proxy:
                     self._admit(client)
 
     def _admit(self, client):
+        for connection in self._connections:
+            connection.close_if_ended()
         if self._arrivals != "refuse":
             target = urlsplit(self.target)
             with contextlib.suppress(ConnectionError):
                 server = socket.create_connection((target.hostname, target.port))
-                self._connections.append(Connection(client, server, self._arrivals == "hold"))
+                held = self._arrivals == "hold"
+                self._connections.append(Connection(client, server, held, lambda: self.delay))
                 return
         client.close()
 
@@ -109,6 +123,10 @@ class Proxy:
     def held(self):
         """The bytes from clients that are being kept back."""
         return b"".join(bytes(connection.requests.kept) for connection in self._connections)
+
+    def wait_for_traffic(self, amount):
+        goal = self.sent + amount
+        wait_for(lambda: self.sent >= goal, "traffic on the path")
 
     def hold(self):
         """Goes silent both ways, on new connections too. Neither end hears of the other's close."""
