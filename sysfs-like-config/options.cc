@@ -19,6 +19,16 @@ namespace {
               fmt::format("expected {}", expected));
 }
 
+// "-1" is an operand or a value, not an option.
+std::vector<po::option> negative_number(std::vector<std::string>& words) {
+  const std::string& word = words.front();
+  if (!word.starts_with('-') || !parse_number(word.substr(1))) return {};
+  po::option operand;
+  operand.value = operand.original_tokens = {word};
+  words.erase(words.begin());
+  return {operand};
+}
+
 }  // namespace
 
 UsageError::UsageError(std::string_view action, std::string_view why, std::string_view fix)
@@ -48,7 +58,12 @@ struct Options::Table {
     constexpr int kStyle =
         po::command_line_style::unix_style & ~po::command_line_style::allow_guessing;
     try {
-      return po::command_line_parser(words).options(description).style(kStyle).run().options;
+      po::command_line_parser parser(words);
+      return parser.options(description)
+          .style(kStyle)
+          .extra_style_parser(negative_number)
+          .run()
+          .options;
     } catch (const po::unknown_option& error) {
       const std::string word = error.get_option_name();
       const std::size_t start = std::min(word.find_first_not_of('-'), word.size());

@@ -1,0 +1,55 @@
+// The client process: its mappings, their sessions and its control socket.
+#pragma once
+
+#include <map>
+
+#include "client/mapping.h"
+#include "sysfs-like-config/control_server.h"
+#include "sysfs-like-config/signals.h"
+#include "sysfs-like-config/systemd.h"
+
+namespace farblk {
+
+class Agent {
+ public:
+  enum class Lifetime : std::uint8_t { while_mapped, until_signalled };
+  using Mappings = std::map<std::string, std::shared_ptr<Mapping>>;
+
+  // `defaults` are for the sessions that map_device makes. Throws if the socket is in use.
+  Agent(UringLoop& loop, const std::string& control_socket, ClientOptions defaults,
+        Lifetime lifetime);
+
+  // Throws, or calls `started` once with null or the reason for failure. A mapping that is ready
+  // prints its address.
+  void map(MappingOptions options, Mapping::Done started);
+  // Returns the exit status.
+  int run();
+
+  const Mappings& mappings() const { return mappings_; }
+  // Those that a mapping is using.
+  std::map<std::string, std::shared_ptr<Uplink>> sessions() const;
+  const ClientOptions& defaults() const { return defaults_; }
+
+ private:
+  std::shared_ptr<Uplink> connect(const ClientOptions& options);
+  void on_ended(const std::string& name, const Error* error, const Mapping::Done& unanswered);
+  void terminate();
+  void stop_if_finished();
+  void report_status();
+
+  UringLoop& loop_;
+  ClientOptions defaults_;
+  Lifetime lifetime_;
+  bool terminating_ = false;
+  bool failed_ = false;
+  SignalWatcher signals_;
+  ControlServer control_;
+  Mappings mappings_;
+  // Ended, but with requests still out.
+  std::map<const void*, std::shared_ptr<Mapping>> leaving_;
+  systemd::Watchdog watchdog_;
+  std::string status_line_;
+  Task report_status_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,131 @@
+// The subcommands that read or write attributes: tree, get, set, unmap and resume.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "client/commands/programs.h"
+#include "core/text.h"
+#include "sysfs-like-config/locations.h"
+
+namespace farblk::cli {
+namespace {
+
+struct FoundMapping {
+  std::string socket, folder;
+};
+
+std::vector<Programs::Answer> read_mappings(const Programs& programs) {
+  try {
+    return programs.read("rnbd-client/ctl/devices");
+  } catch (const Error& error) {
+    if (error.code() != ENOENT) throw;
+    return {};  // Only a daemon is there.
+  }
+}
+
+// By its name, or failing that by its device or URI.
+FoundMapping find_mapping(const Programs& programs, const std::string& wanted) {
+  const auto answers = read_mappings(programs);
+  std::string known;
+  for (const std::string_view attribute : {"name", "address"}) {
+    std::vector<FoundMapping> found;
+    for (const auto& [socket, entries] : answers) {
+      for (const tree::Entry& entry : entries) {
+        if (entry.kind != tree::Kind::value || file_name_of(entry.path) != attribute) continue;
+        if (entry.text == printable(wanted)) found.push_back({socket, folder_of(entry.path)});
+        if (attribute == "name") known += (known.empty() ? "" : ", ") + entry.text;
+      }
+    }
+    if (found.size() == 1) return found.front();
+    if (found.size() > 1) {
+      throw Error(ENOTUNIQ, "several programs have the mapping " + printable(wanted),
+                  found[0].socket + " and " + found[1].socket, "choose one with --control");
+    }
+  }
+  throw Error(ENOENT, "cannot find the mapping " + printable(wanted),
+              known.empty() ? "nothing is mapped" : "the mappings are " + known);
+}
+
+std::string draw_tree(const std::vector<tree::Entry>& entries) {
+  const auto level_of = [](const std::string& path) {
+    return path.empty() ? 0 : 1 + std::ranges::count(path, '/');
+  };
+  const bool lone = entries.front().kind != tree::Kind::directory;
+  const auto top = level_of(entries.front().path) + (lone ? 0 : 1);
+  std::string text;
+  for (const tree::Entry& entry : entries) {
+    if (level_of(entry.path) < top) continue;
+    text.append(2 * (level_of(entry.path) - top), ' ').append(file_name_of(entry.path));
+    if (entry.kind == tree::Kind::directory) {
+      text += "/\n";
+    } else if (entry.kind == tree::Kind::action) {
+      text += " (write to act)\n";
+    } else {
+      text += entry.text.empty() ? " =\n" : " = " + entry.text + "\n";
+    }
+  }
+  return text;
+}
+
+std::string list_paths(const std::vector<tree::Entry>& entries) {
+  std::string text;
+  for (const tree::Entry& entry : entries) {
+    if (entry.kind == tree::Kind::directory) continue;
+    text += entry.kind == tree::Kind::action ? entry.path + "\n"
+                                             : entry.path + " = " + entry.text + "\n";
+  }
+  return text;
+}
+
+}  // namespace
+
+int run_tree(Invocation& call) {
+  Programs programs(call.options());
+  bool indented = false;
+  call.options().flag("indent", "draw a tree, in place of one whole path per line", indented);
+  const auto operands = call.parse(0, 1);
+  const auto answers = programs.read(operands.empty() ? "" : operands[0]);
+  for (const auto& [socket, entries] : answers) {
+    if (answers.size() > 1) print(fmt::format("# {}\n", printable(socket)));
+    print(indented ? draw_tree(entries) : list_paths(entries));
+  }
+  return 0;
+}
+
+int run_get(Invocation& call) {
+  Programs programs(call.options());
+  const auto entries = programs.read_one(call.parse(1, 1)[0], 1).entries;
+  if (entries.front().kind != tree::Kind::directory) {
+    print(entries.front().text + "\n");
+    return 0;
+  }
+  for (std::size_t i = 1; i < entries.size(); ++i) print(file_name_of(entries[i].path) + "\n");
+  return 0;
+}
+
+int run_set(Invocation& call) {
+  Programs programs(call.options());
+  const auto operands = call.parse(2, SIZE_MAX);
+  std::string value = operands[1];
+  for (std::size_t i = 2; i < operands.size(); ++i) value += " " + operands[i];  // As echo does.
+  write_attribute(programs.read_one(operands[0], 0).socket, operands[0], value);
+  return 0;
+}
+
+int run_unmap(Invocation& call) {
+  Programs programs(call.options());
+  bool force = false;
+  call.options().flag("force", "even if it is in use, or its writes cannot be flushed", force);
+  const auto [socket, folder] = find_mapping(programs, call.parse(1, 1)[0]);
+  write_attribute(socket, folder + "/unmap_device", force ? "force" : "normal");
+  return 0;
+}
+
+int run_resume(Invocation& call) {
+  Programs programs(call.options());
+  const auto [socket, folder] = find_mapping(programs, call.parse(1, 1)[0]);
+  write_attribute(socket, folder + "/resume", "1");
+  return 0;
+}
+
+}  // namespace farblk::cli

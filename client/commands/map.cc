@@ -1,0 +1,122 @@
+// farblk map and farblk agent.
+#include <fmt/core.h>
+
+#include "client/agent.h"
+#include "client/commands/session_options.h"
+#include "core/text.h"
+#include "core/uri.h"
+#include "sysfs-like-config/locations.h"
+
+namespace farblk::cli {
+namespace {
+
+struct MapRequest {
+  MappingOptions mapping;
+  bool read_only = false, migration = false;
+  std::string control, config;
+};
+
+void add_map_options(Options& options, MapRequest& request) {
+  MappingOptions& mapping = request.mapping;
+  add_path_options(options, mapping.session);
+  options.value("nbd", "URI",
+                "serve the disk at nbd://HOST[:PORT], nbds:// or nbd+unix:///?socket=PATH",
+                [&mapping](const std::string& text) {
+                  if (!Uri::parse(text).is_nbd()) {
+                    throw Error(EINVAL, fmt::format("bad address '{}'", printable(text)),
+                                "expected nbd://HOST[:PORT] or nbd+unix:///?socket=PATH");
+                  }
+                  mapping.nbd_uri = text;
+                });
+  options
+      .text("device", "DEVICE", "attach the disk as /dev/nbdN, or 'auto' for a free one",
+            mapping.device)
+      .flag("read-only", "open the disk for reading only", request.read_only)
+      .flag("migration", "write beside the present writer, for a live migration", request.migration)
+      .text("name", "MAPPING", "the mapping's name (default: the export's)", mapping.name)
+      .flag("wait", "at the start, wait for a server that cannot be reached", mapping.wait)
+      .text("config", "FILE", "read options from FILE, as KEY = VALUE; flags override it",
+            request.config)
+      .text("export", "EXPORT", "the export, for a file to name it", mapping.export_name)
+      .text("control", "SOCKET", "the control socket (default: named after the mapping)",
+            request.control);
+  add_session_options(options, mapping.session);
+}
+
+void read_mapping_file(Options& options, MapRequest& request) {
+  const auto sections = read_ini(request.config);
+  if (sections.size() > 1) {
+    throw Error(EINVAL, sections[1].place, "a mapping file has no sections",
+                "give each mapping a file of its own");
+  }
+  for (const IniEntry& entry : sections[0].entries) {
+    if (entry.key == "config" || entry.key == "help" || entry.key == "verbose") {
+      throw Error(EINVAL, entry.place, fmt::format("'{}' is for the command line only", entry.key));
+    }
+  }
+  options.read(sections[0]);
+  // Of two options that exclude each other, the one on the command line wins.
+  const auto overrides = [&](const std::string& winner, const std::string& loser) {
+    return options.on_command_line(winner) && !options.on_command_line(loser);
+  };
+  if (overrides("nbd", "device")) request.mapping.device.clear();
+  if (overrides("device", "nbd")) request.mapping.nbd_uri.clear();
+  if (overrides("read-only", "migration")) request.migration = false;
+  if (overrides("migration", "read-only")) request.read_only = false;
+}
+
+// Empty if nothing is.
+std::string_view what_is_wrong(const MapRequest& request) {
+  const MappingOptions& mapping = request.mapping;
+  if (mapping.export_name.empty()) return "the export is not named";
+  if (mapping.export_name.size() > kMaxNameSize) return "the export's name is over 254 bytes";
+  if (mapping.session.paths.empty()) return "it needs a --path to the server";
+  if (mapping.nbd_uri.empty() == mapping.device.empty()) return "it needs either --nbd or --device";
+  if (request.read_only && request.migration)
+    return "--read-only and --migration exclude each other";
+  return {};
+}
+
+}  // namespace
+
+int run_map(Invocation& call) {
+  MapRequest request;
+  MappingOptions& mapping = request.mapping;
+  add_map_options(call.options(), request);
+  const auto operands = call.parse(0, 1);
+  if (!request.config.empty()) read_mapping_file(call.options(), request);
+  if (!operands.empty()) mapping.export_name = operands[0];
+  if (mapping.export_name.empty() && !request.config.empty()) mapping.export_name = mapping.name;
+  if (const auto why = what_is_wrong(request); !why.empty()) {
+    if (request.config.empty()) call.reject(why);
+    throw Error(EINVAL, printable(request.config), why, "see MAPPING FILES in farblk(8)");
+  }
+  if (request.read_only) mapping.mode = AccessMode::read_only;
+  if (request.migration) mapping.mode = AccessMode::migration;
+  if (mapping.name.empty()) mapping.name = mapping.export_name;
+  if (request.control.empty()) request.control = default_control_socket("map-" + mapping.name);
+
+  UringLoop loop;
+  Agent agent(loop, request.control, mapping.session, Agent::Lifetime::while_mapped);
+  agent.map(mapping, [](const Error* error) {
+    if (error == nullptr) systemd::notify_ready();
+  });
+  return agent.run();
+}
+
+int run_agent(Invocation& call) {
+  ClientOptions defaults;
+  std::string control;
+  call.options().text("control", "SOCKET", "the control socket (default: agent.sock)", control);
+  add_session_options(call.options(), defaults);
+  call.parse(0, 0);
+  if (control.empty()) control = default_control_socket("agent");
+
+  UringLoop loop;
+  Agent agent(loop, control, defaults, Agent::Lifetime::until_signalled);
+  print(control + "\n");
+  systemd::notify_ready();
+  return agent.run();
+}
+
+}  // namespace farblk::cli

@@ -1,0 +1,26 @@
+// Finding the running programs that a subcommand is about.
+#pragma once
+
+#include "client/commands/commands.h"
+#include "sysfs-like-config/control_client.h"
+
+namespace farblk::cli {
+
+class Programs {
+ public:
+  explicit Programs(Options& options);  // Adds --control.
+
+  struct Answer {
+    std::string socket;
+    std::vector<tree::Entry> entries;
+  };
+  // Asks the program named by --control, or else each that runs and has `path`. Throws if none has.
+  std::vector<Answer> read(std::string_view path, int depth = tree::kWholeTree) const;
+  // The same, but also throws if several have it.
+  Answer read_one(std::string_view path, int depth = tree::kWholeTree) const;
+
+ private:
+  std::string chosen_;
+};
+
+}  // namespace farblk::cli

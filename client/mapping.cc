@@ -1,0 +1,260 @@
+#include "client/mapping.h"
+
+#include "core/log.h"
+#include "core/text.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::chrono::seconds kOpenPatience{30};
+constexpr std::chrono::seconds kStopPatience{8};
+constexpr std::chrono::seconds kForcedStopPatience{2};
+constexpr std::chrono::milliseconds kStopRecheck{250};
+
+}  // namespace
+
+Mapping::Mapping(UringLoop& loop, const std::string& control_socket, MappingOptions options,
+                 const Connect& connect, MappingEvents events)
+    : loop_(loop),
+      options_(std::move(options)),
+      events_(std::move(events)),
+      evidence_file_(control_socket, options_.name),
+      review_(loop, [this] { review(); }),
+      open_deadline_(loop, [this] { on_open_deadline(); }),
+      stop_deadline_(loop, [this] { on_stop_deadline(); }) {
+  Evidence evidence = evidence_file_.begin_run(loop.random_uuid());
+  is_fresh_ = !evidence.opened;
+  try {
+    frontend_ = make_frontend(loop, {.nbd_uri = options_.nbd_uri,
+                                     .device = options_.device,
+                                     .mapping_name = options_.name,
+                                     .owner = evidence.owner,
+                                     .outage_limit = options_.session.outage_limit,
+                                     .tls = options_.session.tls});
+    connect_disk(connect, std::move(evidence));
+  } catch (const Error&) {
+    if (is_fresh_) evidence_file_.remove();
+    throw;
+  }
+  if (!is_patient()) {
+    open_deadline_.start(kOpenPatience);
+  } else if (!is_fresh_ && uplink_->outage_limit() != kForever) {
+    open_deadline_.start(uplink_->outage_limit());
+  }
+  review_.schedule();
+}
+
+void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
+  options_.session.owner = evidence.owner;
+  if (options_.session.session_name.empty()) {
+    options_.session.session_name = default_session_name(options_.name, evidence.owner);
+  }
+  uplink_ = connect(options_.session);
+  if (is_patient()) uplink_->start_logging();
+  watcher_.changed = [this] { review_.schedule(); };
+  uplink_->watch(watcher_);
+  const auto store = [this](const Evidence& latest) {
+    // Once this has ended, the file may be that of a new mapping with the same name.
+    if (phase_ != Phase::ended) evidence_file_.store(latest);
+  };
+  disk_ = std::make_unique<RemoteDisk>(uplink_->block_client(),
+                                       RemoteDiskOptions{.export_name = options_.export_name,
+                                                         .mode = options_.mode,
+                                                         .evidence = std::move(evidence),
+                                                         .store_evidence = store,
+                                                         .changed = watcher_.changed});
+}
+
+std::string_view Mapping::status() const {
+  if (phase_ >= Phase::draining) return "stopping";
+  if (disk_->state() == RemoteDisk::State::blocked) return "blocked";
+  if (phase_ != Phase::serving) return "starting";
+  if (uplink_->block_client().is_past_outage_limit()) return "failed";
+  return is_reachable() ? "open" : "waiting";
+}
+
+bool Mapping::is_reachable() const {
+  return disk_->state() == RemoteDisk::State::open && uplink_->session().is_connected();
+}
+
+void Mapping::review() {
+  events_.changed();
+  if (phase_ == Phase::serving && disk_->geometry().size != announced_size_) {
+    announced_size_ = disk_->geometry().size;
+    frontend_->resized(disk_->geometry());
+  }
+  if (phase_ != Phase::opening) return;
+  if (disk_->state() == RemoteDisk::State::opening) {
+    if (is_patient()) return;
+    if (const auto error = uplink_->unreachable("cannot map " + printable(options_.name))) {
+      fail_start(*error);
+    }
+  } else if (disk_->state() == RemoteDisk::State::rejected || !disk_->has_geometry()) {
+    fail_start(*disk_->problem());
+  } else {
+    attach();
+  }
+}
+
+void Mapping::on_open_deadline() {
+  // As in any outage that has lasted too long, applications are now better off with errors.
+  if (!is_fresh_) return attach();
+  fail_start(Error(ETIMEDOUT, "cannot map " + printable(options_.name),
+                   fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
+                   "see the server's log, or use --wait"));
+}
+
+void Mapping::attach() {
+  phase_ = Phase::attaching;
+  open_deadline_.cancel();
+  uplink_->start_logging();
+  announced_size_ = disk_->geometry().size;
+  // This mapping outlives the front-end's use of the disk, so the pointer owns nothing.
+  const std::shared_ptr<Disk> lent(disk_.get(), [](Disk*) {});
+  try {
+    frontend_->start({.name = options_.export_name,
+                      .geometry = disk_->geometry(),
+                      .storage = this,
+                      .open = [lent](EventLoop&) { return lent; }},
+                     [this](const Error* error) { on_attached(error); });
+  } catch (const Error& error) {
+    fail_start(error);
+  }
+}
+
+void Mapping::on_attached(const Error* error) {
+  if (phase_ != Phase::attaching) return;
+  if (error != nullptr) return fail_start(*error);
+  phase_ = Phase::serving;
+  was_ready_ = true;
+  review_.schedule();
+  log::info("mapping {}: {}{} at {}", options_.name, format_size(announced_size_),
+            disk_->geometry().read_only ? ", read-only," : "", address());
+  events_.ready();
+}
+
+void Mapping::fail_start(const Error& error) {
+  start_failure_ = error;
+  stop(is_fresh_ ? Ending::unmap : Ending::restart, !is_fresh_);
+}
+
+void Mapping::terminate() {
+  if (phase_ >= Phase::draining) return;
+  // A restart must not be a way around a block, nor forget what an earlier run left behind.
+  const bool unsettled =
+      disk_->state() == RemoteDisk::State::blocked || (!was_ready_ && !is_fresh_);
+  stop(Ending::restart, unsettled || (phase_ != Phase::opening && frontend_->expects_successor()));
+}
+
+void Mapping::unmap(bool force, Done done) {
+  const std::string action = "cannot unmap " + printable(options_.name);
+  if (phase_ >= Phase::draining) {
+    if (!force) throw Error(EALREADY, action, "it is already stopping", "use --force to hurry it");
+    unmaps_.push_back(std::move(done));
+    ending_ = Ending::forced_unmap;
+    stop_deadline_.start(kStopRecheck);
+    return;
+  }
+  if (!force) {
+    if (const std::string usage = frontend_->usage(); !usage.empty()) {
+      throw Error(EBUSY, action, usage, "stop using it first, or use --force");
+    }
+    const bool blocked = disk_->state() == RemoteDisk::State::blocked;
+    if (!blocked && !is_reachable() && disk_->has_geometry() && !disk_->evidence().clean) {
+      throw Error(ENOTCONN, action, "the server is out of reach, and writes may be unflushed",
+                  "wait for it to return, or use --force");
+    }
+  }
+  unmaps_.push_back(std::move(done));
+  stop(force ? Ending::forced_unmap : Ending::unmap, false);
+}
+
+void Mapping::resume(Done done) {
+  if (phase_ >= Phase::draining || disk_->state() != RemoteDisk::State::blocked) {
+    throw Error(EALREADY, "cannot resume " + printable(options_.name),
+                fmt::format("it is not blocked but {}", status()));
+  }
+  if (!uplink_->session().is_connected()) {
+    throw Error(ENOTCONN, "cannot resume " + printable(options_.name), "the server is out of reach",
+                "try again when 'farblk status' shows a connected path");
+  }
+  disk_->resume(std::move(done));
+}
+
+void Mapping::stop(Ending ending, bool keep_evidence) {
+  phase_ = Phase::draining;
+  ending_ = ending;
+  keep_evidence_ = keep_evidence;
+  open_deadline_.cancel();
+  stop_deadline_.start(ending == Ending::forced_unmap ? kForcedStopPatience : kStopPatience);
+  frontend_->stop(ending, [this] { on_drained(); });
+}
+
+void Mapping::on_drained() {
+  is_drained_ = true;
+  if (phase_ == Phase::ended) return events_.idle();
+  phase_ = Phase::closing;
+  const bool nothing_to_flush = !disk_->has_geometry() || disk_->evidence().clean;
+  if (disk_->state() == RemoteDisk::State::blocked) {
+    disk_->abort();
+    if (nothing_to_flush || ending_ != Ending::restart) return end(std::nullopt);
+    return end(disk_->problem());
+  }
+  if (nothing_to_flush && !is_reachable()) {
+    disk_->abort();
+    return end(std::nullopt);
+  }
+  disk_->close(keep_evidence_, [this](int error) { on_closed(error); });
+}
+
+void Mapping::on_closed(int error) {
+  if (phase_ == Phase::ended) return;
+  if (error == 0) return end(std::nullopt);
+  end(Error(error, fmt::format("cannot flush {}", printable(options_.name)), {},
+            "the latest writes may be lost; see the server's log"));
+}
+
+void Mapping::on_stop_deadline() {
+  if (ending_ == Ending::forced_unmap || !is_reachable()) return give_up();
+  // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.
+  const Error slow(EINPROGRESS, "still unmapping " + printable(options_.name),
+                   "the server has not finished flushing", "wait, or use --force");
+  answer_unmaps(&slow);
+  stop_deadline_.start(kStopRecheck);
+}
+
+void Mapping::give_up() {
+  frontend_->abandon();
+  disk_->abort();
+  // Only the session's end takes back the requests that are in flight. In a shared session they
+  // stay until it recovers or reaches the outage limit.
+  if (uplink_.use_count() == 1) uplink_->session().close();
+  end(Error(ETIMEDOUT, fmt::format("cannot flush {}", printable(options_.name)),
+            "the server does not answer", "writes that were not flushed may be lost"));
+}
+
+void Mapping::end(std::optional<Error> failure) {
+  phase_ = Phase::ended;
+  stop_deadline_.cancel();
+  if (failure && ending_ == Ending::forced_unmap) {
+    log::warning("{}", failure->what());
+    failure.reset();
+    keep_evidence_ = false;
+  }
+  try {
+    const bool never_used = is_fresh_ && !was_ready_;
+    if (!keep_evidence_ && (!failure || never_used)) evidence_file_.remove();
+  } catch (const Error& error) {
+    failure = error;
+  }
+  answer_unmaps(failure ? &*failure : nullptr);
+  if (start_failure_) failure = start_failure_;
+  events_.ended(failure ? &*failure : nullptr);
+  if (is_drained_) events_.idle();
+}
+
+void Mapping::answer_unmaps(const Error* error) {
+  for (const Done& done : std::exchange(unmaps_, {})) done(error);
+}
+
+}  // namespace farblk

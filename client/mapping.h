@@ -1,0 +1,97 @@
+// One export, from its opening to its end: a RemoteDisk, its evidence and a front-end.
+#pragma once
+
+#include "client/evidence_file.h"
+#include "client/frontend.h"
+#include "client/remote_disk.h"
+#include "client/uplink.h"
+
+namespace farblk {
+
+struct MappingOptions {
+  std::string name;
+  std::string export_name;
+  AccessMode mode = AccessMode::read_write;
+  std::string nbd_uri, device;  // One of them.
+  bool wait = false;            // For a server that cannot be reached at first.
+  ClientOptions session;
+  std::uint16_t destination_port = 1234;  // For paths that are added in the kernel's form.
+};
+
+// Called from the loop. All but the first come at most once, and in this order.
+struct MappingEvents {
+  std::function<void()> changed;  // status() may have.
+  std::function<void()> ready;
+  // With null, or with why it never started or could not end in order. Its name is free now.
+  std::function<void(const Error*)> ended;
+  std::function<void()> idle;  // No request is left, so it may be destroyed after this turn.
+};
+
+class Mapping {
+ public:
+  using Ending = Frontend::Ending;
+  using Done = std::function<void(const Error*)>;
+  // Finds the session that the options name, or makes it.
+  using Connect = std::function<std::shared_ptr<Uplink>(const ClientOptions&)>;
+
+  // Throws if something is wrong that can be seen without the server.
+  Mapping(UringLoop& loop, const std::string& control_socket, MappingOptions options,
+          const Connect& connect, MappingEvents events);
+
+  const MappingOptions& options() const { return options_; }
+  const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
+  const RemoteDisk& disk() const { return *disk_; }
+  std::string address() const { return was_ready_ ? frontend_->address() : ""; }
+  // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
+  std::string_view status() const;
+
+  // For SIGTERM: finishes what is in flight, flushes and ends.
+  void terminate();
+  // Both throw if they refuse. Otherwise `done` is called, for unmap() within seconds.
+  void unmap(bool force, Done done);
+  void resume(Done done);
+
+ private:
+  enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ended };
+
+  void connect_disk(const Connect& connect, Evidence evidence);
+  bool is_patient() const { return options_.wait || !is_fresh_; }
+  bool is_reachable() const;
+  void review();
+  void on_open_deadline();
+  void attach();
+  void on_attached(const Error* error);
+  void fail_start(const Error& error);
+
+  void stop(Ending ending, bool keep_evidence);
+  void on_drained();
+  void on_closed(int error);
+  void on_stop_deadline();
+  void give_up();
+  void end(std::optional<Error> failure);
+  void answer_unmaps(const Error* error);
+
+  UringLoop& loop_;
+  MappingOptions options_;
+  MappingEvents events_;
+  EvidenceFile evidence_file_;
+  bool is_fresh_ = true;  // No earlier run has opened the disk.
+  Phase phase_ = Phase::opening;
+  bool was_ready_ = false;
+  std::uint64_t announced_size_ = 0;
+
+  Ending ending_ = Ending::restart;
+  bool keep_evidence_ = false;
+  bool is_drained_ = false;
+  std::optional<Error> start_failure_;
+  std::vector<Done> unmaps_;
+
+  std::shared_ptr<Uplink> uplink_;
+  std::unique_ptr<RemoteDisk> disk_;
+  std::unique_ptr<Frontend> frontend_;
+  Uplink::Watcher watcher_;
+  Task review_;
+  Timer open_deadline_, stop_deadline_;
+};
+
+}  // namespace farblk
