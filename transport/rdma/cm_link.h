@@ -1,0 +1,15 @@
+// rdma://, which connects through the RDMA connection manager as Linux's RTRS does.
+#pragma once
+
+#include "core/uring_loop.h"
+#include "transport/link.h"
+
+namespace farblk::rdma {
+
+void check_cm_uri(const Uri& uri);
+std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri, const Hello& hello,
+                                    ClientLinkEvents& events);
+std::unique_ptr<LinkListener> listen_cm(UringLoop& loop, const Uri& uri,
+                                        const ListenParameters& parameters);
+
+}  // namespace farblk::rdma

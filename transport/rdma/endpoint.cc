@@ -1,0 +1,227 @@
+#include "transport/rdma/endpoint.h"
+
+#include <arpa/inet.h>
+#include <poll.h>
+
+#include <algorithm>
+
+#include "protocol/rtrs.h"
+
+namespace farblk::rdma {
+namespace {
+
+constexpr std::size_t kMaxQueuedMessages = 256;
+constexpr std::size_t kCompletionsPerTurn = 64;
+
+Error completion_error(ibv_wc_status status) {
+  const bool is_silence = status == IBV_WC_RETRY_EXC_ERR;
+  return {is_silence ? ETIMEDOUT : ECONNRESET, "the RDMA connection ended",
+          is_silence ? "the peer does not answer" : ibv_wc_status_str(status)};
+}
+
+}  // namespace
+
+void Endpoint::Handler::on_immediate(QueuePair& /*from*/, std::uint32_t /*value*/,
+                                     ConstBytes /*note*/) {
+  throw breach("it sent immediate data out of turn");
+}
+
+void Endpoint::Handler::on_message(ConstBytes /*message*/) {
+  throw breach("it sent a message out of turn");
+}
+
+void Endpoint::Handler::on_cm_event(const CmEvent& event) {
+  if (event.type != RDMA_CM_EVENT_ESTABLISHED) throw error_of(event);
+}
+
+Endpoint::Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler)
+    : path_(std::move(path)),
+      info_(std::move(info)),
+      handler_(handler),
+      flush_(loop, [this] { guard([&] { flush(); }); }),
+      report_failure_(loop, [this] { handler_.on_failed(*failure_); }),
+      next_turn_(loop, [this](int) { guard([&] { poll_all(); }); }),
+      cm_watcher_(loop, [this](int) { guard([&] { on_cm_ready(); }); }),
+      socket_watcher_(loop, [this](int) { guard([&] { on_socket_ready(); }); }),
+      completion_watcher_(loop, [this](int) { guard([&] { on_completion_event(); }); }) {
+  refresh();
+}
+
+void Endpoint::refresh() {
+  if (path_->cm_channel) cm_watcher_.watch(path_->cm_channel->fd, POLLIN);
+  if (path_->socket) socket_watcher_.watch(path_->socket.get(), POLLIN);
+  if (path_->completion_channel) completion_watcher_.watch(path_->completion_channel->fd, POLLIN);
+  for (QueuePair& connection : path_->connections) start_polling(connection);
+}
+
+void Endpoint::send(QueuePair& connection, const Send& work) {
+  if (!is_open()) return;
+  connection.send(work);
+  schedule_flush(connection);
+}
+
+void Endpoint::send_heartbeat() {
+  if (!is_open()) return;
+  send(path_->connections.front(), {.immediate = rtrs::immediate(rtrs::ImmediateType::heartbeat)});
+}
+
+bool Endpoint::send_message(std::vector<std::byte> message) {
+  FARBLK_CHECK(message.size() <= rtrs::kMaxMessageBytes);
+  if (!is_open() || messages_.size() >= kMaxQueuedMessages) return false;
+  messages_.push_back(std::move(message));
+  schedule_flush(path_->connections.front());
+  return true;
+}
+
+bool Endpoint::send_control(ConstBytes message) {
+  return send_message(rtrs::message(rtrs::MessageType::control, message));
+}
+
+Path::Pointer Endpoint::release() {
+  flush_.cancel();
+  report_failure_.cancel();
+  next_turn_.cancel();
+  cm_watcher_.cancel();
+  socket_watcher_.cancel();
+  completion_watcher_.cancel();
+  if (is_open()) {
+    for (QueuePair& connection : path_->connections) {
+      connection.is_polled = connection.is_to_flush = false;
+    }
+  }
+  return std::move(path_);
+}
+
+void Endpoint::fail(const Error& error) {
+  if (!is_open()) return;
+  close();
+  handler_.on_failed(error);
+}
+
+void Endpoint::fail_later(const Error& error) {
+  close();
+  failure_ = error;
+  report_failure_.schedule();
+}
+
+void Endpoint::on_cm_ready() {
+  const auto event = next_cm_event(path_->cm_channel.get());
+  cm_watcher_.watch(path_->cm_channel->fd, POLLIN);
+  if (!event) return;
+  if (event->type == RDMA_CM_EVENT_DISCONNECTED) poll_all();  // The peer's last words come first.
+  if (is_open()) handler_.on_cm_event(*event);
+}
+
+void Endpoint::on_socket_ready() {
+  poll_all();
+  throw Error(ECONNRESET, "the RDMA connection ended", "the peer closed it");
+}
+
+void Endpoint::on_completion_event() {
+  ibv_comp_channel* channel = path_->completion_channel.get();
+  ibv_cq* queue = nullptr;
+  void* context = nullptr;
+  if (ibv_get_cq_event(channel, &queue, &context) == 0) {
+    auto& connection = *static_cast<QueuePair*>(context);
+    connection.count_event();
+    if (!std::exchange(connection.is_polled, true)) polled_.push_back(&connection);
+  } else if (errno != EAGAIN) {
+    throw Error(errno, "cannot wait for RDMA completions");
+  }
+  completion_watcher_.watch(channel->fd, POLLIN);
+  if (!next_turn_.is_active()) poll_all();
+}
+
+void Endpoint::start_polling(QueuePair& connection) {
+  if (!std::exchange(connection.is_polled, true)) polled_.push_back(&connection);
+  if (!next_turn_.is_active()) next_turn_.start(io_uring_prep_nop);
+}
+
+// A busy connection is looked at once per turn, with no interrupt and no system call of its own.
+void Endpoint::poll_all() {
+  for (std::size_t i = 0; i < polled_.size();) {
+    QueuePair& connection = *polled_[i];
+    bool is_busy = poll(connection);
+    if (!is_busy) {
+      connection.request_event();
+      is_busy = poll(connection);  // What came in between raises no event.
+    }
+    if (!is_open()) return;
+    if (is_busy) {
+      ++i;
+    } else {
+      connection.is_polled = false;
+      polled_[i] = polled_.back();
+      polled_.pop_back();
+    }
+  }
+  if (!polled_.empty()) start_polling(*polled_.front());
+}
+
+bool Endpoint::poll(QueuePair& connection) {
+  std::array<ibv_wc, kCompletionsPerTurn> room;
+  const auto completions = connection.poll(room);
+  for (const ibv_wc& completion : completions) {
+    dispatch(connection, completion);
+    if (!is_open()) break;
+  }
+  return !completions.empty();
+}
+
+void Endpoint::dispatch(QueuePair& connection, const ibv_wc& completion) {
+  if (completion.status != IBV_WC_SUCCESS) throw completion_error(completion.status);
+  schedule_flush(connection);
+  if ((completion.opcode & IBV_WC_RECV) == 0) {
+    connection.on_sent(completion);
+    return;
+  }
+  ++info_.arrivals;
+  QueuePair& control = path_->connections.front();
+  if (std::exchange(is_holding_, false)) schedule_flush(control);
+  const ConstBytes bytes = connection.on_received(completion);
+  const std::uint32_t value = ntohl(completion.imm_data);
+  if ((completion.wc_flags & IBV_WC_WITH_IMM) == 0) {
+    if (&connection != &control) throw breach("it sent a message on a connection for requests");
+    // A copy, since the buffer goes with the path if the handler closes it.
+    handler_.on_message(std::vector(bytes.begin(), bytes.end()));
+  } else if (rtrs::type_of(value) == rtrs::ImmediateType::heartbeat) {
+    send(control, {.immediate = rtrs::immediate(rtrs::ImmediateType::heartbeat_answer)});
+  } else if (rtrs::type_of(value) == rtrs::ImmediateType::heartbeat_answer) {
+    handler_.on_heartbeat_answered();
+  } else {
+    handler_.on_immediate(connection, value, bytes);
+  }
+}
+
+void Endpoint::schedule_flush(QueuePair& connection) {
+  if (!std::exchange(connection.is_to_flush, true)) to_flush_.push_back(&connection);
+  flush_.schedule();
+}
+
+void Endpoint::fill_outbox() {
+  QueuePair& control = path_->connections.front();
+  for (std::size_t i = 0; i < kOutboxBuffers && !messages_.empty(); ++i) {
+    if (outbox_sends_[i] > control.completed()) continue;
+    const std::vector<std::byte>& message = messages_.front();
+    std::ranges::copy(message, (*path_->outbox)[i].begin());
+    outbox_sends_[i] = control.send(
+        Send{.opcode = IBV_WR_SEND, .signal = true}.add(path_->outbox->piece(i, message.size())));
+    messages_.pop_front();
+    schedule_flush(control);
+  }
+}
+
+void Endpoint::flush() {
+  fill_outbox();
+  for (QueuePair* connection : to_flush_) {
+    connection->is_to_flush = false;
+    // Receives first, because what is sent invites the next arrival.
+    connection->post_receives();
+    const std::size_t posted = is_holding_ ? 0 : connection->flush();
+    info_.work_requests += posted;
+    if (posted > 0) ++info_.doorbells;
+  }
+  to_flush_.clear();
+}
+
+}  // namespace farblk::rdma

@@ -1,0 +1,168 @@
+#include <list>
+
+#include "core/acceptor.h"
+#include "core/log.h"
+#include "transport/rdma/frame_reader.h"
+#include "transport/rdma/port.h"
+#include "transport/rdma/server_link.h"
+#include "transport/rdma/verbs_link.h"
+
+namespace farblk::rdma {
+namespace {
+
+void refuse_over_tcp(Fd socket, const Refusal& refusal) {
+  try {
+    send_frame(socket.get(), verbs_exchange::frame_of(refusal));
+  } catch (const Error& error) {
+    log::debug("{}", error.what());  // The client has gone.
+  }
+}
+
+// It holds nothing in the adapter until it is accepted.
+class VerbsIncoming final : public Incoming {
+ public:
+  VerbsIncoming(Fd socket, verbs_exchange::Offer offer, Uri uri, MemoryBudget budget)
+      : socket_(std::move(socket)),
+        offer_(std::move(offer)),
+        uri_(std::move(uri)),
+        budget_(std::move(budget)),
+        info_{.local_address = SocketAddress::local_of(socket_.get()).host(),
+              .peer_address = SocketAddress::peer_of(socket_.get()).host()} {}
+
+  const Hello& hello() const override { return offer_.hello; }
+  const LinkInfo& info() const override { return info_; }
+
+  std::unique_ptr<ServerLink> accept(EventLoop& loop, const Welcome& welcome,
+                                     ServerLinkEvents& events) override {
+    auto link = std::make_unique<RdmaServerLink>(UringLoop::of(loop), Path::create(), info_,
+                                                 welcome, true, events);
+    try {
+      bring_up(*link, welcome);
+    } catch (const Error& error) {
+      reject(loop, {RefusalCode::out_of_resources, "on the server", error.what()});
+      link->endpoint().fail_later(error);
+    }
+    return link;
+  }
+
+  void reject(EventLoop& /*loop*/, const Refusal& refusal) override {
+    refuse_over_tcp(std::move(socket_), refusal);
+  }
+
+ private:
+  void bring_up(RdmaServerLink& link, const Welcome& welcome) {
+    Endpoint& endpoint = link.endpoint();
+    const Port port = choose_port(uri_, info_.local_address);
+    endpoint.info().device = port.device;
+    endpoint.info().device_port = port.number;
+    const std::uint32_t depth = welcome.limits.queue_depth;
+    const auto address = open_queue_pairs(endpoint.path(), port, control_queue_sizes(depth),
+                                          server_queue_sizes(depth));
+    const BufferDescriptor slots = link.open_slots(budget_);
+    connect_queue_pairs(endpoint.path(), port, address, offer_.address);
+    send_frame(socket_.get(),
+               verbs_exchange::frame_of(verbs_exchange::Answer{address, slots, welcome}));
+    endpoint.path().socket = std::move(socket_);
+    endpoint.hold_sends_until_first_arrival();
+    endpoint.refresh();
+  }
+
+  Fd socket_;
+  verbs_exchange::Offer offer_;
+  Uri uri_;
+  MemoryBudget budget_;
+  LinkInfo info_;
+};
+
+class VerbsListener final : public LinkListener {
+ public:
+  VerbsListener(UringLoop& loop, const Uri& uri, const ListenParameters& parameters)
+      : loop_(loop),
+        parameters_(parameters),
+        budget_(MemoryBudget::of(parameters)),
+        acceptor_(
+            loop,
+            parameters.socket >= 0 ? Fd(parameters.socket) : listen_on(uri, parameters.backlog),
+            [this](Fd socket) { on_accepted(std::move(socket)); }),
+        uri_(bound_uri(uri, acceptor_.socket())) {}
+
+  // The choice of device is this end's own, and would mislead a client.
+  Uri uri() const override { return {.scheme = uri_.scheme, .host = uri_.host, .port = uri_.port}; }
+
+ private:
+  struct Exchange;
+  using Exchanges = std::list<std::shared_ptr<Exchange>>;
+
+  struct Exchange {
+    Exchange(VerbsListener& listener, Fd accepted, Exchanges::iterator position)
+        : socket(std::move(accepted)),
+          reader(listener.loop_,
+                 [&listener, position](ConstBytes frame, const Error* error) {
+                   listener.finish(position, frame, error);
+                 }),
+          deadline(listener.loop_, [&listener, position] {
+            const Error late(ETIMEDOUT, "the handshake failed", "the client did not finish it");
+            listener.finish(position, {}, &late);
+          }) {
+      reader.start(socket.get());
+      deadline.start(listener.parameters_.server.handshake_timeout);
+    }
+
+    Fd socket;
+    FrameReader reader;
+    Timer deadline;
+  };
+
+  void on_accepted(Fd socket) {
+    if (exchanges_.size() >= parameters_.server.max_handshakes) {
+      refuse(std::move(socket),
+             {RefusalCode::out_of_resources, "too many handshakes are unfinished"});
+      return;
+    }
+    const auto position = exchanges_.emplace(exchanges_.end());
+    *position = std::make_shared<Exchange>(*this, std::move(socket), position);
+  }
+
+  void finish(Exchanges::iterator position, ConstBytes frame, const Error* error) {
+    Exchange& exchange = **position;
+    exchange.reader.cancel();
+    exchange.deadline.cancel();
+    loop_.dispose(std::move(*position));
+    exchanges_.erase(position);
+    if (error != nullptr) {
+      log::at(parameters_.server.peer_log_level, "RDMA client {}: {}",
+              SocketAddress::peer_of(exchange.socket.get()).host(), error->what());
+    } else if (auto offer = verbs_exchange::parse_offer(frame)) {
+      parameters_.incoming(std::make_unique<VerbsIncoming>(std::move(exchange.socket),
+                                                           std::move(*offer), uri_, budget_));
+    } else {
+      refuse(std::move(exchange.socket), {RefusalCode::version_mismatch, "the offer is malformed"});
+    }
+  }
+
+  void refuse(Fd socket, const Refusal& refusal) const {
+    log::at(parameters_.server.peer_log_level, "refused RDMA client {}: {}",
+            SocketAddress::peer_of(socket.get()).host(), to_string(refusal));
+    refuse_over_tcp(std::move(socket), refusal);
+  }
+
+  UringLoop& loop_;
+  ListenParameters parameters_;
+  MemoryBudget budget_;
+  Exchanges exchanges_;
+  Acceptor acceptor_;
+  Uri uri_;
+};
+
+}  // namespace
+
+std::unique_ptr<LinkListener> listen_verbs(UringLoop& loop, const Uri& uri,
+                                           const ListenParameters& parameters) {
+  uri.allow_only({"dev", "port", "gid"});
+  check_port_options(uri);
+  choose_port(uri, uri.host);  // A wrong choice shows now, not at the first client.
+  check_can_serve(parameters.server);
+  return std::make_unique<VerbsListener>(loop, uri, parameters);
+}
+
+}  // namespace farblk::rdma
