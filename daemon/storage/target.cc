@@ -27,18 +27,24 @@ Target Target::at(const std::string& path) {
   return {path, Fd(::open(path.c_str(), O_PATH | O_CLOEXEC))};
 }
 
-Target Target::beneath(const std::string& folder, const std::string& name) {
-  const Fd root(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-  if (!root) throw Error(errno, "cannot open the folder " + printable(folder));
-  const open_how how{.flags = O_PATH | O_CLOEXEC,
-                     .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
-  std::string path = folder + "/" + name;
-  const auto handle = syscall(SYS_openat2, root.get(), name.c_str(), &how, sizeof how);
-  if (handle < 0 && errno == EXDEV) {
-    throw Error(EXDEV, "cannot open " + printable(path), "it leads out of the search path");
+Target Target::beneath(const std::string& folder, const std::string& subfolder,
+                       const std::string& name) {
+  std::string path = folder;
+  Fd handle(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+  for (const std::string& step : {subfolder, name}) {
+    if (step.empty() || !handle) continue;
+    path.append(path.ends_with('/') ? "" : "/").append(step);
+    const open_how how{.flags = O_PATH | O_CLOEXEC,
+                       .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
+    handle.reset(static_cast<int>(syscall(SYS_openat2, handle.get(), step.c_str(), &how, sizeof how)));
+    if (!handle && errno == EXDEV) {
+      throw Error(EXDEV, "cannot open " + printable(path), "it leads out of the search path");
+    }
   }
-  return {std::move(path), Fd(static_cast<int>(handle))};
+  return {std::move(path), std::move(handle)};
 }
+
+Target Target::copy() const { return {path_, Fd(fcntl(handle_.get(), F_DUPFD_CLOEXEC, 0))}; }
 
 std::string Target::key() const {
   return is_device() ? fmt::format("device:{}", status_.st_rdev)

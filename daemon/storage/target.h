@@ -14,8 +14,10 @@ class Target {
  public:
   // Both throw unless it is a regular file or a block device.
   static Target at(const std::string& path);
-  // No name and no symbolic link can lead out of `folder`.
-  static Target beneath(const std::string& folder, const std::string& name);
+  // `name` within `subfolder`, if any, within `folder`. No symbolic link or ".." leads out of either.
+  static Target beneath(const std::string& folder, const std::string& subfolder,
+                        const std::string& name);
+  Target copy() const;
 
   const std::string& path() const { return path_; }
   // Leads to the inode even if it has been renamed.

@@ -1,0 +1,49 @@
+// The NBD clients of one volume, who count together as one writer: promise 5. They claim the disk
+// at their first write and let go when the last of them leaves.
+#pragma once
+
+#include "daemon/export.h"
+
+namespace farblk {
+
+class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
+ public:
+  DirectWriter(std::shared_ptr<Volume> volume, bool shared);
+
+  // On the connection's loop. Writes fail with EPERM while another writer holds the disk, and for
+  // good once an operator has released the claim under which they ran.
+  std::shared_ptr<Disk> open(EventLoop& loop, std::shared_ptr<const Export> offer, Peer peer);
+
+ private:
+  class Gate;
+  // How the control thread refers to a gate. `gate` is touched only on `loop`.
+  struct Seat {
+    EventLoop& loop;
+    Peer peer;
+    Gate* gate = nullptr;
+  };
+  using SeatRef = std::shared_ptr<Seat>;
+  enum class State : std::uint8_t { unclaimed, claiming, claimed, evicting };
+
+  // All of these run on the claims' loop.
+  void ask(const SeatRef& seat);
+  void claim();
+  void on_claimed(const ClaimResult& result);
+  void answer_all(int error);
+  void evict();
+  void on_drained(const SeatRef& seat);
+  void leave(const SeatRef& seat);
+  void let_go();
+
+  EventLoop& control() { return volume_->claims().loop(); }
+
+  std::shared_ptr<Volume> volume_;
+  bool shared_;
+  Uuid owner_;
+  State state_ = State::unclaimed;
+  std::uint64_t ticket_ = 0;
+  std::size_t connections_ = 0;
+  std::vector<SeatRef> asking_, writing_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,88 @@
+// Counts an export's requests. Each view has counters of its own, so the I/O path shares nothing.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/disk.h"
+#include "core/event_loop.h"
+#include "core/pool.h"
+
+namespace farblk {
+
+// In the order of IoKind.
+inline constexpr std::array<std::string_view, 7> kIoKindNames{"read", "write",    "flush",  "trim",
+                                                              "zero", "prefetch", "extents"};
+// Bucket N holds latencies below 2^N microseconds, and the last one all the rest.
+inline constexpr std::size_t kLatencyBuckets = 25;
+
+template <class Count>
+struct KindCounters {
+  Count bytes{}, errors{}, nanoseconds{};
+  std::array<Count, kLatencyBuckets> latencies{};
+};
+
+struct ExportStats {
+  std::array<KindCounters<std::uint64_t>, kIoKindNames.size()> kinds;
+  std::uint64_t in_flight = 0;
+
+  const KindCounters<std::uint64_t>& of(IoKind kind) const {
+    return kinds[static_cast<std::size_t>(kind)];
+  }
+};
+
+std::uint64_t request_count(const KindCounters<std::uint64_t>& counters);
+
+class MeteredDisk;
+
+// Any thread.
+class ExportMeter {
+ public:
+  ExportStats since_start() const;
+  ExportStats since_reset() const;
+  void reset();
+
+ private:
+  friend class MeteredDisk;
+
+  mutable std::mutex mutex_;
+  std::vector<const MeteredDisk*> views_;
+  ExportStats closed_views_, at_reset_;
+};
+
+// Times are those of the loop's turns, which costs no reading of the clock.
+class MeteredDisk final : public Disk {
+ public:
+  MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<ExportMeter> meter);
+  ~MeteredDisk() override;
+
+  Geometry geometry() const override { return disk_->geometry(); }
+  void submit(Io& io) override;
+  Arena* arena() override { return disk_->arena(); }
+
+  std::size_t open_modifications() const { return open_modifications_; }
+
+ private:
+  friend class ExportMeter;
+  struct Timed : Io {
+    MeteredDisk* owner = nullptr;
+    Io* original = nullptr;
+    TimePoint start;
+  };
+
+  void on_done(Timed& timed);
+  void add_to(ExportStats& stats) const;
+
+  EventLoop& loop_;
+  std::shared_ptr<ExportMeter> meter_;
+  Pool<Timed> requests_;
+  std::unique_ptr<Disk> disk_;
+  std::size_t open_modifications_ = 0;
+  std::atomic<std::uint64_t> in_flight_ = 0;
+  std::array<KindCounters<std::atomic<std::uint64_t>>, kIoKindNames.size()> kinds_;
+};
+
+}  // namespace farblk

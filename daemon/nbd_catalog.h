@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+
+#include "daemon/direct_writer.h"
+#include "nbd/catalog.h"
+
+namespace farblk {
+
+// The exports as the daemon's own NBD listeners offer them.
+class NbdCatalog final : public nbd::Catalog {
+ public:
+  explicit NbdCatalog(ExportCatalog& exports) : exports_(exports) {}
+
+  std::vector<std::string> list(const Peer& peer) override;
+  // The default export is the only one that the peer may see.
+  std::optional<nbd::Offer> find(const std::string& name, const Peer& peer) override;
+
+ private:
+  std::shared_ptr<const Export> look_up(const std::string& name, const Peer& peer);
+  std::shared_ptr<DirectWriter> writer_for(const Export& offer);
+
+  ExportCatalog& exports_;
+  std::map<std::pair<const Volume*, bool /*shared*/>, std::weak_ptr<DirectWriter>> writers_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,228 @@
+#include "daemon/settings.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "sysfs-like-config/options.h"
+
+namespace farblk {
+namespace {
+
+constexpr const char* kDefaultConfigFile = "/etc/farblk/farblkd.conf";
+constexpr std::uint64_t kMostOfAnything = 1 << 20;
+
+LogLevel to_log_level(const std::string& text) {
+  const std::string word = to_lower(text);
+  if (word == "error") return LogLevel::error;
+  if (word == "warning") return LogLevel::warning;
+  if (word == "info") return LogLevel::info;
+  if (word == "debug") return LogLevel::debug;
+  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)),
+              "expected error, warning, info or debug");
+}
+
+Uri to_metrics_address(const std::string& text) {
+  try {
+    Uri uri = Uri::parse("tcp://" + text);
+    if (parse_number(text.substr(text.rfind(':') + 1)) == uri.port) return uri;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it would speak of a URI.
+  }
+  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)),
+              "expected HOST:PORT, such as 127.0.0.1:9410 or [::1]:9410");
+}
+
+std::uint32_t to_io_size(const std::string& text) {
+  const std::uint64_t size = to_size(text, kPageSize, 4 << 20);
+  if (size % kPageSize == 0) return static_cast<std::uint32_t>(size);
+  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected a multiple of 4K");
+}
+
+std::chrono::milliseconds to_timeout(const std::string& text) {
+  const auto duration = to_duration(text);
+  if (duration.count() > 0) return duration;
+  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected a time above 0");
+}
+
+bool has_export(const std::vector<ExportSpec>& exports, const std::string& name) {
+  return std::ranges::find(exports, name, &ExportSpec::name) != exports.end();
+}
+
+void add_export(std::vector<ExportSpec>& exports, ExportSpec spec) {
+  if (has_export(exports, spec.name)) {
+    throw Error(EEXIST, fmt::format("bad export '{}'", printable(spec.name)),
+                "another export has that name");
+  }
+  exports.push_back(std::move(spec));
+}
+
+// Fills in one Settings.
+class SettingsReader {
+ public:
+  explicit SettingsReader(Settings& settings) : settings_(settings) {
+    declare_reloadable();
+    declare_fixed();
+    declare_limits();
+    options_.text("config", "FILE", "read settings from FILE; flags override it", settings.config_file)
+        .flag("check", "check the settings and exit", settings.check)
+        .flag("version", "print the version", settings.version)
+        .flag("help,h", "print this help", settings.help);
+  }
+
+  std::string help() const { return options_.help(); }
+
+  void read_command_line() {
+    const auto operands = options_.parse_command_line(settings_.arguments);
+    if (operands.empty()) return;
+    throw UsageError(printable(operands[0]), "unexpected argument",
+                     "name a disk with --export NAME=TARGET");
+  }
+
+  void read_config_file() {
+    std::vector<ExportSpec> from_file;
+    for (const IniSection& section : read_ini(settings_.config_file)) {
+      if (section.kind.empty()) {
+        refuse_commands(section);
+        options_.read(section);
+      } else if (section.kind != "export") {
+        throw Error(EINVAL, section.place,
+                    fmt::format("unknown section '{}'", printable(section.kind)),
+                    "did you mean [export.NAME]?");
+      } else if (has_export(from_file, section.name)) {
+        throw Error(EINVAL, section.place, "another export has that name");
+      } else {
+        from_file.push_back(ExportSpec::from_section(section));
+      }
+    }
+    for (ExportSpec& spec : from_file) {
+      if (!has_export(settings_.exports, spec.name)) settings_.exports.push_back(std::move(spec));
+    }
+  }
+
+ private:
+  static void refuse_commands(const IniSection& section) {
+    for (const IniEntry& entry : section.entries) {
+      for (const char* key : {"config", "check", "version", "help", "export"}) {
+        if (entry.key != key) continue;
+        throw Error(EINVAL, entry.place, fmt::format("'{}' is only for the command line", key),
+                    entry.key == "export" ? "write an [export.NAME] section" : "remove it");
+      }
+    }
+  }
+
+  void declare_reloadable() {
+    Settings& s = settings_;
+    options_
+        .list("export", "NAME=TARGET[,OPTION]...",
+              "offer a file, block device or NBD URI; options: ro, shared, direct, allow=RULE, "
+              "id=TEXT",
+              [&s](const std::string& text) { add_export(s.exports, ExportSpec::parse(text)); })
+        .value("search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
+               [&s](const std::string& text) { s.search_path = ExportSpec::parse_search_path(text); })
+        .text("psk-file", "FILE", "pre-shared keys for TLS, as NAME:HEX lines", s.tls.psk_file)
+        .text("tls-certificates", "DIR", "ca-cert.pem, server-cert.pem and server-key.pem",
+              s.tls.certificate_dir)
+        .value("log-level", "LEVEL", "error, warning, info (default) or debug",
+               [&s](const std::string& text) { s.log_level = to_log_level(text); });
+  }
+
+  void declare_fixed() {
+    Settings& s = settings_;
+    options_.list("listen", "URI",
+                  "tcp://, rdma://, tls://, verbs://, nbd://, nbds:// or nbd+unix:// (default: "
+                  "tcp://127.0.0.1:1234)",
+                  [&s](const std::string& text) {
+                    s.listen.push_back(Uri::parse(text));
+                    s.fixed_keys["listen"] += text + " ";
+                  });
+    fixed("control", "SOCKET", "the control socket", s.control_socket, std::identity());
+    fixed("state-dir", "DIR", "where claims and sync errors are kept", s.state_folder,
+          std::identity());
+    fixed("metrics", "HOST:PORT", "serve Prometheus metrics", s.metrics, to_metrics_address);
+    count("threads", "worker threads (default: one per CPU, up to 8)", s.threads, 256);
+    count("queue-depth", "slots per session (default: 128)", s.sessions.limits.queue_depth, 4096);
+    fixed("max-io-size", "SIZE", "data per slot (default: 128K)", s.sessions.limits.max_io_size,
+          to_io_size);
+    fixed("claim-grace", "SECONDS", "how long a lost writer keeps its disk (default: 15)",
+          s.claim_grace, to_duration);
+    fixed("path-timeout", "SECONDS", "silence after which a path is dropped (default: 10)",
+          s.sessions.path_timeout, to_timeout);
+    fixed("upstream-outage-limit", "SECONDS",
+          "how long I/O waits for a lost NBD upstream (default: 600)", s.upstream_outage_limit,
+          to_timeout);
+  }
+
+  void declare_limits() {
+    ServerOptions& limits = settings_.sessions;
+    count("max-sessions", "(default: 4096)", limits.max_sessions);
+    count("max-sessions-per-address", "(default: 2048)", limits.max_sessions_per_address);
+    count("max-paths-per-session", "(default: 16)", limits.max_paths_per_session);
+    count("max-connections-per-path", "(default: 1025)", limits.max_connections_per_path);
+    count("max-nbd-connections", "(default: 4096)", settings_.nbd.max_connections);
+    count("max-handshakes", "unfinished ones (default: 1024)", limits.max_handshakes);
+    fixed("handshake-timeout", "SECONDS", "(default: 10)", limits.handshake_timeout, to_timeout);
+    fixed("max-registered-memory", "SIZE", "for the slots of all RDMA paths (default: 4G)",
+          limits.max_registered_bytes,
+          [](const std::string& text) { return to_size(text, 1 << 20, std::uint64_t{1} << 50); });
+  }
+
+  template <class Target, class Convert>
+  void fixed(const char* name, const char* value_name, const char* help, Target& target,
+             Convert convert) {
+    options_.value(name, value_name, help, [this, name, &target, convert](const std::string& text) {
+      target = convert(text);
+      settings_.fixed_keys[name] = text;
+    });
+  }
+
+  template <class Count>
+  void count(const char* name, const char* help, Count& target,
+             std::uint64_t most = kMostOfAnything) {
+    fixed(name, "N", help, target,
+          [most](const std::string& text) { return static_cast<Count>(to_number(text, 1, most)); });
+  }
+
+  Settings& settings_;
+  Options options_;
+};
+
+}  // namespace
+
+Settings Settings::load(const std::vector<std::string>& arguments) {
+  Settings settings{.arguments = arguments};
+  SettingsReader reader(settings);
+  reader.read_command_line();
+  if (settings.help || settings.version) return settings;
+  const bool names_disks = !settings.exports.empty() || settings.search_path;
+  if (settings.config_file.empty() && !names_disks && access(kDefaultConfigFile, F_OK) == 0) {
+    settings.config_file = kDefaultConfigFile;
+  }
+  if (!settings.config_file.empty()) reader.read_config_file();
+  settings.sessions.tls = settings.nbd.tls = settings.tls;
+  settings.nbd.max_handshakes = settings.sessions.max_handshakes;
+  settings.nbd.handshake_time = settings.sessions.handshake_timeout;
+  return settings;
+}
+
+std::string Settings::usage() {
+  Settings unused;
+  return "Usage: farblkd [--config FILE] [--listen URI]... [--export NAME=TARGET[,OPTION]...]...\n"
+         "Offers files, block devices and NBD servers over RDMA, TCP and NBD. See farblkd(8).\n\n" +
+         SettingsReader(unused).help();
+}
+
+std::vector<std::string> Settings::needing_restart(const Settings& earlier) const {
+  std::vector<std::string> keys;
+  for (const auto& [key, text] : fixed_keys) {
+    const auto before = earlier.fixed_keys.find(key);
+    if (before == earlier.fixed_keys.end() || before->second != text) keys.push_back(key);
+  }
+  for (const auto& [key, text] : earlier.fixed_keys) {
+    if (!fixed_keys.contains(key)) keys.push_back(key);
+  }
+  return keys;
+}
+
+}  // namespace farblk

@@ -1,0 +1,43 @@
+// What the command line and the config file tell the daemon. See farblkd(8).
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/uri.h"
+#include "daemon/export_spec.h"
+#include "farblk/server.h"
+#include "nbd/server.h"
+
+namespace farblk {
+
+struct Settings {
+  // Throws a UsageError for the command line, and an Error for the file.
+  static Settings load(const std::vector<std::string>& arguments);
+  static std::string usage();
+
+  // The keys that have changed since `earlier` but take effect only at a start.
+  std::vector<std::string> needing_restart(const Settings& earlier) const;
+
+  std::vector<std::string> arguments;
+  bool help = false, version = false, check = false;
+  std::string config_file;
+
+  std::vector<ExportSpec> exports;
+  std::optional<ExportSpec> search_path;
+  TlsOptions tls;
+  LogLevel log_level = LogLevel::info;
+
+  std::vector<Uri> listen;
+  std::optional<Uri> metrics;
+  std::string control_socket, state_folder;  // Empty for the default.
+  unsigned threads = 0;                      // 0 for the default.
+  Duration claim_grace = std::chrono::seconds(15);
+  Duration upstream_outage_limit = std::chrono::seconds(600);
+  ServerOptions sessions;
+  nbd::ServerOptions nbd;
+  std::map<std::string, std::string> fixed_keys;  // As they were written.
+};
+
+}  // namespace farblk

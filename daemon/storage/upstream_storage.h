@@ -1,0 +1,15 @@
+// Any NBD server as storage.
+#pragma once
+
+#include "daemon/storage/managed_storage.h"
+
+namespace farblk {
+
+// Connects, or throws. There is one connection, since a server may allow no more, or not flush for
+// all. It lives on `home`, a UringLoop that outlives it; views on other loops go through that one.
+std::shared_ptr<ManagedStorage> open_upstream(EventLoop& home, const std::string& uri,
+                                              const std::string& id, Duration outage_limit);
+// Equal for the spellings of one address.
+std::string upstream_key(const std::string& uri);
+
+}  // namespace farblk
