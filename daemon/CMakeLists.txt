@@ -1,6 +1,8 @@
-find_package(Boost REQUIRED COMPONENTS program_options)
-find_package(prometheus-cpp REQUIRED)
 pkg_check_modules(LIBNBD REQUIRED IMPORTED_TARGET GLOBAL libnbd)
-pkg_check_modules(SYSTEMD REQUIRED IMPORTED_TARGET GLOBAL libsystemd)
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
+farblk_library(farblk_daemon farblk_transport farblk_nbd farblk_config PkgConfig::LIBNBD
+  PkgConfig::PROMETHEUS)
 
-farblk_library(farblk_daemon farblk_core PkgConfig::LIBNBD)
+add_executable(farblkd main.cc)
+target_link_libraries(farblkd PRIVATE farblk_daemon)
+install(TARGETS farblkd)

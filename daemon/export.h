@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "daemon/claims.h"
+#include "daemon/export_meter.h"
 #include "daemon/storage/storage.h"
 #include "daemon/sync_queue.h"
 
@@ -41,6 +42,12 @@ struct Export {
   bool read_only = false;
   bool shared = false;
   std::shared_ptr<Volume> volume;
+  std::shared_ptr<ExportMeter> meter = std::make_shared<ExportMeter>();
+
+  // The volume's view, counted for this export.
+  std::unique_ptr<Disk> open(EventLoop& loop) const {
+    return std::make_unique<MeteredDisk>(loop, volume->open(loop), meter);
+  }
 };
 
 // The exports as a peer may see them. Any thread; find() may block, so it is kept off the workers.

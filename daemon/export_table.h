@@ -36,6 +36,7 @@ class ExportTable final : public ExportCatalog {
   void forget_unused();
 
   std::vector<Entry> entries() const;
+  std::size_t size() const { return contents_.named.size() + found_.size(); }
   // Whether anything is offered to whoever asks.
   bool has_unrestricted_export() const;
 

@@ -1,0 +1,209 @@
+#include "daemon/daemon.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "daemon/daemon_tree.h"
+#include "sysfs-like-config/locations.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::chrono::seconds kChoreInterval{1};
+constexpr int kMostDefaultThreads = 8;
+
+unsigned default_thread_count() {
+  cpu_set_t usable;
+  if (sched_getaffinity(0, sizeof usable, &usable) != 0) return kMostDefaultThreads;
+  return std::clamp(CPU_COUNT(&usable), 1, kMostDefaultThreads);
+}
+
+std::vector<std::unique_ptr<Worker>> start_workers(unsigned count) {
+  std::vector<std::unique_ptr<Worker>> workers(count != 0 ? count : default_thread_count());
+  for (std::size_t i = 0; i < workers.size(); ++i) {
+    workers[i] = std::make_unique<Worker>(fmt::format("farblkd-{}", i));
+  }
+  return workers;
+}
+
+}  // namespace
+
+Daemon::Daemon(UringLoop& control, Settings settings)
+    : control_(control),
+      settings_(std::move(settings)),
+      control_server_(control,
+                      settings_.control_socket.empty() ? default_control_socket("farblkd")
+                                                       : settings_.control_socket,
+                      [this](tree::Directory& root) { list_daemon(root, *this); }),
+      state_(settings_.state_folder.empty() ? default_state_folder() : settings_.state_folder),
+      workers_(start_workers(settings_.threads)),
+      volumes_(control, state_,
+               {settings_.claim_grace, settings_.upstream_outage_limit, worker_loops()}),
+      exports_(volumes_),
+      block_service_(control, exports_),
+      nbd_catalog_(exports_),
+      sessions_(control, session_options()),
+      nbd_(control, nbd_catalog_, nbd_options()),
+      chores_(control, [this] { do_chores(); }),
+      watchdog_(control, [this] { return workers_respond(); }) {
+  try {
+    exports_.install(
+        exports_.prepare(settings_.exports, settings_.search_path, StorageOptions().patience));
+    sessions_.register_service(std::string(kBlockService), block_service_);
+    listeners_.emplace(sessions_, nbd_, settings_.listen);
+  } catch (...) {
+    for (const auto& worker : workers_) worker->stop();
+    throw;
+  }
+  if (settings_.exports.empty() && !settings_.search_path) {
+    log::info("nothing is exported yet; see farblkd.conf(5)");
+  }
+  exports_changed();
+  do_chores();
+}
+
+Daemon::~Daemon() {
+  for (const auto& worker : workers_) worker->stop();
+}
+
+std::vector<EventLoop*> Daemon::worker_loops() const {
+  std::vector<EventLoop*> loops;
+  loops.reserve(workers_.size());
+  for (const auto& worker : workers_) loops.push_back(&worker->loop());
+  return loops;
+}
+
+ServerOptions Daemon::session_options() const {
+  ServerOptions options = settings_.sessions;
+  for (EventLoop* loop : worker_loops()) options.workers.push_back(loop);
+  return options;
+}
+
+nbd::ServerOptions Daemon::nbd_options() const {
+  nbd::ServerOptions options = settings_.nbd;
+  options.workers = worker_loops();
+  return options;
+}
+
+std::vector<std::string> Daemon::uris() const {
+  return listeners_ ? listeners_->uris() : std::vector<std::string>();
+}
+
+std::vector<SessionReport> Daemon::sessions() const {
+  const std::vector<Session> all = block_service_.sessions();
+  std::vector<SessionReport> reports;
+  for (EventLoop* loop : worker_loops()) {
+    run_on(*loop, [&] {
+      for (const Session& session : all) {
+        if (&session.loop() != loop || !session.is_open()) continue;
+        reports.push_back({session, session.name(), session.peer(), session.limits(),
+                           session.paths(), BlockService::opened_by(session)});
+      }
+    });
+  }
+  return reports;
+}
+
+void Daemon::for_each_session(void (*act)(const Session&)) {
+  const std::vector<Session> all = block_service_.sessions();
+  for (EventLoop* loop : worker_loops()) {
+    run_on(*loop, [&] {
+      for (const Session& session : all) {
+        if (&session.loop() == loop && session.is_open()) act(session);
+      }
+    });
+  }
+}
+
+void Daemon::require_running() const {
+  if (!listeners_) throw Error(ESHUTDOWN, "cannot change the exports", "the daemon is stopping");
+}
+
+void Daemon::reload() {
+  require_running();
+  Settings fresh = Settings::load(settings_.arguments);
+  ExportTable::Contents contents = exports_.prepare(fresh.exports, fresh.search_path, kLivePatience);
+  nbd_.reload_tls(fresh.tls);
+  sessions_.reload_tls(fresh.tls);
+  exports_.install(std::move(contents));
+  set_log_level(fresh.log_level);
+  for (const std::string& key : fresh.needing_restart(settings_)) {
+    log::warning("the change to '{}' takes effect at the next start", key);
+  }
+  settings_.exports = std::move(fresh.exports);
+  settings_.search_path = std::move(fresh.search_path);
+  exports_changed();
+  do_chores();
+  log::info("reloaded the settings");
+}
+
+void Daemon::add_export(const ExportSpec& spec) {
+  require_running();
+  exports_.add(spec);
+  log::info("export {}: added", spec.name);
+  exports_changed();
+}
+
+void Daemon::remove_export(const std::string& name) {
+  require_running();
+  exports_.remove(name);
+  log::info("export {}: removed", name);
+  exports_changed();
+}
+
+void Daemon::exports_changed() {
+  for_each_session(BlockService::recheck_access);
+  nbd_.recheck();
+  volumes_.close_unused();
+  if (!listeners_ || !exports_.has_unrestricted_export()) return;
+  for (const std::string& uri : listeners_->open_to_strangers()) {
+    log::warning("anyone who reaches {} may open the exports that have no allow= rule; add rules, "
+                 "or listen with TLS",
+                 uri);
+  }
+}
+
+void Daemon::resize(Volume& volume, std::optional<std::uint64_t> size) {
+  require_running();
+  ManagedStorage& storage = VolumeSet::storage_of(volume);
+  size ? storage.grow(*size) : storage.refresh_size();
+  do_chores();
+}
+
+void Daemon::do_chores() {
+  if (volumes_.refresh_sizes()) for_each_session(BlockService::announce_resize);
+  exports_.forget_unused();
+  volumes_.close_unused();
+  std::string line = fmt::format("exports: {}, sessions: {}, NBD clients: {}", exports_.size(),
+                                 block_service_.sessions().size(), nbd_.client_count());
+  if (line != status_line_) systemd::notify_status(line);
+  status_line_ = std::move(line);
+  chores_.start(kChoreInterval);
+}
+
+bool Daemon::workers_respond() {
+  if (unanswered_pings_ != 0) return false;
+  unanswered_pings_ = workers_.size();
+  for (EventLoop* loop : worker_loops()) loop->post([this] { --unanswered_pings_; });
+  return true;
+}
+
+void Daemon::stop(std::function<void(bool)> done) {
+  listeners_.reset();
+  chores_.cancel();
+  const auto on_one_drained = [this, left = std::make_shared<int>(2), done = std::move(done)] {
+    if (--*left == 0) flush_after_workers(done);
+  };
+  nbd_.shutdown(on_one_drained);
+  sessions_.unregister_service(std::string(kBlockService), on_one_drained);
+}
+
+void Daemon::flush_after_workers(std::function<void(bool)> done) {
+  // Writers that have just left may still have news for the claims, which must come first.
+  for (EventLoop* loop : worker_loops()) run_on(*loop, [] {});
+  control_.post([this, done = std::move(done)] { volumes_.flush_all(done); });
+}
+
+}  // namespace farblk

@@ -1,0 +1,84 @@
+// farblkd as one object: the control loop, the workers, and all that lives on them.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "core/uring_loop.h"
+#include "core/worker.h"
+#include "daemon/block_service.h"
+#include "daemon/export_table.h"
+#include "daemon/listeners.h"
+#include "daemon/nbd_catalog.h"
+#include "daemon/settings.h"
+#include "sysfs-like-config/control_server.h"
+#include "sysfs-like-config/systemd.h"
+
+namespace farblk {
+
+// A snapshot, taken on the session's loop.
+struct SessionReport {
+  Session session;
+  std::string name;
+  Peer peer;
+  Limits limits;
+  std::vector<PathInfo> paths;
+  std::vector<OpenedExport> opened;
+};
+
+// All calls belong on `control`.
+class Daemon {
+ public:
+  // Opens the exports and listens, or throws.
+  Daemon(UringLoop& control, Settings settings);
+  Daemon(const Daemon&) = delete;
+  Daemon& operator=(const Daemon&) = delete;
+  ~Daemon();
+
+  std::vector<std::string> uris() const;
+  const Settings& settings() const { return settings_; }
+  std::size_t thread_count() const { return workers_.size(); }
+  std::vector<ExportTable::Entry> exports() const { return exports_.entries(); }
+  std::vector<SessionReport> sessions() const;
+  std::vector<nbd::ClientInfo> nbd_clients() const { return nbd_.clients(); }
+
+  // Each throws, and then has changed nothing that a client can see.
+  void reload();
+  void add_export(const ExportSpec& spec);
+  void remove_export(const std::string& name);
+  // To `size`, or to what the disk has if there is none.
+  void resize(Volume& volume, std::optional<std::uint64_t> size);
+
+  // Finishes what is in flight and flushes. `done` learns whether all data is safe.
+  void stop(std::function<void(bool)> done);
+
+ private:
+  std::vector<EventLoop*> worker_loops() const;
+  ServerOptions session_options() const;
+  nbd::ServerOptions nbd_options() const;
+  void require_running() const;
+  void exports_changed();
+  void for_each_session(void (*act)(const Session&));
+  void do_chores();
+  bool workers_respond();
+  void flush_after_workers(std::function<void(bool)> done);
+
+  UringLoop& control_;
+  Settings settings_;
+  ControlServer control_server_;  // First, because it keeps a second copy out.
+  StateDirectory state_;
+  std::atomic<std::size_t> unanswered_pings_ = 0;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  VolumeSet volumes_;
+  ExportTable exports_;
+  BlockService block_service_;
+  NbdCatalog nbd_catalog_;
+  Server sessions_;
+  nbd::Server nbd_;
+  std::optional<Listeners> listeners_;  // Empty once it is stopping.
+  std::string status_line_;
+  Timer chores_;
+  systemd::Watchdog watchdog_;
+};
+
+}  // namespace farblk

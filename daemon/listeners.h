@@ -1,0 +1,30 @@
+// Where the daemon listens: the addresses in its settings, and the sockets that systemd passes in.
+#pragma once
+
+#include <vector>
+
+#include "core/uri.h"
+#include "farblk/server.h"
+#include "nbd/server.h"
+
+namespace farblk {
+
+class Listeners {
+ public:
+  // With nothing else to listen on, listens on loopback. Throws.
+  Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>& wanted);
+
+  const std::vector<std::string>& uris() const { return uris_; }  // With the ports that were bound.
+  // Those that other machines can reach without proving who they are.
+  std::vector<std::string> open_to_strangers() const;
+
+ private:
+  void add(const Uri& uri, Fd inherited);
+
+  Server& sessions_;
+  nbd::Server& nbd_;
+  std::vector<Listener> for_sessions_;  // The NBD server keeps its own.
+  std::vector<std::string> uris_;
+};
+
+}  // namespace farblk

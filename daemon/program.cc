@@ -1,0 +1,131 @@
+#include "daemon/program.h"
+
+#include <sys/resource.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <cstdio>
+#include <thread>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "daemon/daemon.h"
+#include "daemon/metrics.h"
+#include "sysfs-like-config/options.h"
+#include "sysfs-like-config/signals.h"
+
+namespace farblk {
+namespace {
+
+constexpr int kUsageStatus = 2;
+constexpr std::chrono::seconds kStopLimit{9};
+
+// A thread, because storage that hangs may take the control loop along.
+std::jthread exit_unless_stopped_in_time() {
+  return std::jthread([](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any().wait_for(lock, stop, kStopLimit, [] { return false; });
+    if (stop.stop_requested()) return;
+    log::error("storage has not finished after {} s; writes that were not flushed may be lost",
+               kStopLimit.count());
+    _exit(EXIT_FAILURE);
+  });
+}
+
+void raise_soft_limit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(resource, &limit);
+}
+
+void prepare_process() {
+  raise_soft_limit(RLIMIT_NOFILE);
+  raise_soft_limit(RLIMIT_MEMLOCK);
+  (void)std::signal(SIGPIPE, SIG_IGN);
+  (void)std::signal(SIGXFSZ, SIG_IGN);  // A write past a limit on file sizes then fails by itself.
+  // An early reload waits. The other signals may end a start that waits for a lock.
+  sigset_t reload;
+  sigemptyset(&reload);
+  sigaddset(&reload, SIGHUP);
+  pthread_sigmask(SIG_BLOCK, &reload, nullptr);
+}
+
+void reload_or_log(Daemon& daemon) {
+  systemd::notify_reloading();
+  try {
+    daemon.reload();
+  } catch (const Error& error) {
+    log::error("cannot reload, so nothing has changed: {}", error.what());
+  }
+  systemd::notify_ready();
+}
+
+int serve(const Settings& settings) {
+  std::jthread stop_deadline;
+  int status = EXIT_FAILURE;
+  prepare_process();
+  UringLoop control;
+  Daemon daemon(control, settings);
+  const SignalWatcher signals(control, {SIGHUP, SIGINT, SIGTERM}, [&](int signal) {
+    if (stop_deadline.joinable()) return;
+    if (signal == SIGHUP) return reload_or_log(daemon);
+    systemd::notify_stopping();
+    stop_deadline = exit_unless_stopped_in_time();
+    daemon.stop([&](bool all_safe) {
+      status = all_safe ? EXIT_SUCCESS : EXIT_FAILURE;
+      control.stop();
+    });
+  });
+  std::optional<MetricsServer> metrics;
+  if (settings.metrics) metrics.emplace(control, daemon, *settings.metrics);
+  for (const std::string& uri : daemon.uris()) (void)std::puts(uri.c_str());
+  (void)std::fflush(stdout);
+  systemd::notify_ready();
+  control.run();
+  return status;
+}
+
+// Takes no lock and no port, so that it can run beside the daemon.
+void check_settings(const Settings& settings) {
+  for (const ExportSpec& spec : settings.exports) {
+    try {
+      if (!spec.is_upstream()) Target::at(spec.target);
+    } catch (const Error& error) {
+      throw Error(error.code(), "export " + printable(spec.name), error.what());
+    }
+  }
+  if (settings.search_path) check_search_path(*settings.search_path);
+  UringLoop loop;
+  const Server reads_the_keys(loop, settings.sessions);
+  fmt::print("The settings are valid: {} exports.\n", settings.exports.size());
+}
+
+}  // namespace
+
+int run_daemon(const std::vector<std::string>& arguments) {
+  log::set_program_name("farblkd");
+  try {
+    const Settings settings = Settings::load(arguments);
+    set_log_level(settings.log_level);
+    if (settings.help) {
+      fmt::print("{}", Settings::usage());
+    } else if (settings.version) {
+      fmt::print("farblkd {}\n", version());
+    } else if (settings.check) {
+      check_settings(settings);
+    } else {
+      return serve(settings);
+    }
+    return EXIT_SUCCESS;
+  } catch (const UsageError& error) {
+    log::error("{}", error.what());
+    return kUsageStatus;
+  } catch (const std::exception& error) {
+    log::error("{}", error.what());
+    return EXIT_FAILURE;
+  }
+}
+
+}  // namespace farblk
