@@ -1,5 +1,7 @@
 #include "daemon/direct_writer.h"
 
+#include <utility>
+
 #include "core/completer.h"
 #include "core/log.h"
 
