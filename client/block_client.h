@@ -9,15 +9,9 @@
 #include "core/disk.h"
 #include "core/event_loop.h"
 #include "farblk/client.h"
+#include "protocol/block_extensions.h"
 
 namespace farblk {
-
-struct ExportListing {
-  std::string name;
-  std::uint64_t size = 0;
-  bool read_only = false;
-  bool shared = false;
-};
 
 class BlockClient {
  public:
@@ -31,7 +25,8 @@ class BlockClient {
     virtual void on_session_lost() = 0;
     virtual void on_outage_expired() = 0;
     virtual void on_slot_available() = 0;
-    virtual void on_resize_notice() = 0;
+    // The size may have changed, or a notice or a call may have been lost with a path.
+    virtual void on_stale() = 0;
 
    protected:
     ~Member() = default;
@@ -49,13 +44,16 @@ class BlockClient {
   bool is_past_outage_limit() const { return outage_expired_ && !client_.is_connected(); }
 
   // Once there is a session. The error is EOPNOTSUPP for a kernel server.
-  void list(std::function<void(int error, std::vector<ExportListing>)> done);
+  using ListDone = std::function<void(int error, std::vector<ExportListing>)>;
+  void list(ListDone done);
 
   void join(Member& member) { members_.push_back(member); }
+  // After a failure, every member gets on_slot_available.
+  std::optional<Slot> take_slot();
   // Sends a management message, ahead of all waiting I/O. It is a transport read of `reply_size`
   // bytes, or a write if that is 0. `done` never runs inside this call.
   using Reply = std::function<void(int error, ConstBytes reply)>;
-  void call(std::vector<std::byte> message, std::size_t reply_size, Reply done);
+  void call(ConstBytes message, std::size_t reply_size, Reply done);
 
  private:
   struct Call {
@@ -66,18 +64,20 @@ class BlockClient {
 
   ClientEvents events(std::function<void(const PathEvent&)> on_path);
   void tell_members(void (Member::*event)());
+  void on_connected();
+  void share_slots();
   void start_call();
   void finish_call(int error);
   void fail_waiting_calls(int error);
-  void list_from(std::vector<ExportListing> found,
-                 std::function<void(int, std::vector<ExportListing>)> done);
+  void list_from(std::vector<ExportListing> found, ListDone done);
 
   EventLoop& loop_;
   bool has_session_ = false;
   bool outage_expired_ = false;
   List<Member> members_;
-  std::deque<Call> calls_;  // One runs at a time, since they share reply_buffer_.
-  bool call_running_ = false;
+  bool out_of_slots_ = false;
+  std::deque<Call> calls_;
+  std::optional<Call> running_call_;  // One at a time, since they share reply_buffer_.
   Task start_call_;
   Client client_;
   Buffer reply_buffer_, arena_buffer_;

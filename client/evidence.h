@@ -15,10 +15,13 @@ struct Evidence {
   bool opened = false;    // Whether the rest is known.
   std::string disk_id;    // Empty with a kernel server.
   std::uint64_t size = 0;
+  std::uint32_t block_size = 1;
+  bool writable = false;
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
   bool clean = true;  // No answered write can be unflushed.
 
+  bool operator==(const Evidence&) const = default;
   StateRecord to_record() const;
   static Evidence from_record(const StateRecord& record);  // Throws if it is damaged.
   // What a starting process begins with: the stored evidence of its predecessor, if any, with the

@@ -7,13 +7,9 @@
 
 #include "client/block_client.h"
 #include "client/evidence.h"
-#include "core/completer.h"
-#include "core/pool.h"
-#include "protocol/block_access.h"
+#include "client/remote_io.h"
 
 namespace farblk {
-
-struct OpenReply;
 
 struct RemoteDiskOptions {
   std::string export_name;
@@ -26,7 +22,7 @@ struct RemoteDiskOptions {
   std::function<void()> changed;
 };
 
-// The BlockClient must outlive it.
+// The BlockClient must outlive it. If it is not idle, destroy the two together.
 class RemoteDisk final : public Disk, private BlockClient::Member {
  public:
   enum class State : std::uint8_t {
@@ -57,16 +53,54 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void abort();
 
   Geometry geometry() const override { return geometry_; }
-  void submit(Io& io) override;
+  void submit(Io& io) override { io_.submit(io); }
   Arena* arena() override { return &client_.arena(); }
 
  private:
-  // Filled in with the implementation.
+  static constexpr std::string_view kResumeFix =
+      "its I/O fails until you have checked the disk and run 'farblk resume'";
+
+  struct Closing : Io {
+    RemoteDisk* disk = nullptr;
+    bool keep_claim = false;
+    std::function<void(int)> closed;
+  };
+
+  std::string action() const;
+  bool must_match_evidence() const { return evidence().opened && !overriding_; }
+  void call(ConstBytes message, std::size_t reply_size, BlockClient::Reply done);
+  void set_state(State state);
+  void open();
+  void on_open_answer(int error, ConstBytes bytes, bool from_kernel);
+  OpenReply read_kernel_reply(ConstBytes bytes, RemoteDevice& device);
+  void adopt(const OpenReply& reply, const RemoteDevice& device);
+  std::optional<Error> store(const Evidence& fresh);
+  void block(const Error& problem);
+  void finish_resume(const std::optional<Error>& error);
+  void query_size();
+  void resize(const Evidence& fresh);
+  void finish_closing(int flush_error);
+
+  void on_connected() override { open(); }
+  void on_session_lost() override;
+  void on_outage_expired() override { io_.fail_waiting(); }
+  void on_slot_available() override { io_.pump(); }
+  void on_stale() override;
+
   BlockClient& client_;
   RemoteDiskOptions options_;
   State state_ = State::opening;
   std::optional<Error> problem_;
   Geometry geometry_;
+  RemoteDevice device_;
+  bool was_open_ = false, open_in_flight_ = false;
+  bool overriding_ = false;  // The operator has said to take the disk as it is.
+  bool size_is_stale_ = false, size_query_in_flight_ = false;
+  std::function<void(const Error*)> resumed_;
+  Closing closing_;
+  RemoteIo io_;
+  Task changed_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // For answers that outlive us.
 };
 
 }  // namespace farblk

@@ -5,6 +5,7 @@
 #include <isa-l/crc64.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cctype>
 #include <cstdio>
 
@@ -65,6 +66,14 @@ std::uint64_t StateRecord::number(const std::string& key) const {
   const auto value = parse_number(text(key));
   if (!value) reject(fmt::format("'{}' is not a number", key));
   return *value;
+}
+
+Uuid StateRecord::uuid(const std::string& key) const {
+  Uuid value{};
+  const auto bytes = from_hex(text(key));
+  if (!bytes || bytes->size() != value.size()) reject(fmt::format("'{}' is not an id", key));
+  std::ranges::copy(*bytes, value.begin());
+  return value;
 }
 
 void StateRecord::reject(std::string_view why) const {

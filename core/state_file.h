@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "farblk/types.h"
+
 namespace farblk {
 
 // Named values, stored as text with a format version and a checksum. See docs/reliability.md.
@@ -13,9 +15,10 @@ class StateRecord {
  public:
   void set(const std::string& key, std::string value) { values_[key] = std::move(value); }
   void set(const std::string& key, std::uint64_t value) { set(key, std::to_string(value)); }
-  // Both throw if the key is missing or malformed.
+  // These throw if the key is missing or malformed.
   const std::string& text(const std::string& key) const;
   std::uint64_t number(const std::string& key) const;
+  Uuid uuid(const std::string& key) const;
 
   std::string serialize() const;
   // Throws if `text` is damaged or from a later release. `origin` names it in messages.

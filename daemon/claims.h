@@ -22,8 +22,7 @@ struct ClaimRequest {
   Claimant claimant;
   bool migration = false;  // May join one other writer.
   bool shared = false;     // May join any number, and counts as such a writer itself.
-  // The owner comes back under another name, so its claim ends with its session: a kernel client
-  // and the direct NBD clients. It is not held through a grace period or a restart.
+  // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
   std::optional<std::uint64_t> generation;
@@ -86,12 +85,13 @@ class Claims {
   };
 
   bool holds(const Writer& writer) const;
-  std::optional<ClaimResult> objection(const ClaimRequest& request) const;
+  Writer* find(const Uuid& owner);
+  std::optional<ClaimResult> objection(const ClaimRequest& request);
+  bool evict_predecessors(const Uuid& owner);
   ClaimResult grant(ClaimRequest& request);
   void serve_waiters();
   void load(const StateRecord& record);
   void save(bool clean = false);
-  void save_or_log();
   std::string record_name() const;
 
   EventLoop& loop_;
@@ -102,6 +102,7 @@ class Claims {
   std::uint64_t last_generation_ = 0, last_ticket_ = 0;
   std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
   std::vector<Waiter> waiters_;
+  std::string stored_text_;
 };
 
 }  // namespace farblk

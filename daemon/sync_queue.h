@@ -29,7 +29,7 @@ class SyncQueue {
  private:
   class DurableDisk;
 
-  void request_sync(DurableDisk& disk);
+  void request_sync(DurableDisk& disk, Io& io);
   void on_synced(int result);
   void start_next(std::unique_lock<std::mutex> lock);
   void record(int error);
@@ -39,6 +39,7 @@ class SyncQueue {
   std::string disk_id_;
   std::atomic<int> error_ = 0;
   std::mutex record_mutex_;
+  bool error_is_stored_ = false;
   std::mutex mutex_;
   std::vector<DurableDisk*> waiting_;  // For a sync that has not started.
   std::vector<DurableDisk*> covered_;  // By the sync that runs; the first one runs it.

@@ -55,7 +55,7 @@ struct PathEvent {
 struct ClientEvents {
   // The server has a new session for this client: at first, and after each `session_lost`.
   std::function<void()> connected;
-  // The server forgot the session. Its open requests have just ended with ECONNRESET.
+  // The server forgot the session. Its open requests are about to end with ECONNRESET.
   std::function<void()> session_lost;
   // The outage limit has passed. Open requests have just ended with ETIMEDOUT.
   std::function<void()> outage_expired;
@@ -82,7 +82,7 @@ class FARBLK_API Buffer {
 // The right to one request. Pass it to read, write or release_slot.
 struct Slot {
   std::uint32_t index = 0;
-  std::uint32_t use = 0;
+  std::uint64_t use = 0;
 };
 
 // Receives 0 or an errno value, once, from the loop.

@@ -1,0 +1,29 @@
+// Whether a session may open an export: access, promise 4's checks, and the claim.
+#pragma once
+
+#include "daemon/export.h"
+#include "protocol/block_extensions.h"
+
+namespace farblk {
+
+struct OpenAttempt {
+  OpenRequest request;
+  std::string session_name;
+  std::vector<Peer> peers;  // One per path, and at least one.
+  bool from_kernel = false;
+  std::function<void()> evict;
+};
+
+struct OpenOutcome {
+  OpenReply reply;                      // All but the device.
+  std::shared_ptr<const Export> offer;  // Null if it failed.
+  std::uint64_t ticket = 0;             // Of the claim, for a writer.
+};
+
+// Runs on the loop that owns the claims, as does `done`.
+void open_export(ExportCatalog& catalog, OpenAttempt attempt,
+                 std::function<void(OpenOutcome)> done);
+
+bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers);
+
+}  // namespace farblk

@@ -1,0 +1,469 @@
+#include "transport/client_session.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "protocol/control.h"
+#include "transport/checksum.h"
+#include "transport/path_info.h"
+
+namespace farblk {
+namespace {
+
+constexpr int kTicksPerDoze = 10;  // How much more slowly an idle session ticks.
+constexpr int kTicksPerProbe = 5;  // Each probe leaves lines in the kernel server's log.
+constexpr int kTicksPerProbeTimeout = 25;
+
+std::string default_session_name(EventLoop& loop) {
+  std::string host = local_hostname();
+  std::ranges::replace_if(host, [](char c) { return c == '.' || c == '/'; }, '-');
+  const Uuid random = loop.random_uuid();
+  return host + "-" + to_hex(std::span(random).first(4));
+}
+
+ClientOptions completed(ClientOptions options, EventLoop& loop) {
+  const auto require = [](bool holds, std::string_view why) {
+    if (!holds) throw Error(EINVAL, "cannot open a session", why);
+  };
+  if (options.session_name.empty()) options.session_name = default_session_name(loop);
+  if (options.network == nullptr) options.network = &real_network();
+  require(!options.service.empty() && options.service.size() <= kMaxNameSize,
+          "the service needs a name of 1 to 254 bytes");
+  require(!options.paths.empty(), "it needs at least one path");
+  require(is_valid_session_name(options.session_name),
+          "its name must have at most 254 bytes, and no '/' or '.'");
+  require(options.private_data.size() <= kMaxPrivateDataSize, "its private data is over 512 bytes");
+  constexpr std::chrono::hours kLongest{24};
+  for (const auto time : {options.path_timeout, options.connect_timeout, options.reconnect_delay}) {
+    require(time.count() > 0 && time <= kLongest, "its timings must be from 1 ms to a day");
+  }
+  require(options.outage_limit.count() >= 0, "its outage limit is negative");
+  return options;
+}
+
+}  // namespace
+
+ClientSession::ClientSession(EventLoop& loop, ClientOptions options, ClientEvents events)
+    : loop_(loop),
+      options_(completed(std::move(options), loop)),
+      events_(std::move(events)),
+      id_(loop.random_uuid()),
+      outage_(loop, [this] { on_outage_expired(); }),
+      tick_(loop, [this] { tick(); }),
+      deliver_notices_(loop, [this] { deliver_notices(); }),
+      announce_slot_(loop, [this] {
+        if (!silenced_ && events_.slot_available) events_.slot_available();
+      }) {
+  chooser_.policy = options_.policy;
+  for (const std::string& uri : options_.paths) add_path(uri);
+  start_outage();
+}
+
+void ClientSession::close() {
+  if (std::exchange(closed_, true)) return;
+  announced_ = false;
+  for (const auto& path : paths_) path->stop("the session was closed");
+  fail_all(ESHUTDOWN);
+  for (Fence& fence : fences_) drop_probe(fence);
+  outage_.cancel();
+  tick_.cancel();
+}
+
+// Slots and requests.
+
+std::optional<Slot> ClientSession::take_slot() {
+  if (!announced_ || free_slots_.empty()) {
+    slot_wanted_ = true;
+    return std::nullopt;
+  }
+  const std::uint32_t index = free_slots_.back();
+  free_slots_.pop_back();
+  slots_[index].stage = SlotState::Stage::held;
+  slots_[index].use = ++last_use_;
+  return Slot{.index = index, .use = last_use_};
+}
+
+ClientSession::SlotState* ClientSession::held_slot(Slot slot) {
+  if (slot.index >= slots_.size()) return nullptr;
+  SlotState& state = slots_[slot.index];
+  return state.stage == SlotState::Stage::held && state.use == slot.use ? &state : nullptr;
+}
+
+void ClientSession::release_slot(Slot slot) {
+  if (SlotState* state = held_slot(slot)) free_slot(*state);
+}
+
+void ClientSession::free_slot(SlotState& slot) {
+  slot.stage = SlotState::Stage::free;
+  slot.path = nullptr;
+  free_slots_.push_back(static_cast<std::uint32_t>(&slot - slots_.data()));
+  if (announced_ && std::exchange(slot_wanted_, false)) announce_slot_.schedule();
+}
+
+int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Bytes data,
+                          Completion done) {
+  if (closed_) return ESHUTDOWN;
+  SlotState* state = held_slot(slot);
+  if (state == nullptr) return slot.use != 0 && slot.use <= last_lost_use_ ? ECONNRESET : EINVAL;
+
+  const auto holds_data = [&](Bytes memory) { return contains(memory, data); };
+  int error = 0;
+  if (!done) {
+    error = EINVAL;
+  } else if (header.size() > kMaxHeaderSize || data.size() > server_.limits.max_io_size) {
+    error = EMSGSIZE;
+  } else if (!data.empty() && std::ranges::none_of(memory_, holds_data)) {
+    error = EFAULT;
+  } else if (outage_expired_) {
+    error = ETIMEDOUT;
+  }
+  if (error != 0) {
+    free_slot(*state);
+    return error;
+  }
+
+  state->stage = SlotState::Stage::submitted;
+  state->is_retry = false;
+  state->done = std::move(done);
+  state->header.assign(header.begin(), header.end());
+  state->request = {
+      .slot = slot.index, .direction = direction, .header = state->header, .data = data};
+  if (options_.checksum) state->request.checksum = request_checksum(state->request);
+  if (!dispatch(*state)) waiting_.push_back(*state);
+  if (dozing_) tick_soon();
+  return 0;
+}
+
+bool ClientSession::dispatch(SlotState& slot) {
+  if (std::ranges::any_of(fences_, &Fence::abandoned)) return false;
+  slot.path = chooser_.choose(paths_, server_.limits.queue_depth);
+  if (slot.path == nullptr) return false;
+  slot.unlink();
+  count_request(slot.path->stats(), slot.request);
+  if (slot.is_retry) ++slot.path->stats().failovers;
+  slot.path->link()->submit(slot.request);
+  return true;
+}
+
+void ClientSession::dispatch_waiting() {
+  while (!waiting_.empty() && dispatch(waiting_.front())) {
+  }
+}
+
+void ClientSession::on_response(ClientPath& path, const LinkResponse& response) {
+  SlotState& slot = slots_[response.slot];
+  if (options_.checksum && response.checksum != response_checksum(slot.request, response.status)) {
+    path.fail_checksum();
+    return;
+  }
+  --path.stats().in_flight;
+  const Completion done = std::move(slot.done);
+  free_slot(slot);
+  done(response.status);
+}
+
+// Only while nothing is in flight on a link.
+void ClientSession::fail_all(int error) {
+  for (Fence& fence : fences_) fence.abandoned = true;
+  for (SlotState& slot : slots_) {
+    if (slot.stage != SlotState::Stage::submitted) continue;
+    slot.unlink();
+    notify([done = std::move(slot.done), error] { done(error); });
+    free_slot(slot);
+  }
+}
+
+// Messages.
+
+int ClientSession::send(std::span<const ConstBytes> parts) {
+  const auto message = encode_message(parts);
+  if (!message) return EMSGSIZE;
+  // Always the first path that is up, so that messages stay in order while it lasts.
+  const auto path = std::ranges::find_if(paths_, &ClientPath::is_up);
+  if (path == paths_.end() || !announced_) return ENOTCONN;
+  if (!peer_.is_farblk) return EOPNOTSUPP;
+  return (*path)->link()->send_control(*message) ? 0 : ENOBUFS;
+}
+
+void ClientSession::on_control(ClientPath& path, ConstBytes bytes) {
+  const auto control = decode_control(bytes);
+  if (!control) {
+    path.fail_checksum();
+  } else if (control->type == ControlType::fenced) {
+    on_fenced(control->incarnation);
+  } else if (control->type == ControlType::message && events_.message) {
+    notify(
+        [this, copy = std::string(text_of(control->message))] { events_.message(bytes_of(copy)); });
+  }
+}
+
+// Paths.
+
+std::uint32_t ClientSession::add_path(const std::string& uri) {
+  if (closed_) throw Error(ESHUTDOWN, "cannot add a path", "the session is closed");
+  auto path = std::make_unique<ClientPath>(*this, ++last_path_id_, uri);
+  if (!paths_.empty() && (path->uri().scheme == "tls") != (paths_[0]->uri().scheme == "tls")) {
+    throw Error(EINVAL, "cannot add the path " + uri,
+                "one session cannot mix tls:// with paths that are not encrypted",
+                "use tls:// for all of them or for none");
+  }
+  path->start();
+  paths_.push_back(std::move(path));
+  return last_path_id_;
+}
+
+ClientPath& ClientSession::path(std::uint32_t id) {
+  if (closed_) throw Error(ESHUTDOWN, "cannot change a path", "the session is closed");
+  const auto found = std::ranges::find(paths_, id, &ClientPath::id);
+  if (found == paths_.end()) throw Error(ENOENT, "cannot change a path", "no path has that id");
+  return **found;
+}
+
+void ClientSession::remove_path(std::uint32_t id) {
+  path(id).stop("it was removed");
+  const auto found = std::ranges::find(paths_, id, &ClientPath::id);
+  loop_.dispose(std::move(*found));
+  paths_.erase(found);
+}
+
+std::vector<PathInfo> ClientSession::path_infos() const {
+  std::vector<PathInfo> infos;
+  infos.reserve(paths_.size());
+  for (const auto& path : paths_) infos.push_back(path->info());
+  return infos;
+}
+
+std::unique_ptr<ClientLink> ClientSession::dial(const Uri& uri, const Incarnation& incarnation,
+                                                bool may_create, ClientLinkEvents& events) {
+  const Hello hello{.features = options_.checksum ? kFeatureChecksum : 0,
+                    .session = id_,
+                    .incarnation = incarnation,
+                    .may_create_session = may_create,
+                    .owner = options_.owner,
+                    .session_name = name(),
+                    .service = options_.service,
+                    .hostname = local_hostname(),
+                    .private_data = options_.private_data};
+  return network().dial(loop_, uri, {.hello = hello, .tls = options_.tls}, events);
+}
+
+std::optional<Refusal> ClientSession::objection_to(const Welcome& welcome) const {
+  if (welcome.version == 0 && options_.service != kBlockService) {
+    return Refusal{RefusalCode::unknown_service,
+                   "the server is a Linux kernel, which serves disks only"};
+  }
+  if (options_.checksum && (welcome.features & kFeatureChecksum) == 0) {
+    return Refusal{RefusalCode::version_mismatch, "the server has no checksums",
+                   "connect without them, or to farblkd"};
+  }
+  if (is_connected() && (welcome.epoch != server_.epoch || welcome.limits != server_.limits)) {
+    return Refusal{RefusalCode::unknown_session, "this path leads to another server than the rest",
+                   "or the server has just restarted"};
+  }
+  return std::nullopt;
+}
+
+void ClientSession::on_path_up(ClientPath& path, const Welcome& welcome) {
+  outage_.cancel();
+  outage_expired_ = false;
+  // A kernel does not say whether it kept the session, so assume that it did not.
+  const bool is_kernel = welcome.version == 0;
+  if (++paths_up_ == 1 && (is_kernel || server_sessions_ == 0 || welcome.epoch != server_.epoch ||
+                           welcome.limits != server_.limits)) {
+    adopt_server(welcome, path.peer());
+  }
+  // A kernel accepts a path only once its earlier connection has drained. A farblk server makes a
+  // session anew only once all of the old one has.
+  for (auto next = fences_.begin(); next != fences_.end();) {
+    Fence& fence = *next++;
+    if (is_kernel && fence.incarnation.path == path.incarnation().path) {
+      on_fenced(Incarnation(fence.incarnation));
+    } else {
+      pursue(fence);
+    }
+  }
+  dispatch_waiting();
+  path.tick(false);  // Measures its latency.
+  if (dozing_) tick_soon();
+}
+
+void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
+  announced_ = false;
+  if (server_sessions_ != 0) {
+    notify(&ClientEvents::session_lost);
+    fail_all(ECONNRESET);
+  }
+  if (welcome.version != 0) {
+    for (Fence& fence : fences_) drop_probe(fence);
+    fences_.clear();
+  }
+  last_lost_use_ = last_use_;
+  slots_ = std::vector<SlotState>(welcome.limits.queue_depth);
+  free_slots_.clear();
+  for (std::uint32_t index = welcome.limits.queue_depth; index-- > 0;) free_slots_.push_back(index);
+  server_ = welcome;
+  peer_ = peer;
+  notify([this, number = ++server_sessions_] {
+    announced_ = !closed_ && number == server_sessions_;
+    if (announced_ && std::exchange(slot_wanted_, false)) announce_slot_.schedule();
+    if (!closed_ && events_.connected) events_.connected();
+  });
+}
+
+void ClientSession::on_path_down(ClientPath& path) {
+  if (--paths_up_ == 0) start_outage();
+  if (std::exchange(path.stats().in_flight, 0) == 0) return;
+  Fence& fence = fences_.emplace_back();
+  fence.incarnation = path.incarnation();
+  for (SlotState& slot : slots_) {
+    if (slot.path != &path) continue;
+    slot.path = nullptr;
+    slot.is_retry = true;
+    fence.stranded.push_back(slot);
+  }
+  if (!closed_) pursue(fence);
+}
+
+// Fences: promise 2.
+
+void ClientSession::pursue(Fence& fence) {
+  if (!peer_.is_farblk) {
+    probe_kernel(fence);
+    return;
+  }
+  // On every path, since any of them may be dead as well.
+  for (const auto& path : paths_) {
+    if (path->is_up())
+      path->link()->send_control(encode_fence(ControlType::fence, fence.incarnation));
+  }
+}
+
+void ClientSession::probe_kernel(Fence& fence) {
+  if (fence.probe) {
+    const int pause = fence.probe->has_ended() ? kTicksPerProbe : kTicksPerProbeTimeout;
+    if (++fence.ticks_since_probe < pause) return;
+  }
+  const ClientPath* live = chooser_.choose(paths_, server_.limits.queue_depth);
+  if (live == nullptr) return;
+  drop_probe(fence);
+  fence.ticks_since_probe = 0;
+  const Incarnation dead = fence.incarnation;
+  try {
+    fence.probe = std::make_shared<KernelProbe>(
+        [&](ClientLinkEvents& events) { return dial(live->uri(), dead, false, events); },
+        [this, dead] { on_fenced(dead); });
+  } catch (const Error& error) {
+    log::at(options_.peer_log_level, "session {}: cannot ask about a failed path: {}", name(),
+            error.what());
+  }
+}
+
+void ClientSession::drop_probe(Fence& fence) {
+  if (!fence.probe) return;
+  fence.probe->close();
+  loop_.dispose(std::move(fence.probe));
+}
+
+void ClientSession::on_fenced(const Incarnation& incarnation) {
+  const auto fence = std::ranges::find(fences_, incarnation, &Fence::incarnation);
+  if (fence == fences_.end()) return;
+  waiting_.splice(fence->stranded);
+  drop_probe(*fence);
+  fences_.erase(fence);
+  dispatch_waiting();
+}
+
+// Time.
+
+void ClientSession::start_outage() {
+  constexpr std::chrono::years kAsGoodAsForever{100};
+  if (options_.outage_limit < kAsGoodAsForever) outage_.start(options_.outage_limit);
+}
+
+void ClientSession::on_outage_expired() {
+  outage_expired_ = true;
+  if (server_sessions_ != 0) {
+    log::error("session {}: no path has been up for {} s, so requests fail until one is", name(),
+               std::chrono::duration<double>(options_.outage_limit).count());
+  }
+  fail_all(ETIMEDOUT);
+  notify(&ClientEvents::outage_expired);
+}
+
+void ClientSession::tick_soon() {
+  dozing_ = false;
+  tick_.start(tick_period());
+}
+
+void ClientSession::tick() {
+  free_retired_memory();
+  const bool was_dozing = dozing_;
+  const bool is_idle = std::exchange(use_at_last_tick_, last_use_) == last_use_ &&
+                       free_slots_.size() == slots_.size() && fences_.empty();
+  dozing_ = is_idle && !was_dozing && std::ranges::none_of(paths_, &ClientPath::awaits_heartbeat);
+  tick_.start(dozing_ ? tick_period() * kTicksPerDoze : tick_period());
+  if (dozing_) return;
+  for (const auto& path : paths_) path->tick(paths_up_ == 1);
+  for (Fence& fence : fences_) pursue(fence);
+}
+
+// Memory.
+
+void ClientSession::add_memory(Bytes memory) {
+  memory_.push_back(memory);
+  for (const auto& path : paths_) {
+    if (path->link() != nullptr) path->link()->add_memory(memory);
+  }
+}
+
+void ClientSession::retire_memory(std::unique_ptr<Region> region) {
+  retired_memory_.push_back(std::move(region));
+  free_retired_memory();
+}
+
+void ClientSession::free_retired_memory() {
+  std::erase_if(retired_memory_, [&](const std::unique_ptr<Region>& region) {
+    const Bytes memory = region->bytes();
+    for (const SlotState& slot : slots_) {
+      if (slot.stage == SlotState::Stage::submitted && contains(memory, slot.request.data))
+        return false;
+    }
+    std::erase_if(memory_, [&](Bytes other) { return other.data() == memory.data(); });
+    for (const auto& path : paths_) {
+      if (path->link() != nullptr) path->link()->remove_memory(memory);
+    }
+    return true;
+  });
+}
+
+std::uint32_t ClientSession::key_of(Bytes memory) const {
+  for (const auto& path : paths_) {
+    const std::uint32_t key = path->is_up() ? path->link()->key_of(memory) : 0;
+    if (key != 0) return key;
+  }
+  return 0;
+}
+
+// The application's callbacks.
+
+void ClientSession::report(PathEvent event) {
+  if (events_.path) notify([this, event = std::move(event)] { events_.path(event); });
+}
+
+void ClientSession::notify(std::function<void()> call) {
+  notices_.push_back(std::move(call));
+  deliver_notices_.schedule();
+}
+
+void ClientSession::notify(std::function<void()> ClientEvents::* event) {
+  if (events_.*event) notify(events_.*event);
+}
+
+void ClientSession::deliver_notices() {
+  for (const auto& call : std::exchange(notices_, {})) {
+    if (!silenced_) call();
+  }
+}
+
+}  // namespace farblk

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/dialer.h"
+#include "transport/tcp/tcp_link.h"
+
+namespace farblk {
+
+class TcpClientLink final : public TcpLink<ClientLink> {
+ public:
+  TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
+                ClientLinkEvents& events);
+
+  void submit(const LinkRequest& request) override;
+  void close() override;
+
+ private:
+  struct Sent {
+    bool in_flight = false;
+    Bytes read_target;
+    std::uint64_t mark = 0;
+  };
+
+  void on_dialed(Fd socket, const Error* error);
+  void take_greeting();
+  void on_input() override;
+  void on_frame(const Frame& frame) override;
+  void on_data() override;
+  std::uint64_t loan_mark(std::uint32_t slot) const override;
+
+  UringLoop& loop_;
+  DialParameters parameters_;
+  ClientLinkEvents& client_events_;
+  std::optional<Dialer> dialer_;
+  std::vector<Sent> slots_;  // Empty until the welcome.
+  LinkResponse arriving_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <list>
+
+#include "core/acceptor.h"
+#include "transport/link.h"
+
+namespace farblk {
+
+// Accepts connections and waits for each one's hello.
+class TcpListener final : public LinkListener {
+ public:
+  TcpListener(UringLoop& loop, const Uri& uri, ListenParameters parameters);
+  ~TcpListener() override;
+
+  Uri uri() const override { return uri_; }
+
+ private:
+  class Handshake;
+  void on_accepted(Fd socket);
+
+  UringLoop& loop_;
+  ListenParameters parameters_;
+  std::list<Handshake> handshakes_;  // The oldest first.
+  Acceptor acceptor_;
+  Uri uri_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,35 @@
+#include "transport/tcp/tcp_network.h"
+
+#include "transport/tcp/tcp_client_link.h"
+#include "transport/tcp/tcp_listener.h"
+
+namespace farblk {
+namespace {
+
+class TcpNetwork final : public Network {
+ public:
+  void check(const Uri& uri, const TlsOptions& /*tls*/) const override {
+    if (uri.scheme != "tcp") throw Error(EPROTONOSUPPORT, "cannot use " + uri.to_string());
+    uri.allow_only({"src", "standby"});
+  }
+  std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
+                                   const DialParameters& parameters,
+                                   ClientLinkEvents& events) override {
+    return std::make_unique<TcpClientLink>(UringLoop::of(loop), uri, parameters, events);
+  }
+  std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
+                                       const ListenParameters& parameters) override {
+    check(uri, parameters.server.tls);
+    uri.allow_only({});
+    return std::make_unique<TcpListener>(UringLoop::of(loop), uri, parameters);
+  }
+};
+
+}  // namespace
+
+Network& tcp_network() {
+  static TcpNetwork network;
+  return network;
+}
+
+}  // namespace farblk

@@ -1,0 +1,92 @@
+#include "transport/tcp/tcp_server_link.h"
+
+#include <algorithm>
+
+namespace farblk {
+
+TcpServerLink::TcpServerLink(UringLoop& loop, Connection connection, LinkInfo info,
+                             const Welcome& welcome, ServerLinkEvents& events)
+    : TcpLink(events),
+      loop_(loop),
+      server_events_(events),
+      limits_(welcome.limits),
+      slots_(limits_.queue_depth),
+      last_sign_of_life_(loop.now()),
+      report_setup_error_(loop, [this] { fail(*setup_error_); }) {
+  info_ = std::move(info);
+  try {
+    memory_.emplace(std::size_t{limits_.queue_depth} * limits_.max_io_size);
+    stream_.emplace(loop, std::move(connection), static_cast<Handler&>(*this));
+    write_greeting(*stream_, FrameType::welcome, encode(welcome));
+  } catch (const Error& error) {
+    setup_error_ = error;
+    report_setup_error_.schedule();
+  }
+}
+
+Bytes TcpServerLink::slot_memory(std::uint32_t slot, std::size_t length) const {
+  return memory_->bytes().subspan(std::size_t{slot} * limits_.max_io_size, length);
+}
+
+std::uint64_t TcpServerLink::loan_mark(std::uint32_t slot) const {
+  return slot < slots_.size() ? slots_[slot].mark : 0;
+}
+
+void TcpServerLink::on_input() {
+  // On a slow link, the client's heartbeat waits behind its data for longer than it will wait.
+  constexpr std::chrono::milliseconds kLongestQuiet{100};
+  if (stream_->is_receiving() && loop_.now() - last_sign_of_life_ > kLongestQuiet) {
+    last_sign_of_life_ = loop_.now();
+    send_signal(FrameType::receiving);
+  }
+  TcpLink::on_input();
+}
+
+void TcpServerLink::on_frame(const Frame& frame) {
+  const FrameHeader& header = frame.header;
+  if (header.type == FrameType::response || header.slot >= slots_.size() ||
+      header.length > limits_.max_io_size) {
+    fail_protocol("a request exceeds the session's limits");
+    return;
+  }
+  if (slots_[header.slot].busy) {
+    fail_protocol("a request reuses a slot that is in flight");
+    return;
+  }
+  const bool is_write = header.type == FrameType::write;
+  const std::uint32_t read_length = is_write ? 0 : header.length.value();
+  slots_[header.slot] = {.busy = true, .read_length = read_length};
+  ++busy_slots_;
+  std::ranges::copy(frame.body, arriving_header_.begin());
+  arriving_ = {.slot = header.slot,
+               .direction = is_write ? Direction::write : Direction::read,
+               .header = std::span(arriving_header_).first(frame.body.size()),
+               .data = slot_memory(header.slot, header.length),
+               .checksum = header.checksum,
+               .target = {.address = header.address, .length = read_length}};
+  expect_data(is_write ? arriving_.data : Bytes());
+}
+
+void TcpServerLink::on_data() { server_events_.on_request(arriving_); }
+
+void TcpServerLink::respond(const LinkResponse& response) {
+  if (!is_open()) return;
+  const std::uint32_t length = response.status == 0 ? slots_[response.slot].read_length : 0;
+  write_frame(*stream_, {.type = FrameType::response,
+                         .slot = static_cast<std::uint16_t>(response.slot),
+                         .status = static_cast<std::uint16_t>(response.status),
+                         .length = length,
+                         .checksum = response.checksum});
+  stream_->write_borrowed(slot_memory(response.slot, length));
+  slots_[response.slot] = {.mark = stream_->written_bytes()};
+  --busy_slots_;
+  last_sign_of_life_ = loop_.now();
+}
+
+void TcpServerLink::trim() {
+  if (!is_open() || busy_slots_ != 0 || stream_->unsent_bytes() != 0) return;
+  discard_pages(memory_->bytes());
+  TcpLink::trim();
+}
+
+}  // namespace farblk

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "transport/tcp/tcp_link.h"
+
+namespace farblk {
+
+class TcpServerLink final : public TcpLink<ServerLink> {
+ public:
+  TcpServerLink(UringLoop& loop, Connection connection, LinkInfo info, const Welcome& welcome,
+                ServerLinkEvents& events);
+  ~TcpServerLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
+
+  void respond(const LinkResponse& response) override;
+  void trim() override;
+
+ private:
+  struct SlotUse {
+    bool busy = false;
+    std::uint32_t read_length = 0;
+    std::uint64_t mark = 0;
+  };
+
+  void on_input() override;
+  void on_frame(const Frame& frame) override;
+  void on_data() override;
+  std::uint64_t loan_mark(std::uint32_t slot) const override;
+  Bytes slot_memory(std::uint32_t slot, std::size_t length) const;
+
+  UringLoop& loop_;
+  ServerLinkEvents& server_events_;
+  Limits limits_;
+  std::optional<Region> memory_;  // Only what a request touches is resident.
+  std::vector<SlotUse> slots_;
+  std::uint32_t busy_slots_ = 0;
+  LinkRequest arriving_;
+  std::array<std::byte, kMaxHeaderSize> arriving_header_{};
+  TimePoint last_sign_of_life_;
+  std::optional<Error> setup_error_;
+  Task report_setup_error_;
+};
+
+}  // namespace farblk
