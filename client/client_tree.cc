@@ -146,6 +146,10 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.value("address", mapping.address());
   out.value("size_bytes", disk.geometry().size);
   out.value("disk_id", disk.evidence().disk_id);
+  out.directory("stats", [&meter = mapping.meter()](Directory& stats) {
+    for (const auto& [name, text] : attributes_of(meter.since_reset())) stats.value(name, text);
+    stats.trigger("reset_all", [&meter] { meter.reset(); });
+  });
   out.slow_action("unmap_device", "Usage: echo <normal|force> > unmap_device",
                   [&mapping](const std::string& text, tree::Done done) {
                     if (text != "normal" && text != "force") {

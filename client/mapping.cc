@@ -57,12 +57,14 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
     // Once this has ended, the file may be that of a new mapping with the same name.
     if (phase_ != Phase::ended) evidence_file_.store(latest);
   };
-  disk_ = std::make_unique<RemoteDisk>(uplink_->block_client(),
-                                       RemoteDiskOptions{.export_name = options_.export_name,
-                                                         .mode = options_.mode,
-                                                         .evidence = std::move(evidence),
-                                                         .store_evidence = store,
-                                                         .changed = watcher_.changed});
+  auto disk = std::make_unique<RemoteDisk>(uplink_->block_client(),
+                                           RemoteDiskOptions{.export_name = options_.export_name,
+                                                             .mode = options_.mode,
+                                                             .evidence = std::move(evidence),
+                                                             .store_evidence = store,
+                                                             .changed = watcher_.changed});
+  disk_ = disk.get();
+  metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::move(disk), meter_);
 }
 
 std::string_view Mapping::status() const {
@@ -109,13 +111,11 @@ void Mapping::attach() {
   open_deadline_.cancel();
   uplink_->start_logging();
   announced_size_ = disk_->geometry().size;
-  // This mapping outlives the front-end's use of the disk, so the pointer owns nothing.
-  const std::shared_ptr<Disk> lent(disk_.get(), [](Disk*) {});
   try {
     frontend_->start({.name = options_.export_name,
                       .geometry = disk_->geometry(),
                       .storage = this,
-                      .open = [lent](EventLoop&) { return lent; }},
+                      .open = [this](EventLoop&) { return metered_disk_; }},
                      [this](const Error* error) { on_attached(error); });
   } catch (const Error& error) {
     fail_start(error);

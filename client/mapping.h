@@ -5,6 +5,7 @@
 #include "client/frontend.h"
 #include "client/remote_disk.h"
 #include "client/uplink.h"
+#include "core/disk_meter.h"
 
 namespace farblk {
 
@@ -41,6 +42,7 @@ class Mapping {
   const MappingOptions& options() const { return options_; }
   const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
   const RemoteDisk& disk() const { return *disk_; }
+  DiskMeter& meter() const { return *meter_; }
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
   // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
   std::string_view status() const;
@@ -87,7 +89,9 @@ class Mapping {
   std::vector<Done> unmaps_;
 
   std::shared_ptr<Uplink> uplink_;
-  std::unique_ptr<RemoteDisk> disk_;
+  std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
+  std::shared_ptr<Disk> metered_disk_;
+  RemoteDisk* disk_ = nullptr;  // Inside it.
   std::unique_ptr<Frontend> frontend_;
   Uplink::Watcher watcher_;
   Task review_;

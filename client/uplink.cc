@@ -85,7 +85,9 @@ void Uplink::on_path(const PathEvent& event) {
   using enum PathEvent::Kind;
   if (event.kind == resolved) return;
   PathState& state = paths_[event.path.id];
-  state.was_up = state.was_up || event.kind == connected;
+  if (event.kind == connected && !std::exchange(state.was_up, true) && logging_) {
+    log_first_success(event.path);
+  }
   // A server that still holds the path's last connection will soon let it in.
   const bool passing = event.refusal && (event.refusal->code == RefusalCode::path_in_use ||
                                          event.refusal->code == RefusalCode::unknown_session);
@@ -104,8 +106,15 @@ void Uplink::on_path(const PathEvent& event) {
 }
 
 void Uplink::start_logging() {
-  logging_ = true;
+  if (std::exchange(logging_, true)) return;
+  for (const PathInfo& path : session().paths()) {
+    if (paths_[path.id].was_up) log_first_success(path);
+  }
   for (auto& [id, state] : paths_) log_first_failure(state);
+}
+
+void Uplink::log_first_success(const PathInfo& path) {
+  log::info("session {}: path {} is up", session().session_name(), path.uri);
 }
 
 void Uplink::log_first_failure(PathState& state) {

@@ -25,8 +25,8 @@ class Uplink {
   std::chrono::milliseconds outage_limit() const { return outage_limit_; }
 
   void watch(Watcher& watcher) { watchers_.push_back(watcher); }
-  // The transport logs only paths that have been up. This has the others logged too; it comes late,
-  // so that a failed start gives a single message.
+  // The transport logs what happens to a path once it has been up. This has the rest logged. It
+  // comes late, so that a failed start gives a single message.
   void start_logging();
   // If the latest attempt of every path has failed: why.
   std::optional<Error> unreachable(std::string_view action);
@@ -47,6 +47,7 @@ class Uplink {
   };
 
   void on_path(const PathEvent& event);
+  void log_first_success(const PathInfo& path);
   void log_first_failure(PathState& state);
   void cancel_wait(std::uint32_t id);
 

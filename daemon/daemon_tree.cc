@@ -18,24 +18,8 @@ void append_word(std::string& text, std::string_view word) {
   text.append(text.empty() ? "" : " ").append(word);
 }
 
-void list_export_stats(Directory& out, const std::shared_ptr<ExportMeter>& meter) {
-  const ExportStats stats = meter->since_reset();
-  std::uint64_t errors = 0;
-  for (std::size_t kind = 0; kind < kIoKindNames.size(); ++kind) {
-    const auto& counters = stats.kinds[kind];
-    const std::string name(kIoKindNames[kind]);
-    std::string histogram;
-    for (const std::uint64_t count : counters.latencies) {
-      append_word(histogram, std::to_string(count));
-    }
-    out.value(name + "_requests", request_count(counters));
-    out.value(name + "_bytes", counters.bytes);
-    out.value(name + "_time_ns", counters.nanoseconds);
-    out.value(name + "_latency", histogram);
-    errors += counters.errors;
-  }
-  out.value("errors", errors);
-  out.value("in_flight", stats.in_flight);
+void list_export_stats(Directory& out, const std::shared_ptr<DiskMeter>& meter) {
+  for (const auto& [name, text] : attributes_of(meter->since_reset())) out.value(name, text);
   out.trigger("reset_all", [meter] { meter->reset(); });
 }
 
@@ -66,12 +50,13 @@ void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entr
     VolumeSet::storage_of(*offer->volume).clear_fault();
     offer->volume->syncs().clear_error();
   });
-  out.action("resize", "Usage: echo <SIZE|auto> > resize", [&daemon, offer](const std::string& text) {
-    std::optional<std::uint64_t> size;
-    if (text != "auto") size = to_size(text, 0, INT64_MAX);
-    if (size && offer->read_only) throw Error(EROFS, "cannot resize a read-only export");
-    daemon.resize(*offer->volume, size);
-  });
+  out.action("resize", "Usage: echo <SIZE|auto> > resize",
+             [&daemon, offer](const std::string& text) {
+               std::optional<std::uint64_t> size;
+               if (text != "auto") size = to_size(text, 0, INT64_MAX);
+               if (size && offer->read_only) throw Error(EROFS, "cannot resize a read-only export");
+               daemon.resize(*offer->volume, size);
+             });
   if (entry.origin == ExportTable::Origin::search_path) return;
   out.trigger("remove_export", [&daemon, offer] { daemon.remove_export(offer->name); });
 }
@@ -93,10 +78,10 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   out.value("sync_error", sync_error_of(*offer.volume));
   out.value("nbd_clients",
             std::ranges::count(daemon.nbd_clients(), offer.name, &nbd::ClientInfo::export_name));
-  out.directory("claims", [entry](Directory& claims) {
-    list_claims(claims, entry.offer->volume->claims());
-  });
-  out.directory("stats", [meter = offer.meter](Directory& stats) { list_export_stats(stats, meter); });
+  out.directory("claims",
+                [entry](Directory& claims) { list_claims(claims, entry.offer->volume->claims()); });
+  out.directory("stats",
+                [meter = offer.meter](Directory& stats) { list_export_stats(stats, meter); });
   list_export_actions(out, daemon, entry);
 }
 
@@ -145,7 +130,9 @@ void list_server_session(Directory& out, const SessionReport& report) {
     for (const PathInfo& path : report.paths) {
       paths.directory(
           prefixed_address(path.peer.address) + "@" + prefixed_address(path.local_address),
-          [session = report.session, path](Directory& one) { list_server_path(one, session, path); });
+          [session = report.session, path](Directory& one) {
+            list_server_path(one, session, path);
+          });
     }
   });
 }
@@ -181,8 +168,9 @@ void list_opened_exports(Directory& out, const Daemon& daemon) {
         sessions.directory(use.session_name, [use](Directory& one) { list_export_use(one, use); });
       }
     };
-    out.directory(named.first,
-                  [list_sessions](Directory& device) { device.directory("sessions", list_sessions); });
+    out.directory(named.first, [list_sessions](Directory& device) {
+      device.directory("sessions", list_sessions);
+    });
   }
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/disk_meter.h"
 #include "daemon/claims.h"
-#include "daemon/export_meter.h"
 #include "daemon/storage/storage.h"
 #include "daemon/sync_queue.h"
 
@@ -42,7 +42,7 @@ struct Export {
   bool read_only = false;
   bool shared = false;
   std::shared_ptr<Volume> volume;
-  std::shared_ptr<ExportMeter> meter = std::make_shared<ExportMeter>();
+  std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();
 
   // The volume's view, counted for this export.
   std::unique_ptr<Disk> open(EventLoop& loop) const {

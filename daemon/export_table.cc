@@ -9,9 +9,9 @@ namespace farblk {
 namespace {
 
 std::shared_ptr<const Export> make_offer(const ExportSpec& spec, std::shared_ptr<Volume> volume,
-                                         std::shared_ptr<ExportMeter> meter = nullptr) {
+                                         std::shared_ptr<DiskMeter> meter = nullptr) {
   const bool read_only = spec.read_only || volume->storage().geometry().read_only;
-  if (!meter) meter = std::make_shared<ExportMeter>();
+  if (!meter) meter = std::make_shared<DiskMeter>();
   return std::make_shared<Export>(
       Export{spec.name, read_only, spec.shared, std::move(volume), std::move(meter)});
 }
@@ -73,7 +73,8 @@ ExportTable::Contents ExportTable::prepare(const std::vector<ExportSpec>& specs,
                                            Duration patience) {
   if (search_path) check_search_path(*search_path);
   Contents contents{.search_path = search_path};
-  // Writable ones first, so that a disk that is also exported read-only is locked before it is read.
+  // Writable ones first, so that a disk that is also exported read-only is locked before it is
+  // read.
   for (const bool read_only : {false, true}) {
     for (const ExportSpec& spec : specs) {
       if (spec.read_only != read_only) continue;

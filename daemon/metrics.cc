@@ -62,7 +62,7 @@ void describe_export(MetricSheet& sheet, const Export& offer) {
   const Labels labels{{"export", printable(offer.name)}};
   Volume& volume = *offer.volume;
   const bool failed = volume.syncs().error() != 0 || !VolumeSet::storage_of(volume).fault().empty();
-  const ExportStats stats = offer.meter->since_start();
+  const DiskStats stats = offer.meter->since_start();
   sheet.gauge("export_size_bytes", "Size of the disk.", labels, volume.storage().geometry().size);
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
               failed ? 1 : 0);
@@ -142,7 +142,8 @@ std::string checked_endpoint(const Uri& address) {
 struct MetricsServer::Parts {
   Parts(EventLoop& control, const Daemon& daemon, const std::string& endpoint)
       : collectable(std::make_shared<DaemonCollectable>(control, daemon)),
-        exposer(std::vector<std::string>{"listening_ports", endpoint, "num_threads", "4", "request_timeout_ms", "2000"}) {
+        exposer(std::vector<std::string>{"listening_ports", endpoint, "num_threads", "4",
+                                         "request_timeout_ms", "2000"}) {
     exposer.RegisterCollectable(collectable);
   }
 

@@ -26,11 +26,16 @@ constexpr std::array kCommands{
     Command{"list", "URI", "Show a server's exports", "tcp://192.0.2.1", run_list},
     Command{"bench", "(EXPORT --path URI... | NBD-URI)", "Measure a disk's speed",
             "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64", run_bench},
+    Command{"status", "", "Show exports, sessions, paths and mappings", "--json", run_status},
+    Command{"top", "", "Watch IOPS, throughput, latency and queues; q quits", "--interval 0.5",
+            run_top},
     Command{"tree", "[DIRECTORY]", "Print a program's attributes", "rtrs-client", run_tree},
     Command{"get", "ATTRIBUTE", "Print one attribute", "rtrs-client/s1/mpath_policy", run_get},
     Command{"set", "ATTRIBUTE VALUE", "Write one attribute",
             "rtrs-client/s1/add_path tcp://192.0.2.2", run_set},
-    // MORE
+    Command{"mount", "DIRECTORY", "Show the attributes as files, until unmounted", "/mnt/farblk",
+            run_mount},
+    Command{"doctor", "", "Check what this machine lacks, and say how to fix it", "", run_doctor},
 };
 
 struct HelpWasPrinted : std::exception {};

@@ -1,4 +1,4 @@
-#include "daemon/export_meter.h"
+#include "core/disk_meter.h"
 
 #include <algorithm>
 #include <bit>
@@ -13,13 +13,14 @@ void count_up(std::atomic<std::uint64_t>& counter, std::uint64_t amount) {
 }
 
 template <class Kinds, class Combine>
-void combine_counters(ExportStats& stats, const Kinds& kinds, Combine combine) {
+void combine_counters(DiskStats& stats, const Kinds& kinds, Combine combine) {
   for (std::size_t kind = 0; kind < kinds.size(); ++kind) {
     auto& total = stats.kinds[kind];
     total.bytes = combine(total.bytes, kinds[kind].bytes);
     total.errors = combine(total.errors, kinds[kind].errors);
     total.nanoseconds = combine(total.nanoseconds, kinds[kind].nanoseconds);
-    std::ranges::transform(total.latencies, kinds[kind].latencies, total.latencies.begin(), combine);
+    std::ranges::transform(total.latencies, kinds[kind].latencies, total.latencies.begin(),
+                           combine);
   }
 }
 
@@ -29,28 +30,49 @@ std::uint64_t request_count(const KindCounters<std::uint64_t>& counters) {
   return std::reduce(counters.latencies.begin(), counters.latencies.end());
 }
 
-ExportStats ExportMeter::since_start() const {
+std::vector<std::pair<std::string, std::string>> attributes_of(const DiskStats& stats) {
+  std::vector<std::pair<std::string, std::string>> attributes;
+  std::uint64_t errors = 0;
+  for (std::size_t kind = 0; kind < kIoKindNames.size(); ++kind) {
+    const auto& counters = stats.kinds[kind];
+    const std::string name(kIoKindNames[kind]);
+    std::string histogram;
+    for (const std::uint64_t count : counters.latencies) {
+      histogram.append(histogram.empty() ? "" : " ").append(std::to_string(count));
+    }
+    attributes.emplace_back(name + "_requests", std::to_string(request_count(counters)));
+    attributes.emplace_back(name + "_bytes", std::to_string(counters.bytes));
+    attributes.emplace_back(name + "_time_ns", std::to_string(counters.nanoseconds));
+    attributes.emplace_back(name + "_latency", histogram);
+    errors += counters.errors;
+  }
+  attributes.emplace_back("errors", std::to_string(errors));
+  attributes.emplace_back("in_flight", std::to_string(stats.in_flight));
+  return attributes;
+}
+
+DiskStats DiskMeter::since_start() const {
   const std::lock_guard lock(mutex_);
-  ExportStats stats = closed_views_;
+  DiskStats stats = closed_views_;
   for (const MeteredDisk* view : views_) view->add_to(stats);
   return stats;
 }
 
-ExportStats ExportMeter::since_reset() const {
-  ExportStats stats = since_start();
+DiskStats DiskMeter::since_reset() const {
+  DiskStats stats = since_start();
   const std::lock_guard lock(mutex_);
   combine_counters(stats, at_reset_.kinds, std::minus<std::uint64_t>());
   return stats;
 }
 
-void ExportMeter::reset() {
-  const ExportStats now = since_start();
+void DiskMeter::reset() {
+  const DiskStats now = since_start();
   const std::lock_guard lock(mutex_);
   at_reset_ = now;
 }
 
 MeteredDisk::MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk,
-                         std::shared_ptr<ExportMeter> meter)
+                         std::shared_ptr<DiskMeter> meter)
     : loop_(loop), meter_(std::move(meter)), disk_(std::move(disk)) {
   const std::lock_guard lock(meter_->mutex_);
   meter_->views_.push_back(this);
@@ -62,7 +84,7 @@ MeteredDisk::~MeteredDisk() {
   std::erase(meter_->views_, this);
 }
 
-void MeteredDisk::add_to(ExportStats& stats) const {
+void MeteredDisk::add_to(DiskStats& stats) const {
   combine_counters(stats, kinds_, std::plus<std::uint64_t>());
   stats.in_flight += in_flight_;
 }
@@ -77,7 +99,9 @@ void MeteredDisk::submit(Io& io) {
   timed.length = io.length;
   timed.data = io.data;
   timed.extents = io.extents;
-  timed.done = [](Io& self) { static_cast<Timed&>(self).owner->on_done(static_cast<Timed&>(self)); };
+  timed.done = [](Io& self) {
+    static_cast<Timed&>(self).owner->on_done(static_cast<Timed&>(self));
+  };
   timed.owner = this;
   timed.original = &io;
   timed.start = loop_.now();

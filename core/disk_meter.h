@@ -1,10 +1,11 @@
-// Counts an export's requests. Each view has counters of its own, so the I/O path shares nothing.
+// Counts a disk's requests. Each view has counters of its own, so the I/O path shares nothing.
 #pragma once
 
 #include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "core/disk.h"
@@ -25,7 +26,7 @@ struct KindCounters {
   std::array<Count, kLatencyBuckets> latencies{};
 };
 
-struct ExportStats {
+struct DiskStats {
   std::array<KindCounters<std::uint64_t>, kIoKindNames.size()> kinds;
   std::uint64_t in_flight = 0;
 
@@ -35,14 +36,16 @@ struct ExportStats {
 };
 
 std::uint64_t request_count(const KindCounters<std::uint64_t>& counters);
+// Names and values, as both programs publish them. See farblk-tree(7).
+std::vector<std::pair<std::string, std::string>> attributes_of(const DiskStats& stats);
 
 class MeteredDisk;
 
 // Any thread.
-class ExportMeter {
+class DiskMeter {
  public:
-  ExportStats since_start() const;
-  ExportStats since_reset() const;
+  DiskStats since_start() const;
+  DiskStats since_reset() const;
   void reset();
 
  private:
@@ -50,13 +53,13 @@ class ExportMeter {
 
   mutable std::mutex mutex_;
   std::vector<const MeteredDisk*> views_;
-  ExportStats closed_views_, at_reset_;
+  DiskStats closed_views_, at_reset_;
 };
 
 // Times are those of the loop's turns, which costs no reading of the clock.
 class MeteredDisk final : public Disk {
  public:
-  MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<ExportMeter> meter);
+  MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<DiskMeter> meter);
   ~MeteredDisk() override;
 
   Geometry geometry() const override { return disk_->geometry(); }
@@ -66,7 +69,7 @@ class MeteredDisk final : public Disk {
   std::size_t open_modifications() const { return open_modifications_; }
 
  private:
-  friend class ExportMeter;
+  friend class DiskMeter;
   struct Timed : Io {
     MeteredDisk* owner = nullptr;
     Io* original = nullptr;
@@ -74,10 +77,10 @@ class MeteredDisk final : public Disk {
   };
 
   void on_done(Timed& timed);
-  void add_to(ExportStats& stats) const;
+  void add_to(DiskStats& stats) const;
 
   EventLoop& loop_;
-  std::shared_ptr<ExportMeter> meter_;
+  std::shared_ptr<DiskMeter> meter_;
   Pool<Timed> requests_;
   std::unique_ptr<Disk> disk_;
   std::size_t open_modifications_ = 0;

@@ -1,0 +1,183 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "client/commands/json.h"
+#include "client/commands/snapshot.h"
+#include "client/commands/table.h"
+#include "core/text.h"
+
+namespace farblk::cli {
+namespace {
+
+// One kind of thing, gathered for people and for programs at once.
+struct StatusSection {
+  std::string key;
+  Table table;
+  std::vector<Record> records;
+};
+
+class StatusReport {
+ public:
+  void add(const ProgramSnapshot& program) {
+    for (const Folder& one : program.exports()) add_export(program, one);
+    for (const Folder& one : program.mappings()) add_mapping(program, one.at("rnbd"));
+    for (const Folder& session : program.sessions()) {
+      add_session(program, session);
+      for (const Folder& path : session.at("paths").children()) add_path(program, session, path);
+    }
+  }
+
+  Record json() const {
+    Record record;
+    for (const StatusSection* section : sections())
+      record.push_back({section->key, section->records});
+    return record;
+  }
+
+  std::string text() const {
+    std::string text;
+    for (const StatusSection* section : sections()) {
+      if (!section->records.empty()) text += (text.empty() ? "" : "\n") + section->table.text();
+    }
+    if (text.empty()) return "Nothing is exported or mapped.\n";
+    return problems_.empty() ? text : text + "\n" + problems_;
+  }
+
+ private:
+  std::vector<const StatusSection*> sections() const {
+    return {&exports_, &mappings_, &sessions_, &paths_};
+  }
+  static std::string role_of(const ProgramSnapshot& program) {
+    return program.is_daemon() ? "server" : "client";
+  }
+
+  void note_problem(std::string_view kind, const std::string& name, const std::string& problem) {
+    if (!problem.empty())
+      problems_ += printable(fmt::format("{} {}: {}", kind, name, problem)) + "\n";
+  }
+
+  void add_export(const ProgramSnapshot& program, const Folder& one) {
+    std::vector<Record> claims;
+    std::string writers;
+    for (const Folder& claim : one.at("claims").children()) {
+      claims.push_back({{"session", claim.name()},
+                        {"hostname", claim.text("hostname")},
+                        {"address", claim.text("address")},
+                        {"state", claim.text("state")}});
+      writers += (writers.empty() ? "" : ", ") + claim.name() +
+                 (claim.text("state") == "grace" ? " (lost)" : "");
+    }
+    if (claims.size() > 2) writers = fmt::format("{} sessions", claims.size());
+    const bool read_only = one.number("read_only") != 0;
+    const bool shared = one.number("shared") != 0;
+    const std::string& sync_error = one.text("sync_error");
+    exports_.table.add({one.text("name"), format_size(one.number("size_bytes")),
+                        read_only ? "ro"
+                        : shared  ? "shared"
+                                  : "rw",
+                        one.text("nbd_clients"), writers, one.text("path")});
+    exports_.records.push_back({{"name", one.text("name")},
+                                {"path", one.text("path")},
+                                {"size", one.number("size_bytes")},
+                                {"read_only", read_only},
+                                {"shared", shared},
+                                {"nbd_clients", one.number("nbd_clients")},
+                                {"claims", claims},
+                                {"sync_error", sync_error},
+                                {"control", program.socket}});
+    note_problem("export", one.text("name"),
+                 sync_error.empty() ? "" : "flushes fail until clear_sync_error: " + sync_error);
+  }
+
+  void add_mapping(const ProgramSnapshot& program, const Folder& one) {
+    mappings_.table.add({one.text("name"), one.text("status"),
+                         format_size(one.number("size_bytes")), one.text("access_mode"),
+                         one.text("mapping_path"), one.text("session"), one.text("address")});
+    mappings_.records.push_back({{"name", one.text("name")},
+                                 {"status", one.text("status")},
+                                 {"size", one.number("size_bytes")},
+                                 {"access_mode", one.text("access_mode")},
+                                 {"export", one.text("mapping_path")},
+                                 {"session", one.text("session")},
+                                 {"address", one.text("address")},
+                                 {"problem", one.text("problem")},
+                                 {"control", program.socket}});
+    note_problem("mapping", one.text("name"), one.text("problem"));
+  }
+
+  void add_session(const ProgramSnapshot& program, const Folder& one) {
+    const auto& paths = one.at("paths").children();
+    const std::uint64_t up = std::ranges::count_if(
+        paths, [](const Folder& path) { return path.text("state") == "connected"; });
+    const std::uint64_t in_flight = traffic_of_session(one).in_flight;
+    const std::string policy(split(one.text("mpath_policy"), ' ').front());
+    sessions_.table.add({one.name(), role_of(program), one.text("hostname"), one.text("address"),
+                         fmt::format("{}/{}", up, paths.size()),
+                         fmt::format("{}/{}", in_flight, one.text("queue_depth")), policy});
+    sessions_.records.push_back({{"name", one.name()},
+                                 {"role", role_of(program)},
+                                 {"hostname", one.text("hostname")},
+                                 {"address", one.text("address")},
+                                 {"paths_up", up},
+                                 {"queue_depth", one.number("queue_depth")},
+                                 {"in_flight", in_flight},
+                                 {"policy", policy},
+                                 {"control", program.socket}});
+  }
+
+  void add_path(const ProgramSnapshot& program, const Folder& session, const Folder& one) {
+    const Traffic traffic = traffic_of_path(one);
+    const std::uint64_t latency = one.number("cur_latency");
+    const bool standby = one.number("standby") != 0;
+    const bool connected = one.text("state") == "connected";
+    paths_.table.add(
+        {one.name(), session.name(), role_of(program), one.text("link"),
+         connected && standby ? "standby" : one.text("state"),
+         latency == 0 || !connected ? "" : format_latency(static_cast<double>(latency)),
+         format_size(traffic.read_bytes), format_size(traffic.write_bytes)});
+    paths_.records.push_back({{"name", one.name()},
+                              {"session", session.name()},
+                              {"role", role_of(program)},
+                              {"link", one.text("link")},
+                              {"uri", one.text("uri")},
+                              {"state", one.text("state")},
+                              {"standby", standby},
+                              {"latency_ns", latency},
+                              {"reads", traffic.reads},
+                              {"read_bytes", traffic.read_bytes},
+                              {"writes", traffic.writes},
+                              {"write_bytes", traffic.write_bytes},
+                              {"in_flight", traffic.in_flight},
+                              {"failovers", one.number("stats/rdma", 5)},
+                              {"reconnects", one.number("stats/reconnects")},
+                              {"last_error", one.text("last_error")},
+                              {"control", program.socket}});
+    if (!connected) note_problem("path", one.text("uri"), one.text("last_error"));
+  }
+
+  StatusSection exports_{"exports",
+                         Table({"EXPORT", ">SIZE", "MODE", ">NBD CLIENTS", "WRITER", "TARGET"})};
+  StatusSection mappings_{"mappings",
+                          Table({"MAPPING", "STATUS", ">SIZE", "MODE", "EXPORT", "SESSION", "AT"})};
+  StatusSection sessions_{
+      "sessions", Table({"SESSION", "ROLE", "PEER", "ADDRESS", ">PATHS UP", ">QUEUE", "POLICY"})};
+  StatusSection paths_{"paths", Table({"PATH", "SESSION", "ROLE", "LINK", "STATE", ">LATENCY",
+                                       ">READ", ">WRITTEN"})};
+  std::string problems_;
+};
+
+}  // namespace
+
+int run_status(Invocation& call) {
+  Programs programs(call.options());
+  bool json = false;
+  call.options().flag("json", "print JSON", json);
+  call.parse(0, 0);
+  StatusReport report;
+  for (const ProgramSnapshot& program : take_snapshots(programs)) report.add(program);
+  json ? print_json(report.json()) : print(report.text());
+  return 0;
+}
+
+}  // namespace farblk::cli

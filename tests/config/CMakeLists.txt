@@ -1,0 +1,1 @@
+farblk_test(config_test farblk_config)
