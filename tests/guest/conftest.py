@@ -56,3 +56,20 @@ def kernel_log():
     os.close(device)
     print(text[-4000:])
     assert not KERNEL_FAULT.search(text)
+
+
+@pytest.fixture
+def fabric():
+    """Two RDMA links that can be cut. They are made once per boot."""
+    from rdma_rig import Fabric
+    links = Fabric()
+    yield links
+    links.heal()
+
+
+@pytest.fixture
+def kernel_client(lab):
+    from rdma_rig import KernelClient
+    client = KernelClient(lab)
+    yield client
+    client.unmap()

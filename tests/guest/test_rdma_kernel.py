@@ -1,0 +1,73 @@
+"""farblk in place of either end of Linux's own RNBD."""
+import errno
+import os
+
+import pytest
+
+from harness import KIB, MIB, read_at
+from rdma_rig import ADDRESS, PATIENT, check_filesystem, exercise_filesystem, start_kernel_server
+
+KERNEL_SERVER = f"rdma://{ADDRESS}"
+KERNEL_DISK = "/dev/vda"
+
+
+def serve(lab, *exports):
+    return lab.daemon("--listen", f"rdma://{ADDRESS}:0", *(f"--export={e}" for e in exports))
+
+
+def test_the_kernel_client_runs_a_filesystem_on_farblkd(lab, kernel_client, kernel_log):
+    image = lab.image()
+    device = kernel_client.map("disk", serve(lab, f"disk={image}").port)
+    check_filesystem(lab, image, *exercise_filesystem(lab, device))
+    lab.run("blkdiscard", "-f", device)
+    assert image.stat().st_blocks == 0
+    assert "WARNING" not in kernel_log()
+
+
+def test_the_kernel_client_is_told_what_it_may_not_have(lab, kernel_client):
+    image = lab.image()
+    image.write_bytes(b"kept" * MIB)
+    daemon = serve(lab, f"sealed={image},ro")
+    with pytest.raises(OSError) as unknown:
+        kernel_client.map("other", daemon.port)
+    assert unknown.value.errno == errno.ENOENT
+    with pytest.raises(OSError):
+        kernel_client.map("sealed", daemon.port)
+    assert read_at(kernel_client.map("sealed", daemon.port, mode="ro"), MIB, 4) == b"kept"
+
+
+@pytest.mark.parametrize("parameters", [
+    {"always_invalidate": "Y"},
+    {"always_invalidate": "N"},
+    {"always_invalidate": "Y", "sess_queue_depth": 37, "max_chunk_size": 32 * KIB},
+], ids=["new-keys", "fixed-keys", "small-queue"])
+def test_farblk_maps_a_disk_of_the_kernel_server(lab, parameters):
+    start_kernel_server(lab, **parameters)
+    mapping = lab.map(KERNEL_DISK, KERNEL_SERVER, *PATIENT)
+    lab.fio(mapping.uri, size="8m").result()
+    disk, data = lab.connect(mapping.uri), os.urandom(MIB)
+    disk.pwrite(data, 16 * MIB)
+    disk.zero(64 * KIB, 16 * MIB)
+    disk.trim(MIB, 32 * MIB)
+    disk.flush()
+    expected = bytes(64 * KIB) + data[64 * KIB:]
+    assert disk.pread(MIB, 16 * MIB) == expected
+    del disk
+    assert mapping.stop() == 0
+    assert read_at(KERNEL_DISK, 16 * MIB, MIB) == expected
+
+
+def test_what_the_kernel_server_lacks_is_an_error(lab):
+    start_kernel_server(lab, sess_queue_depth=16)
+    missing = lab.map("/dev/missing", KERNEL_SERVER, wait=False)
+    assert missing.wait() == 1 and "/dev/missing" in missing.log
+    checked = lab.map(KERNEL_DISK, KERNEL_SERVER, "--checksum", wait=False)
+    assert checked.wait() == 1 and "checksum" in checked.log
+
+
+def test_farblk_reaches_the_kernel_server_by_gid(lab):
+    start_kernel_server(lab, sess_queue_depth=16)
+    gid = f"gid:::ffff:{ADDRESS}"
+    disk = lab.connect(lab.map(KERNEL_DISK, f"{gid}@{gid}", *PATIENT).uri)
+    disk.pwrite(b"gid " * 128, 0)
+    assert disk.pread(512, 0) == b"gid " * 128

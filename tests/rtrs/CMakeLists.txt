@@ -1,0 +1,1 @@
+farblk_test(rtrs_test farblk_protocol)
