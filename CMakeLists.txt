@@ -51,6 +51,8 @@ foreach(folder core protocol transport nbd sysfs-like-config daemon client)
   endif()
 endforeach()
 
+add_subdirectory(packaging)
+
 if(FARBLK_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -74,6 +74,10 @@ bench: all ## Measure beside other servers (BENCH_FLAGS=--help lists the choices
 install: all ## Install under PREFIX (/usr/local), staged in DESTDIR if that is set
 	DESTDIR='$(DESTDIR)' cmake --install $(BUILD) --prefix '$(PREFIX)'
 
+deb: all ## Build a Debian package into build/, and check it with lintian
+	@scripts/install-deps package
+	packaging/build-deb $(BUILD)
+
 clean: ## Remove everything that was built
 	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz build-lint
 

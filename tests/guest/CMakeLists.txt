@@ -19,6 +19,10 @@ foreach(file ${files})
       PROCESSORS 2 TIMEOUT 1800 ENVIRONMENT FARBLK_BIN=${PROJECT_BINARY_DIR}/bin)
   endif()
 
+  if(option)
+    set_tests_properties(guest.${boot} PROPERTIES FIXTURES_REQUIRED package)
+  endif()
+
   file(STRINGS ${file} lines REGEX "^def test_")
   string(REGEX MATCHALL "def test_[A-Za-z0-9_]+" functions "${lines}")
   string(REGEX REPLACE "^test_" "" group ${stem})

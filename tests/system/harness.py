@@ -238,7 +238,7 @@ class Lab:
 
     def __init__(self, time_limit=5 * PATIENCE, parent=None):
         self.dir = Path(tempfile.mkdtemp(prefix="farblk-", dir=parent))
-        self.env = dict(os.environ, XDG_RUNTIME_DIR=str(self.dir), XDG_STATE_HOME=str(self.dir))
+        self.env = dict(os.environ, FARBLK_RUNTIME_DIR=str(self.dir), XDG_STATE_HOME=str(self.dir))
         self._processes, self._cleanups, self._numbers = [], [], itertools.count()
         # A call that is stuck on a connection returns once the other end is dead.
         self._watchdog = threading.Timer(time_limit, self._kill_all)

@@ -1,0 +1,185 @@
+"""The Debian package and its units, with systemd as PID 1. They follow docs/deployment.md."""
+import json
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, MIB, read_at, wait_for
+
+UNITS = Path("/etc/systemd/system")
+CONFIG, MAPS = Path("/etc/farblk/farblkd.conf"), Path("/etc/farblk/maps")
+IMAGE = Path("/srv/vm1.img")
+SERVER, CLIENT = "203.0.113.1", "203.0.113.2"  # The guest's RDMA devices have 192.0.2.1.
+FSTAB = "/dev/farblk/vm1 /mnt/vm1 ext4 _netdev,x-systemd.device-timeout=10min 0 2\n"
+MAP, MOUNT = "farblk-map@vm1.service", "mnt-vm1.mount"
+
+
+def sh(command, check=True):
+    done = subprocess.run(command, shell=True, text=True, cwd="/", capture_output=True)
+    assert done.returncode == 0 or not check, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout.strip() if check else done.returncode
+
+
+def show(unit, name):
+    return sh(f"systemctl show --value -p {name} {unit}")
+
+
+def override(unit, text):
+    (UNITS / f"{unit}.d").mkdir(exist_ok=True)
+    (UNITS / f"{unit}.d/test.conf").write_text(text)
+
+
+def configure(*listeners):
+    CONFIG.write_text("".join(f"listen = {uri}\n" for uri in listeners)
+                      + f"[export.vm1]\npath = {IMAGE}\n")
+
+
+def exports(uri):
+    return sh(f"farblk list {uri}")
+
+
+def kill_and_await_restart(unit, number):
+    pid = show(unit, "MainPID")
+    os.kill(int(pid), number)
+    wait_for(lambda: show(unit, "MainPID") not in (pid, "0")
+             and show(unit, "ActiveState") == "active", f"{unit} to restart")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def package():
+    """Also gives the server a network namespace of its own, joined to ours by a veth pair."""
+    sh(f"dpkg --force-unsafe-io --no-triggers -i {BIN.parent}/package/farblk_*.deb")
+    sh(f"""set -e
+        udevadm control --reload
+        ip netns add server
+        ip link add client type veth peer name server netns server
+        ip address add {CLIENT}/24 dev client
+        ip link set client up
+        ip -n server address add {SERVER}/24 dev server
+        ip -n server link set server up""")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    began = int(time.time())
+    with IMAGE.open("wb") as image:
+        image.truncate(64 * MIB)
+    yield
+    print(sh(f"journalctl --since @{began} -o short-monotonic | tail -n 80"))
+    sh(f"""systemctl stop {MOUNT} {MAP} farblkd.socket farblkd.service
+        rm -rf {IMAGE} /var/lib/farblk/* /run/farblk/* {UNITS}/farblkd.*.d
+        systemctl reset-failed""", check=False)
+
+
+def test_the_package_serves_nothing_until_it_is_told_to():
+    for unit in "farblkd.service", "farblkd.socket":
+        assert (show(unit, "UnitFileState"), show(unit, "ActiveState")) == ("disabled", "inactive")
+    sh("systemctl start farblkd")
+    assert [line.split()[3] for line in sh("ss -Hltn").splitlines()] == ["127.0.0.1:1234"]
+    assert json.loads(exports("tcp://127.0.0.1 --json")) in ([], {"exports": []})
+
+
+def test_the_daemon_is_ready_only_when_it_serves_and_reloads():
+    configure("tcp://127.0.0.1")
+    sh("systemctl start farblkd")
+    assert "vm1" in exports("tcp://127.0.0.1")
+    assert "1 export" in show("farblkd", "StatusText")
+
+    good = CONFIG.read_text() + f"[export.vm2]\npath = {IMAGE}\n"
+    CONFIG.write_text(good)
+    sh("systemctl reload farblkd")
+    wait_for(lambda: "vm2" in exports("tcp://127.0.0.1"), "the new export")
+    CONFIG.write_text("lisen = tcp://127.0.0.1\n")
+    assert sh("systemctl reload farblkd", check=False) != 0
+    assert "vm2" in exports("tcp://127.0.0.1")
+
+    sh("systemctl stop farblkd")
+    assert show("farblkd", "Result") == "success"
+
+
+def test_both_sandboxes_let_rdma_through():
+    configure("rdma://192.0.2.1")
+    (MAPS / "vm1.conf").write_text("path = rdma://192.0.2.1\ndevice = auto\n")
+    sh(f"systemctl start farblkd && systemctl start {MAP}")
+    with open("/dev/farblk/vm1", "r+b", buffering=0) as device:
+        device.write(b"over RDMA")
+        os.fsync(device.fileno())
+    assert read_at(IMAGE, 0, 9) == b"over RDMA"
+
+    sh(f"udevadm settle && systemctl stop {MAP}")
+    assert show(MAP, "Result") == "success"
+    wait_for(lambda: not os.path.lexists("/dev/farblk/vm1"), "the name to go")
+
+
+def test_socket_activation_the_watchdog_and_a_host_without_ipv6():
+    configure("tcp://127.0.0.1", "nbd://localhost")
+    override("farblkd.service", "[Service]\nWatchdogSec=8\nLimitCORE=0\n"
+                                "RestrictAddressFamilies=~AF_INET6\n")
+    sh("systemctl daemon-reload && systemctl start farblkd.socket")
+    assert show("farblkd", "ActiveState") == "inactive"
+    assert "vm1" in exports("tcp://127.0.0.1 --connect-timeout 60")
+    assert sh("nbdinfo --size nbd://127.0.0.1/vm1") == str(64 * MIB)
+
+    fed = show("farblkd", "WatchdogTimestampMonotonic")
+    wait_for(lambda: show("farblkd", "WatchdogTimestampMonotonic") != fed, "a sign of life")
+    assert show("farblkd", "NRestarts") == "0"
+    kill_and_await_restart("farblkd", signal.SIGSTOP)
+    assert "vm1" in exports("tcp://127.0.0.1")
+
+
+def prepare_for_a_shutdown_that_we_outlive():
+    """halt-test.target does all that poweroff.target does, short of the last step."""
+    (UNITS / "halt-test.target").write_text(
+        "[Unit]\nDefaultDependencies=no\nRequires=shutdown.target umount.target\n"
+        "After=shutdown.target umount.target\n")
+    (UNITS / "job.service").write_text(
+        "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/bin/bash /job/run\n")
+    for mount in "job.mount", "out.mount", "usr-lib-modules.mount":
+        override(mount, "[Unit]\nDefaultDependencies=no\n")
+    # The server stands for another machine, which keeps running.
+    override("farblkd.service", "[Unit]\nDefaultDependencies=no\n"
+                                "[Service]\nNetworkNamespacePath=/run/netns/server\n")
+    (UNITS / "network-test.service").write_text(
+        "[Unit]\nWants=network.target\nBefore=network.target\n"
+        "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=true\n"
+        "ExecStop=ip link set client down\n")
+
+
+def test_two_machines_from_boot_to_shutdown():
+    sh(f"mkfs.ext4 -q {IMAGE}")
+    configure(f"tcp://{SERVER}")
+    (MAPS / "vm1.conf").write_text(f"path = tcp://{SERVER}\ndevice = auto\n")
+    Path("/etc/fstab").write_text(FSTAB)
+    prepare_for_a_shutdown_that_we_outlive()
+    sh(f"systemctl enable {MAP}")
+
+    sh("systemctl start --no-block network-test remote-fs.target")  # As a boot does.
+    time.sleep(20)  # The server is this late.
+    assert show(MAP, "ActiveState") == "activating"
+    sh("systemctl start farblkd")
+    wait_for(lambda: os.path.ismount("/mnt/vm1"), "the mount")
+
+    data = os.urandom(MIB)
+    with open("/mnt/vm1/file", "wb", buffering=0) as file:
+        for unit in MAP, "farblkd":
+            kill_and_await_restart(unit, signal.SIGKILL)
+            file.write(data)
+            os.fsync(file.fileno())
+        sh(f"systemctl restart {MAP}")
+        file.write(data)  # Left in the page cache, for the shutdown to write.
+
+    sh("systemctl start halt-test.target")
+    steps = [line for line in sh("journalctl --sync; journalctl -o cat -n 400").splitlines()
+             if line.startswith(("Unmounted mnt-vm1", f"Stopping {MAP}", f"Stopped {MAP}",
+                                 "Stopping network-test")) or "timed out" in line][-4:]
+    assert [" ".join(step.split()[:2]) for step in steps] == [
+        f"Unmounted {MOUNT}", f"Stopping {MAP}", f"Stopped {MAP}", "Stopping network-test.service"]
+    assert show(MAP, "Result") == "success"
+    assert not list(Path("/sys/block").glob("nbd*/pid"))
+    assert "needs_recovery" not in sh(f"dumpe2fs -h {IMAGE}")
+    sh(f"e2fsck -fn {IMAGE} && debugfs -R 'dump file /run/file' {IMAGE}")
+    assert Path("/run/file").read_bytes() == 3 * data
