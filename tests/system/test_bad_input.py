@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness import FARBLK, FARBLKD, port_of, wait_for
+from harness import FARBLK, FARBLKD, error_of, port_of, wait_for
 
 
 def message_of(process, status=1):
@@ -54,7 +54,9 @@ def test_no_server(lab, command):
 
 def test_a_writable_mapping_of_a_read_only_export(lab):
     daemon = lab.daemon("--export", f"disk={lab.image()},ro")
-    assert "--read-only" in message_of(lab.map("disk", daemon.uri, wait=False))
+    mapping = lab.map("disk", daemon.uri)
+    assert "warning" in mapping.log and "read-only" in mapping.log
+    assert error_of(lab.connect(mapping.uri, strict=False).pwrite, bytes(512), 0) == errno.EPERM
 
 
 @pytest.mark.parametrize("argv, culprit", [

@@ -9,7 +9,7 @@ from harness import Pending, error_of, read_at, wait_for
 from proxy import Proxy
 
 FIRST, SECOND = b"1st." * 1024, b"2nd." * 1024
-SHORT_GRACE = ["--claim-grace", "1"]
+SHORT_GRACE = ["--claim-grace", "0.5", "--path-timeout", "2"]
 
 
 def try_to_map(lab, export, uri, *arguments):
