@@ -4,6 +4,8 @@
 #include <climits>
 #include <cstring>
 
+#include "core/tls.h"
+
 namespace farblk {
 namespace {
 
@@ -25,6 +27,7 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
     : handler_(handler),
       socket_(std::move(connection.socket)),
       end_(connection.unread.size()),
+      tls_(std::move(connection.tls)),
       pump_(loop, [this] { pump(); }),
       wake_(loop,
             [this] {
@@ -78,6 +81,7 @@ void Stream::write_borrowed(ConstBytes bytes) {
 }
 
 void Stream::close() {
+  if (tls_ && is_open() && !failed_) send_last_ciphertext();
   receive_.cancel();
   send_.cancel();
   target_ = {};
@@ -86,8 +90,11 @@ void Stream::close() {
 
 Connection Stream::release() {
   FARBLK_CHECK(unsent_bytes() == 0 && target_.empty());
+  if (tls_) recall_ciphertext();
   if (const int count = receive_.cancel().value_or(0); count > 0) take_received(count);
-  return {.socket = std::move(socket_), .unread = {input().begin(), input().end()}};
+  return {.socket = std::move(socket_),
+          .unread = {input().begin(), input().end()},
+          .tls = std::move(tls_)};
 }
 
 void Stream::trim() {
@@ -95,6 +102,10 @@ void Stream::trim() {
   filling_ = {};
   sending_ = {};
   next_piece_ = 0;
+  if (tls_) {
+    recall_ciphertext();
+    tls_->trim();
+  }
   if (const int count = receive_.cancel().value_or(0); count > 0) {
     take_received(count);
     wake();
@@ -106,16 +117,23 @@ void Stream::trim() {
 
 void Stream::pump() {
   if (!is_open() || failed_) return;
+  if (tls_) {
+    pump_tls();
+    return;
+  }
   if (!send_.is_active() && unsent_bytes() != 0) start_send();
   if (!receive_.is_active() && !input_ended_) start_receive();
 }
 
+void Stream::compact_input() {
+  if (begin_ == 0) return;
+  std::memmove(buffer_.bytes().data(), input().data(), input().size());
+  end_ -= std::exchange(begin_, 0);
+}
+
 void Stream::start_receive() {
+  compact_input();
   std::byte* buffer = buffer_.bytes().data();
-  if (begin_ > 0) {
-    std::memmove(buffer, buffer + begin_, end_ - begin_);
-    end_ -= std::exchange(begin_, 0);
-  }
   std::size_t room = kInputCapacity - end_;
   if (room == 0) return;
   if (std::exchange(expect_large_payload_, false) || target_.size() >= kLargePayload) {
@@ -141,7 +159,10 @@ void Stream::take_received(std::size_t count) {
 
 void Stream::on_receive_done(int result) {
   pump_.schedule();
-  if (result > 0) {
+  if (tls_ && result >= 0) {
+    tls_->add_input(result);
+    ciphertext_ended_ = result == 0;
+  } else if (result > 0) {
     take_received(result);
     handler_.on_input();
   } else if (result == 0) {
@@ -152,17 +173,29 @@ void Stream::on_receive_done(int result) {
   }
 }
 
-void Stream::start_send() {
-  if (next_piece_ == sending_.pieces.size()) {
-    std::swap(sending_, filling_);
-    filling_.copies.clear();
-    filling_.pieces.clear();
-    next_piece_ = 0;
-    std::byte* copy = sending_.copies.data();
-    for (iovec& piece : sending_.pieces) {
-      if (piece.iov_base == nullptr) piece.iov_base = std::exchange(copy, copy + piece.iov_len);
-    }
+void Stream::begin_batch() {
+  std::swap(sending_, filling_);
+  filling_.copies.clear();
+  filling_.pieces.clear();
+  next_piece_ = 0;
+  std::byte* copy = sending_.copies.data();
+  for (iovec& piece : sending_.pieces) {
+    if (piece.iov_base == nullptr) piece.iov_base = std::exchange(copy, copy + piece.iov_len);
   }
+}
+
+void Stream::advance_batch(std::size_t count) {
+  while (count > 0) {
+    iovec& piece = sending_.pieces[next_piece_];
+    const std::size_t taken = std::min(count, piece.iov_len);
+    piece = {static_cast<std::byte*>(piece.iov_base) + taken, piece.iov_len - taken};
+    if (piece.iov_len == 0) ++next_piece_;
+    count -= taken;
+  }
+}
+
+void Stream::start_send() {
+  if (next_piece_ == sending_.pieces.size()) begin_batch();
   iovec* pieces = &sending_.pieces[next_piece_];
   const std::size_t count = std::min<std::size_t>(sending_.pieces.size() - next_piece_, IOV_MAX);
   send_message_ = {.msg_iov = pieces, .msg_iovlen = count};
@@ -177,14 +210,12 @@ void Stream::on_send_done(int result) {
     if (!should_retry(result)) fail(-result);
     return;
   }
-  sent_bytes_ += result;
-  for (std::size_t left = result; left > 0;) {
-    iovec& piece = sending_.pieces[next_piece_];
-    const std::size_t count = std::min(left, piece.iov_len);
-    piece = {static_cast<std::byte*>(piece.iov_base) + count, piece.iov_len - count};
-    if (piece.iov_len == 0) ++next_piece_;
-    left -= count;
+  if (tls_) {
+    on_ciphertext_sent(result);
+    return;
   }
+  sent_bytes_ += result;
+  advance_batch(result);
   handler_.on_sent();
 }
 

@@ -12,10 +12,13 @@
 
 namespace farblk {
 
+class TlsSession;
+
 // A connection that belongs to no loop, on its way to a Stream.
 struct Connection {
   Fd socket;
   std::vector<std::byte> unread;
+  std::shared_ptr<TlsSession> tls;  // Null for plain text.
 };
 
 class Stream {
@@ -59,6 +62,12 @@ class Stream {
   std::uint64_t sent_bytes() const { return sent_bytes_; }
   std::uint64_t unsent_bytes() const { return written_bytes_ - sent_bytes_; }
 
+  // From now on the connection is encrypted, and what is in input() counts as ciphertext. Nothing
+  // may be unsent or on loan. Writes wait for the handshake, whose end calls on_input(). A failure
+  // of TLS closes the stream with EPROTO.
+  void start_tls(std::shared_ptr<TlsSession> session);
+  const TlsSession* tls() const { return tls_.get(); }
+
   // Ends all loans and all calls to the handler at once. Unsent bytes are dropped.
   void close();
   bool is_open() const { return static_cast<bool>(socket_); }
@@ -83,7 +92,19 @@ class Stream {
   void fill_target();
   void start_send();
   void on_send_done(int result);
+  void compact_input();
+  void begin_batch();
+  void advance_batch(std::size_t count);
   void fail(int error);
+
+  void pump_tls();
+  bool decrypt_input();
+  void receive_ciphertext();
+  void send_ciphertext();
+  void encrypt_output();
+  void on_ciphertext_sent(std::size_t count);
+  void recall_ciphertext();
+  void send_last_ciphertext();
 
   Handler& handler_;
   Fd socket_;
@@ -101,6 +122,10 @@ class Stream {
   std::size_t next_piece_ = 0;  // In sending_.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
   msghdr send_message_{};
+
+  std::shared_ptr<TlsSession> tls_;
+  bool ciphertext_ended_ = false;
+  std::size_t encrypted_bytes_ = 0;  // Plaintext whose ciphertext is being sent.
 
   Task pump_, wake_;
   Operation receive_, send_;

@@ -2,13 +2,16 @@
 
 #include "core/log.h"
 #include "core/socket.h"
+#include "core/tls.h"
 
 namespace farblk::nbd {
 
 Peer peer_of(int socket) { return {.address = SocketAddress::peer_of(socket).host()}; }
 
-Handshake::Handshake(UringLoop& loop, Fd socket, Catalog& catalog, Duration time_limit, Done done)
-    : negotiation_(catalog, peer_of(socket.get()), false),
+Handshake::Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
+                     Catalog& catalog, Duration time_limit, Done done)
+    : credentials_(std::move(credentials)),
+      negotiation_(catalog, peer_of(socket.get()), credentials_ != nullptr),
       done_(std::move(done)),
       stream_(loop, {.socket = std::move(socket)}, *this),
       deadline_(loop, [this] { abandon("it did not finish negotiating in time"); }) {
@@ -19,8 +22,9 @@ Handshake::Handshake(UringLoop& loop, Fd socket, Catalog& catalog, Duration time
 // One answer at a time, so that a client which does not read cannot pile them up.
 void Handshake::on_input() {
   while (stream_.unsent_bytes() == 0) {
+    if (negotiation_.next() == Negotiation::Next::start_tls && !secure()) return;
     if (negotiation_.next() != Negotiation::Next::negotiate) {
-      advance();
+      finish();
       return;
     }
     const std::size_t used = negotiation_.feed(stream_.input());
@@ -37,12 +41,31 @@ void Handshake::on_closed(int error) {
   input_ended_ = true;
   if (error == 0) {
     stream_.wake();
+  } else if (stream_.tls() != nullptr && !stream_.tls()->problem().empty()) {
+    abandon("TLS failed: " + stream_.tls()->problem());
   } else {
     abandon({});
   }
 }
 
-void Handshake::advance() {
+// Returns whether TLS is up. Bytes that came too early are taken as ciphertext, and so fail.
+bool Handshake::secure() {
+  try {
+    if (stream_.tls() == nullptr) stream_.start_tls(std::make_shared<TlsSession>(credentials_));
+  } catch (const Error& error) {
+    abandon(error.what());
+    return false;
+  }
+  const auto& proof = stream_.tls()->proof();
+  if (proof) {
+    negotiation_.on_secured(proof->identity);
+  } else if (input_ended_) {
+    abandon({});
+  }
+  return proof != nullptr;
+}
+
+void Handshake::finish() {
   if (negotiation_.next() != Negotiation::Next::transmit) {
     abandon(negotiation_.complaint());
     return;

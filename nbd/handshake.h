@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/stream.h"
+#include "core/tls_credentials.h"
 #include "nbd/negotiation.h"
 
 namespace farblk::nbd {
@@ -17,7 +18,9 @@ class Handshake final : private Stream::Handler {
   // Runs once, with nothing if the client opened no export. It must not destroy the handshake.
   using Done = std::function<void(std::optional<Outcome>)>;
 
-  Handshake(UringLoop& loop, Fd socket, Catalog& catalog, Duration time_limit, Done done);
+  // With credentials, the client must start TLS.
+  Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
+            Catalog& catalog, Duration time_limit, Done done);
 
   void abandon(std::string_view complaint);
 
@@ -25,8 +28,10 @@ class Handshake final : private Stream::Handler {
   void on_input() override;
   void on_sent() override { stream_.wake(); }
   void on_closed(int error) override;
-  void advance();
+  bool secure();
+  void finish();
 
+  std::shared_ptr<const TlsCredentials> credentials_;
   Negotiation negotiation_;
   Done done_;
   bool input_ended_ = false;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/log.h"
+#include "core/tls.h"
 #include "nbd/handshake.h"
 #include "nbd/lane.h"
 #include "nbd/listener.h"
@@ -19,10 +20,10 @@ class Server::Impl {
   ~Impl();
 
   Uri listen(const Uri& uri, Fd socket);
-  void negotiate(Fd socket);
+  void negotiate(Fd socket, bool requires_tls);
   void serve(Handshake::Outcome opened, std::function<void()> ended);
   void recheck();
-  void reload_tls(const TlsOptions& tls) { options_.tls = tls; }
+  void reload_tls(const TlsOptions& tls);
   void shutdown(std::function<void()> done);
   void drop_clients();
   std::size_t client_count() const { return clients_.size(); }
@@ -31,6 +32,7 @@ class Server::Impl {
  private:
   struct Client {
     Peer peer;
+    std::shared_ptr<const TlsProof> proof;  // Null without TLS.
     Offer offer;
     std::size_t lane = 0;
     std::shared_ptr<WriteGate> gate;
@@ -43,6 +45,7 @@ class Server::Impl {
     Impl* server = nullptr;
   };
 
+  bool is_allowed(const Client& client) const;
   void add_lane(EventLoop& loop);
   std::size_t least_busy_lane() const;
   std::shared_ptr<WriteGate> gate_for(const void* storage) const;
@@ -57,6 +60,7 @@ class Server::Impl {
   ServerOptions options_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::vector<std::shared_ptr<Lane>> lanes_;
+  std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
   std::list<Listener> listeners_;
   ClientId next_id_ = 0;
   std::map<ClientId, std::unique_ptr<Handshake>> handshakes_;  // Oldest first.
@@ -92,14 +96,15 @@ void Server::Impl::add_lane(EventLoop& loop) {
 }
 
 Uri Server::Impl::listen(const Uri& uri, Fd socket) {
-  if (uri.scheme.starts_with("nbds")) {
-    throw Error(ENOTSUP, "cannot serve NBD on " + uri.to_string(), "TLS is not supported");
-  }
-  const auto accepted = [this](Fd client) { negotiate(std::move(client)); };
+  const bool requires_tls = uri.scheme.starts_with("nbds");
+  if (requires_tls && !credentials_) credentials_ = load_server_credentials(options_.tls);
+  const auto accepted = [this, requires_tls](Fd client) {
+    negotiate(std::move(client), requires_tls);
+  };
   return listeners_.emplace_back(loop_, uri, std::move(socket), accepted).uri();
 }
 
-void Server::Impl::negotiate(Fd socket) {
+void Server::Impl::negotiate(Fd socket, bool requires_tls) {
   if (shutting_down_) return;
   if (clients_.size() + handshakes_.size() >= options_.max_connections) {
     log::warning("refused the NBD client at {}: the limit of {} connections is reached",
@@ -116,8 +121,9 @@ void Server::Impl::negotiate(Fd socket) {
     if (opened) serve(std::move(*opened), {});
   };
   try {
-    handshakes_.emplace(id, std::make_unique<Handshake>(loop_, std::move(socket), catalog_,
-                                                        options_.handshake_time, done));
+    handshakes_.emplace(id, std::make_unique<Handshake>(loop_, std::move(socket),
+                                                        requires_tls ? credentials_ : nullptr,
+                                                        catalog_, options_.handshake_time, done));
   } catch (const Error& error) {
     log::error("cannot take an NBD client: {}", error.what());
   }
@@ -125,10 +131,10 @@ void Server::Impl::negotiate(Fd socket) {
 
 void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended) {
   const Offer& offer = opened.offer;
-  // It may have been withdrawn while the last answer of the handshake was being sent.
-  const bool is_allowed = !offer.is_allowed || offer.is_allowed();
+  const auto& tls = opened.connection.tls;
   const ClientId id = next_id_++;
-  Client client{opened.peer, offer, least_busy_lane(), gate_for(offer.storage), std::move(ended)};
+  Client client{opened.peer,       tls ? tls->proof() : nullptr, offer,
+                least_busy_lane(), gate_for(offer.storage),      std::move(ended)};
   const auto setup = std::make_shared<Transmission::Setup>(Transmission::Setup{
       .label = fmt::format("the NBD client at {} of export '{}'", opened.peer.address, offer.name),
       .connection = std::move(opened.connection),
@@ -136,10 +142,12 @@ void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended)
       .read_only = offer.geometry.read_only,
       .gate = client.gate});
   log::debug("serving {}", setup->label);
-  lanes_[client.lane]->post([id, setup, open = offer.open, is_allowed](Lane& lane) {
-    lane.add(id, std::move(*setup), open);
-    if (!is_allowed) lane.tell(id, &Transmission::drop);
-  });
+  // The rules may have changed during the handshake.
+  lanes_[client.lane]->post(
+      [id, setup, open = offer.open, allowed = is_allowed(client)](Lane& lane) {
+        lane.add(id, std::move(*setup), open);
+        if (!allowed) lane.tell(id, &Transmission::drop);
+      });
   admit_writes(id, clients_.emplace(id, std::move(client)).first->second);
   if (shutting_down_) tell(id, &Transmission::shut_down);
 }
@@ -192,9 +200,20 @@ std::vector<ClientInfo> Server::Impl::clients() const {
   return infos;
 }
 
+bool Server::Impl::is_allowed(const Client& client) const {
+  return (!client.proof || credentials_->trusts(*client.proof)) &&
+         (!client.offer.is_allowed || client.offer.is_allowed());
+}
+
+void Server::Impl::reload_tls(const TlsOptions& tls) {
+  if (credentials_) credentials_ = load_server_credentials(tls);
+  options_.tls = tls;
+  recheck();
+}
+
 void Server::Impl::recheck() {
   for (const auto& [id, client] : clients_) {
-    if (!client.offer.is_allowed || client.offer.is_allowed()) continue;
+    if (is_allowed(client)) continue;
     log::info("dropping the NBD client at {}: export '{}' is no longer offered to it",
               client.peer.address, client.offer.name);
     tell(id, &Transmission::drop);
@@ -241,7 +260,7 @@ Uri Server::listen(const Uri& uri) { return impl_->listen(uri, Fd()); }
 Uri Server::adopt_listener(Fd listener, const Uri& uri) {
   return impl_->listen(uri, std::move(listener));
 }
-void Server::adopt_connection(Fd socket) { impl_->negotiate(std::move(socket)); }
+void Server::adopt_connection(Fd socket) { impl_->negotiate(std::move(socket), false); }
 void Server::serve(Fd socket, Offer offer, std::function<void()> ended) {
   Peer peer = peer_of(socket.get());
   impl_->serve({{.socket = std::move(socket)}, std::move(peer), std::move(offer)},

@@ -28,13 +28,12 @@ struct ClientInfo {
 // drops every connection, but only shutdown() tells when the disks are no longer in use.
 class Server {
  public:
-  // Throws if the TLS files cannot be used.
   Server(EventLoop& loop, Catalog& catalog, ServerOptions options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
-  // Returns the URI with the port that it got. Throws. A socket file is removed at the end.
+  // Returns the URI with the port that it got. Throws, also for unusable TLS files.
   Uri listen(const Uri& uri);
   // The same for a socket that listens already, such as systemd's. Only the scheme of `uri` counts.
   Uri adopt_listener(Fd listener, const Uri& uri);
