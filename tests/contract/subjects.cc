@@ -1,0 +1,139 @@
+#include "tests/contract/subjects.h"
+
+#include <filesystem>
+
+#include "client/remote_disk.h"
+#include "core/worker.h"
+#include "daemon/export.h"
+#include "daemon/storage/local_storage.h"
+#include "daemon/storage/upstream_storage.h"
+#include "tests/e2e/process.h"
+
+namespace farblk::contract {
+namespace {
+
+using e2e::Words;
+constexpr std::chrono::seconds kStartLimit{60};
+
+std::string environment_or(const char* name, const std::string& otherwise) {
+  const char* value = secure_getenv(name);
+  return value != nullptr ? value : otherwise;
+}
+
+// Storage as the daemon hands it out.
+class ExportSubject : public Subject {
+ public:
+  ExportSubject(const Setting& setting, std::shared_ptr<Storage> storage)
+      : state_(setting.folder + "/state"),
+        export_{.volume = std::make_shared<Volume>(setting.loop, state_, std::move(storage),
+                                                   Duration::zero())},
+        disk_(export_.open(setting.loop)) {}
+  Disk& disk() override { return *disk_; }
+
+ private:
+  StateDirectory state_;
+  Export export_;
+  std::unique_ptr<Disk> disk_;
+};
+
+template <bool kDirect>
+std::unique_ptr<Subject> make_local(const Setting& setting) {
+  const StorageOptions options{.read_only = setting.read_only, .direct = kDirect};
+  return std::make_unique<ExportSubject>(
+      setting, std::make_shared<LocalStorage>(Target::at(setting.image), options));
+}
+
+class UpstreamSubject : public Subject {
+ public:
+  UpstreamSubject(const Setting& setting, const Words& options, bool on_another_loop)
+      : server_(command(setting, options), setting.folder + "/nbdkit") {
+    const auto is_ready = [&] { return std::filesystem::exists(setting.folder + "/pid"); };
+    if (!setting.loop.run_until(is_ready, kStartLimit)) {
+      throw std::runtime_error(server_.transcript());
+    }
+    EventLoop& home = on_another_loop ? worker_.loop() : setting.loop;
+    const std::string uri = "nbd+unix:///?socket=" + setting.folder + "/socket";
+    export_.emplace(setting, open_upstream(home, uri, "", kStartLimit));
+  }
+  Disk& disk() override { return export_->disk(); }
+
+ private:
+  static Words command(const Setting& setting, const Words& options) {
+    Words words{"nbdkit", "-f", "-U", setting.folder + "/socket", "-P", setting.folder + "/pid"};
+    if (setting.read_only) words.emplace_back("-r");
+    words.insert(words.end(), {"file", setting.image});
+    words.insert(words.end(), options.begin(), options.end());
+    return words;
+  }
+
+  e2e::Process server_;
+  Worker worker_{"upstream"};
+  std::optional<ExportSubject> export_;
+};
+
+std::unique_ptr<Subject> make_upstream(const Setting& setting) {
+  return std::make_unique<UpstreamSubject>(setting, Words{}, false);
+}
+
+// It has small requests only, and no zeroing or extents.
+std::unique_ptr<Subject> make_limited_upstream(const Setting& setting) {
+  const Words limits{"--filter=blocksize-policy", "--filter=nozero",
+                     "--no-sr",                   "blocksize-minimum=512",
+                     "blocksize-preferred=4096",  "blocksize-maximum=256K",
+                     "blocksize-error-policy=error"};
+  return std::make_unique<UpstreamSubject>(setting, limits, true);
+}
+
+class RemoteSubject : public Subject {
+ public:
+  RemoteSubject(const Setting& setting, const std::string& export_options)
+      : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
+        client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
+        disk_(client_,
+              {.export_name = "disk",
+               .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
+               .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid()),
+               .store_evidence = [](const Evidence&) {},
+               .changed = [] {}}) {
+    const auto is_open = [this] { return disk_.state() == RemoteDisk::State::open; };
+    if (!setting.loop.run_until(is_open, kStartLimit)) {
+      throw std::runtime_error(daemon_.transcript());
+    }
+  }
+  Disk& disk() override { return disk_; }
+
+ private:
+  static Words command(const Setting& setting, const std::string& export_options) {
+    const auto beside = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../bin";
+    return {environment_or("FARBLK_BIN", beside) + "/farblkd",
+            "--listen=" + environment_or("FARBLK_TEST_LISTEN", "tcp://127.0.0.1:0"),
+            "--export=disk=" + setting.image + export_options,
+            "--control=" + setting.folder + "/control", "--state-dir=" + setting.folder + "/state"};
+  }
+
+  e2e::Process daemon_;
+  BlockClient client_;
+  RemoteDisk disk_;
+};
+
+std::unique_ptr<Subject> make_remote(const Setting& setting) {
+  return std::make_unique<RemoteSubject>(setting, "");
+}
+
+std::unique_ptr<Subject> make_remote_direct(const Setting& setting) {
+  return std::make_unique<RemoteSubject>(setting, ",direct");
+}
+
+}  // namespace
+
+std::vector<SubjectKind> subject_kinds() {
+  return {{"local", make_local<false>},
+          {"tmpfs", make_local<false>, true},
+          {"direct", make_local<true>},
+          {"upstream", make_upstream},
+          {"limited_upstream", make_limited_upstream, false, false},
+          {"remote", make_remote, true},
+          {"remote_direct", make_remote_direct}};
+}
+
+}  // namespace farblk::contract

@@ -1,0 +1,1 @@
+farblk_test(daemon_test farblk_daemon)

@@ -1,0 +1,119 @@
+"""Storage that needs root: real devices, and filesystems that are full or cannot punch holes."""
+import os
+import subprocess
+
+import nbd
+import pytest
+
+from daemon_tools import both_ways, error_of, get, serve
+from harness import KIB, MIB, read_at, wait_for
+
+
+def loop_device(lab, image, *options):
+    lab.run("modprobe", "loop")
+    device = lab.run("losetup", "--find", "--show", *options, image).output.strip()
+    lab.defer(lambda: subprocess.run(["losetup", "--detach", device]))
+    return device
+
+
+def mount(lab, *arguments):
+    folder = lab.path("mount")
+    folder.mkdir()
+    lab.run("mount", *arguments, folder)
+    lab.defer(lambda: subprocess.run(["umount", "--lazy", folder]))
+    return folder
+
+
+def image_in(folder, size):
+    (folder / "image").touch()
+    os.truncate(folder / "image", size)
+    return folder / "image"
+
+
+@both_ways
+def test_a_device_with_4k_sectors_and_direct(lab, way):
+    image = lab.image(8 * MIB)
+    _, uri = serve(lab, way, loop_device(lab, image, "--sector-size", "4096") + ",direct")
+    disk = lab.connect(uri, strict=False)
+    assert disk.get_block_size(nbd.SIZE_MINIMUM) == 4096
+    assert error_of(disk.pwrite, b"x" * 512, 512) == "EINVAL"
+    disk.pwrite(b"y" * MIB, 0)
+    disk.zero(8 * KIB, 4 * KIB)
+    disk.trim(MIB - 16 * KIB, 16 * KIB)
+    disk.flush()
+    expected = b"y" * 4 * KIB + bytes(8 * KIB) + b"y" * 4 * KIB
+    assert disk.pread(16 * KIB, 0) == read_at(image, 0, 16 * KIB) == expected
+    assert image.stat().st_blocks * 512 < MIB / 2
+
+
+@both_ways
+def test_a_cached_device_takes_any_alignment_and_grows(lab, way):
+    image = lab.image(8 * MIB)
+    device = loop_device(lab, image, "--sector-size", "4096")
+    _, uri = serve(lab, way, device)
+    disk, expected = lab.connect(uri), bytearray(os.urandom(64 * KIB))
+    for offset in range(0, len(expected), 512):
+        disk.aio_pwrite(bytes(expected[offset:offset + 512]), offset)
+    while disk.aio_in_flight():
+        disk.poll(-1)
+    for offset, length, flags in (100, 20_000, 0), (30_001, 9_000, nbd.CMD_FLAG_NO_HOLE):
+        disk.zero(length, offset, flags)
+        expected[offset:offset + length] = bytes(length)
+    disk.flush()
+    assert read_at(image, 0, len(expected)) == expected
+    os.truncate(image, 16 * MIB)
+    lab.run("losetup", "--set-capacity", device)
+    wait_for(lambda: lab.connect(uri).get_size() == 16 * MIB, "the new size")
+
+
+@both_ways
+def test_a_full_filesystem_fails_writes_until_there_is_space(lab, way):
+    folder = mount(lab, "-t", "tmpfs", "-o", "size=2M", "none")
+    (folder / "ballast").write_bytes(b"b" * MIB)
+    disk = lab.connect(serve(lab, way, image_in(folder, 8 * MIB))[1])
+    disk.pwrite(b"x" * 768 * KIB, 0)
+    assert error_of(disk.pwrite, b"y" * MIB, 4 * MIB) == "ENOSPC"
+    assert disk.pread(512, 0) == b"x" * 512
+    (folder / "ballast").unlink()
+    disk.pwrite(b"y" * MIB, 4 * MIB, nbd.CMD_FLAG_FUA)
+    assert disk.pread(MIB, 4 * MIB) == b"y" * MIB
+
+
+@both_ways
+def test_zeroing_works_without_holes(lab, way):
+    image = image_in(mount(lab, "-t", "ramfs", "none"), 4 * MIB)
+    disk = lab.connect(serve(lab, way, image)[1])
+    disk.pwrite(b"x" * 2 * MIB, 0)
+    assert error_of(disk.zero, MIB, 0, nbd.CMD_FLAG_FAST_ZERO) in ("ENOTSUP", "EOPNOTSUPP")
+    disk.trim(MIB, 3 * MIB)
+    disk.zero(2 * MIB - 2, 1)
+    assert read_at(image, 0, 2 * MIB) == b"x" + bytes(2 * MIB - 2) + b"x"
+
+
+def test_a_mounted_device_is_exported_only_for_reading(lab):
+    device = loop_device(lab, lab.image(8 * MIB))
+    lab.run("mkfs.ext4", "-q", device)
+    mount(lab, device)
+    refused = lab.daemon("--export", f"disk={device}", wait=False)
+    assert refused.wait() == 1 and "mounted" in refused.log
+    assert lab.connect(serve(lab, "direct", f"{device},ro")[1]).pread(2, 1080) == b"\x53\xef"
+
+
+@pytest.mark.parametrize("kind", ["loop", "dm"])
+def test_a_device_keeps_its_id_across_a_kill(lab, kind):
+    image = lab.image(8 * MIB)
+    device, expected = loop_device(lab, image), f"loop:file:{image.stat().st_ino}:"
+    if kind == "dm":
+        lab.run("modprobe", "dm-mod")
+        lab.run("dmsetup", "create", "farblk-id", "--uuid", "TEST-1", "--noudevsync",
+                "--table", f"0 8192 linear {device} 0")
+        lab.defer(lambda: subprocess.run(["dmsetup", "remove", "--noudevsync", "--deferred",
+                                          "farblk-id"]))
+        name = lab.run("dmsetup", "info", "-c", "--noheadings", "-o", "blkdevname", "farblk-id")
+        device, expected = "/dev/" + name.output.strip(), "device:TEST-1"
+    daemon, uri = serve(lab, "mapping", device)
+    disk = lab.connect(uri)
+    disk.pwrite(b"x", 0)
+    daemon.restart()
+    assert disk.pread(1, 0) == b"x"
+    assert get(lab, daemon, "exports/disk/disk_id").startswith(expected)

@@ -1,0 +1,132 @@
+"""Disks as they really are, through a mapping and on the daemon's own NBD listener."""
+import fcntl
+import json
+import os
+
+import nbd
+import pytest
+
+from daemon_tools import NBD, both_ways, error_of, get, put, serve
+from harness import GIB, KIB, MIB, read_at, wait_for
+
+TIB = 1 << 40
+
+
+@both_ways
+def test_a_sparse_file_of_8_tib(lab, way):
+    image = lab.image(8 * TIB)
+    _, uri = serve(lab, way, image)
+    disk = lab.connect(uri)
+    assert disk.get_size() == 8 * TIB
+    places = [4 * GIB, 2 * TIB, 8 * TIB - 512]
+    for number, offset in enumerate(places, 1):
+        disk.pwrite(bytes([number]) * 512, offset)
+    extents = json.loads(lab.run("nbdinfo", "--map", "--json", uri).output)
+    assert [e["offset"] for e in extents if e["type"] == 0] == [4 * GIB, 2 * TIB, 8 * TIB - 4096]
+    copy = lab.path("copy")
+    lab.run("nbdcopy", "--connections=1", uri, copy)
+    for file in image, copy:
+        assert file.stat().st_size == 8 * TIB and file.stat().st_blocks * 512 < 4 * MIB
+        for number, offset in enumerate(places, 1):
+            assert read_at(file, offset, 512) == bytes([number]) * 512
+
+
+@both_ways
+def test_trimming_8_tib_stalls_no_other_export(lab, way):
+    image = lab.image(8 * TIB)
+    daemon, uri = serve(lab, way, image, "--threads", "1", "--export", f"other={lab.image()}")
+    disk, other = lab.connect(uri), lab.connect(daemon.uri_of("nbd") + "/other")
+    disk.pwrite(b"x" * MIB, 7 * TIB)
+    trims = [disk.aio_trim(2 * GIB, offset) for offset in range(0, 8 * TIB, 2 * GIB)]
+    while disk.aio_in_flight():
+        other.pwrite(b"y" * 512, 0, nbd.CMD_FLAG_FUA if disk.aio_in_flight() % 64 == 0 else 0)
+        disk.poll(-1)
+    assert all(disk.aio_command_completed(trim) for trim in trims)
+    assert image.stat().st_blocks * 512 < 64 * KIB
+
+
+@both_ways
+def test_a_file_of_1000001_bytes_is_served_whole(lab, way):
+    image, data = lab.path("odd"), os.urandom(1_000_001)
+    image.write_bytes(data)
+    daemon, uri = serve(lab, way, image)
+    disk = lab.connect(uri)
+    assert disk.get_size() == len(data) and disk.pread(len(data), 0) == data
+    disk.pwrite(b"end", len(data) - 3)
+    assert image.read_bytes() == data[:-3] + b"end"
+    daemon.wait_for_log("not a multiple of 512.* last 65")
+
+
+def test_direct_refuses_a_size_that_it_would_have_to_round(lab):
+    daemon = lab.daemon("--export", f"disk={lab.image(1_000_001)},direct", wait=False)
+    assert daemon.wait() == 1 and "1000001 bytes is not a multiple of" in daemon.log
+
+
+@pytest.mark.parametrize("how", ["truncate", "attribute"])
+def test_a_grown_export_reaches_its_mapping(lab, how):
+    image = lab.image(4 * MIB)
+    daemon, uri = serve(lab, "mapping", image)
+    if how == "truncate":
+        os.truncate(image, 8 * MIB)
+    else:
+        put(lab, daemon, "exports/disk/resize", "8M")
+    wait_for(lambda: lab.connect(uri).get_size() == 8 * MIB, "the new size")
+    lab.connect(uri).pwrite(b"new", 8 * MIB - 3)
+    assert read_at(image, 8 * MIB - 3, 3) == b"new"
+    assert "shrinking" in put(lab, daemon, "exports/disk/resize", "1M", status=1).log
+    assert get(lab, daemon, "exports/disk/size_bytes") == str(8 * MIB)
+
+
+def test_a_qcow2_image_gets_a_warning(lab):
+    image = lab.path("qcow2")
+    lab.run("qemu-img", "create", "-f", "qcow2", image, "1G")
+    assert "qemu-nbd" in lab.daemon("--export", f"disk={image}").wait_for_log("qcow2.*raw.*")[0]
+
+
+def test_qemu_and_the_daemon_keep_each_other_out(lab):
+    image, ready = lab.image(), lab.path("pid")
+    qemu = lab.spawn("qemu-nbd", "-f", "raw", "-k", lab.path("socket"), "--pid-file", ready, image)
+    wait_for(ready.exists, "qemu-nbd to start")
+    refused = lab.daemon("--export", f"disk={image}", wait=False)
+    assert refused.wait() == 1 and "qemu" in refused.log
+    qemu.stop()
+    lab.daemon("--export", f"disk={image}")
+    assert "lock" in lab.run("qemu-io", "-f", "raw", "-c", "write 0 512", image, status=1).log
+
+
+def test_a_second_daemon_on_the_same_file_is_told_who_has_it(lab):
+    image = lab.image()
+    first = lab.daemon("--export", f"disk={image}")
+    second = lab.daemon("--export", f"disk={image}", wait=False)
+    assert second.wait() == 1 and f"another farblkd (process {first.pid})" in second.log
+
+
+def test_a_start_waits_for_a_lock_that_was_left_behind(lab):
+    with lab.image().open() as image:
+        fcntl.flock(image, fcntl.LOCK_EX)
+        daemon = lab.daemon("--export", f"disk={image.name}", wait=False)
+        daemon.wait_for_log("waiting for the lock")
+        assert daemon.output == ""
+    daemon.wait_until_ready()
+
+
+def test_a_released_claim_stops_the_direct_writer_for_good(lab):
+    daemon, uri = serve(lab, "direct", lab.image())
+    old = lab.connect(uri)
+    old.pwrite(b"old", 0)
+    assert get(lab, daemon, "exports/disk/claims/nbd/address") == "127.0.0.1"
+    put(lab, daemon, "exports/disk/release_claim", "1")
+    wait_for(lambda: error_of(old.pwrite, b"old", 0) == "EPERM", "the eviction")
+    new = lab.connect(uri)
+    new.pwrite(b"new", 0)
+    assert error_of(old.pwrite, b"old", 0) == "EPERM"
+    assert old.pread(3, 0) == b"new"
+
+
+def test_sigterm_exits_0_with_clients_attached(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", "--listen", NBD)
+    disk = lab.connect(daemon.uri)
+    disk.pwrite(b"last", 0)
+    assert daemon.stop() == 0
+    assert read_at(image, 0, 4) == b"last" and not os.path.exists(daemon.control)
