@@ -3,9 +3,6 @@ pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull
 farblk_library(farblk_daemon farblk_transport farblk_nbd farblk_config PkgConfig::LIBNBD
   PkgConfig::PROMETHEUS)
 
-if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/block_service.cc)
-  return()
-endif()
 add_executable(farblkd main.cc)
 target_link_libraries(farblkd PRIVATE farblk_daemon)
 install(TARGETS farblkd)

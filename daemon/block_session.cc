@@ -193,7 +193,7 @@ void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAtte
     if (outcome.offer && (!session_.is_open() || !allows_all(catalog_, *outcome.offer, peers()))) {
       throw Error(ENOENT, "the session has ended, or lost its access");
     }
-    if (outcome.offer) disk = outcome.offer->volume->open(loop_);
+    if (outcome.offer) disk = outcome.offer->open(loop_);
   } catch (const Error& error) {
     let_go(std::move(outcome.offer), outcome.ticket, session_.is_open());
     outcome.reply = {.error = static_cast<std::uint16_t>(error.code()), .reason = error.what()};

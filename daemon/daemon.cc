@@ -124,9 +124,9 @@ void Daemon::require_running() const {
 void Daemon::reload() {
   require_running();
   Settings fresh = Settings::load(settings_.arguments);
-  ExportTable::Contents contents = exports_.prepare(fresh.exports, fresh.search_path, kLivePatience);
+  ExportTable::Contents contents =
+      exports_.prepare(fresh.exports, fresh.search_path, kLivePatience);
   nbd_.reload_tls(fresh.tls);
-  sessions_.reload_tls(fresh.tls);
   exports_.install(std::move(contents));
   set_log_level(fresh.log_level);
   for (const std::string& key : fresh.needing_restart(settings_)) {
@@ -159,9 +159,10 @@ void Daemon::exports_changed() {
   volumes_.close_unused();
   if (!listeners_ || !exports_.has_unrestricted_export()) return;
   for (const std::string& uri : listeners_->open_to_strangers()) {
-    log::warning("anyone who reaches {} may open the exports that have no allow= rule; add rules, "
-                 "or listen with TLS",
-                 uri);
+    log::warning(
+        "anyone who reaches {} may open the exports that have no allow= rule; add rules, "
+        "or listen with TLS",
+        uri);
   }
 }
 

@@ -86,8 +86,7 @@ void DirectWriter::claim() {
                           .address = asking_.front()->peer.address,
                           .session = "nbd"};
   auto evict = [weak = weak_from_this()] {
-    // Later, because it may end in a call to the claims, which are calling us.
-    if (auto self = weak.lock()) self->control().post([self] { self->evict(); });
+    if (const auto self = weak.lock()) self->evict();
   };
   volume_->claims().acquire(
       {.claimant = claimant, .shared = shared_, .transient = true, .evict = std::move(evict)},

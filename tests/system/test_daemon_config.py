@@ -88,7 +88,7 @@ def test_reload_disturbs_only_what_changed(lab):
     server.reload("threads = 3\n" + kept + new)
     assert names_listed(lab, server.daemon.uris[1]) == ["kept", "new"]
     assert mapped.pread(1, 0) == b"x"
-    wait_for(lambda: error_of(leaving.pread, 1, 0), "the client of the removed export to be dropped")
+    wait_for(lambda: error_of(leaving.pread, 1, 0), "its client to be dropped")
     server.daemon.wait_for_log("'threads' takes effect at the next start")
 
 

@@ -143,7 +143,8 @@ def test_a_metrics_port_in_use_is_named(lab):
 def test_hostile_names_stay_text(lab):
     name = 'a"b/c\\d\x1b[2J\nerror: forged'
     daemon = lab.daemon("--export", f"{name}={lab.image()}", "--metrics", "127.0.0.1:0")
-    rename = f"import os, socket, sys; socket.sethostname({name!r}); os.execv(sys.argv[1], sys.argv[1:])"
+    rename = (f"import os, socket, sys; socket.sethostname({name!r}); "
+              "os.execv(sys.argv[1], sys.argv[1:])")
     lab.map(name, daemon.uri, "--session", "s1",
             prefix=["unshare", "--uts", "--map-root-user", "/usr/bin/python3", "-c", rename])
     shown = [lab.farblk(*command, "--control", daemon.control).output
