@@ -1,3 +1,4 @@
+#include <deque>
 #include <mutex>
 
 #include "transport/request_state.h"
@@ -8,6 +9,7 @@ namespace {
 
 struct SpareRequests {
   std::mutex mutex;
+  std::deque<RequestState> all;
   List<RequestState> states;
 };
 
@@ -29,7 +31,7 @@ void complete_request(RequestState& state, int status) {
 RequestState& borrow_request_state() {
   const std::lock_guard lock(spare_requests().mutex);
   RequestState* state = spare_requests().states.pop_front();
-  return state != nullptr ? *state : *new RequestState;
+  return state != nullptr ? *state : spare_requests().all.emplace_back();
 }
 
 void return_request_state(RequestState& state) {

@@ -62,6 +62,8 @@ void Server::unregister_service(const std::string& name, std::function<void()> d
   core_->unregister_service(name, std::move(done));
 }
 
+void Server::reload_tls(const TlsOptions& tls) { core_->reload_tls(tls); }
+
 Listener Server::listen(const std::string& uri, ListenOptions options) {
   const int backlog = clamp_backlog(options.backlog);
   return Listener(std::make_unique<ListenerCore>(core_->listen(uri, std::move(options)), backlog));

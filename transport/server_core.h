@@ -15,6 +15,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   void register_service(const std::string& name, Service& service);
   void unregister_service(const std::string& name, std::function<void()> done);
   std::unique_ptr<LinkListener> listen(const std::string& uri, ListenOptions options);
+  void reload_tls(const TlsOptions& tls) { options_->tls = tls; }
   void abort();
 
  private:
