@@ -92,8 +92,8 @@ void RemoteDisk::on_open_answer(int error, ConstBytes bytes, bool from_kernel) {
   const bool was_interrupted =
       !client_.has_session() || (error != 0 && !client_.session().is_connected());
   if (was_interrupted) {
-    // A path's return tries again, but the operator should not have to wait for that.
-    if (error != ECONNRESET) finish_resume(Error(error, action(), "no path is up"));
+    // An override is for the disk as it is now, not for whatever comes back later.
+    if (overriding_) block(Error(ENOTCONN, action(), "the connection was lost", kResumeFix));
     return;
   }
 

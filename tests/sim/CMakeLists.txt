@@ -1,0 +1,1 @@
+farblk_test(sim_test farblk_daemon farblk_client)

@@ -1,0 +1,61 @@
+// A disk behind a volatile cache, with Linux's manners: a failed sync forgets which blocks were
+// dirty, and a killed process's writes can still land.
+#pragma once
+
+#include "core/state_file.h"
+#include "daemon/storage/storage.h"
+#include "tests/sim/world.h"
+
+namespace farblk::sim {
+
+inline constexpr std::size_t kBlocks = 24;
+inline constexpr std::size_t kBlockSize = 1024;
+
+// A block's contents, in its first bytes. A later write has a greater serial.
+struct Stamp {
+  std::uint32_t serial = 0;
+  std::uint16_t block = 0;
+  std::uint16_t writer = 0;
+};
+using Contents = std::array<Stamp, kBlocks>;
+
+struct Medium {
+  std::string id;
+  Contents cached{}, stable{};
+  std::array<bool, kBlocks> dirty{};
+
+  void lose_power(World& world);
+  void drop_clean_pages();
+};
+
+// What the scenario controls, and what outlives a daemon.
+struct Hardware {
+  bool stalls = false;
+  bool fail_next_sync = false;
+  unsigned boots = 0;
+  unsigned writes_in_flight = 0;  // A successor waits for them, as it does for the file lock.
+  std::function<void(const Medium&, Stamp)> on_write;
+  std::function<void()> on_sync_start;
+  Life power = new_life();
+};
+
+std::shared_ptr<Storage> make_storage(World& world, Hardware& hardware, Medium& medium,
+                                      std::string reported_id);
+
+class MemoryStore final : public StateStore {
+ public:
+  std::optional<StateRecord> load(const std::string& name) override {
+    const auto found = files_.find(name);
+    if (found == files_.end()) return std::nullopt;
+    return StateRecord::parse(found->second, name);
+  }
+  void save(const std::string& name, const StateRecord& record) override {
+    files_[name] = record.serialize();
+  }
+  void remove(const std::string& name) override { files_.erase(name); }
+
+ private:
+  std::map<std::string, std::string> files_;
+};
+
+}  // namespace farblk::sim

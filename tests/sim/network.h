@@ -1,0 +1,48 @@
+// Links that deliver in order, but as late as the scenario likes. What was sent before a link was
+// closed still arrives, as it does with TCP: that is where ghost writes come from.
+#pragma once
+
+#include "tests/sim/world.h"
+#include "transport/link.h"
+
+namespace farblk::sim {
+
+class Wire;
+
+class SimNetwork final : public Network {
+ public:
+  explicit SimNetwork(World& world) : world_(world) {}
+
+  // A route is the host name in a path's URI. Holding it also holds new connections.
+  void hold_route(const std::string& route, Duration time);
+  // These three pick one connection at random.
+  void hold_connection(Duration time);
+  void cut_connection();
+  void cut_client_end(Duration server_learns_after);
+  // For a host that loses power: its ends of all connections say nothing more.
+  void mute_server();
+  void mute_routes(char first_letter);
+
+  // Takes the fence out: the client hears at once that it is done, and the server nothing.
+  bool fakes_fences = false;
+
+  std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
+                                   const DialParameters& parameters,
+                                   ClientLinkEvents& events) override;
+  std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
+                                       const ListenParameters& parameters) override;
+
+ private:
+  friend class Wire;
+  friend class SimListener;
+  friend class SimClientLink;
+  std::vector<std::shared_ptr<Wire>> wires();
+  std::shared_ptr<Wire> random_wire();
+
+  World& world_;
+  std::map<std::string, TimePoint> held_routes_;
+  std::vector<std::weak_ptr<Wire>> wires_;
+  class SimListener* listener_ = nullptr;
+};
+
+}  // namespace farblk::sim

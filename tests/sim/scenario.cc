@@ -1,0 +1,272 @@
+#include "tests/sim/scenario.h"
+
+#include <fmt/core.h>
+
+#include "core/log.h"
+#include "tests/sim/server.h"
+#include "tests/sim/user.h"
+
+namespace farblk::sim {
+namespace {
+
+class Scenario {
+ public:
+  Scenario(std::uint64_t seed, Sabotage sabotage) : world_(seed), sabotage_(sabotage) {
+    network_.fakes_fences = sabotage == Sabotage::fence;
+    hardware_.stalls = world_.one_in(2);
+    hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
+    if (sabotage == Sabotage::sticky_sync_error) {
+      hardware_.on_sync_start = [this] { server_->volume().syncs().clear_error(); };
+    }
+    ledger_.medium_of = [this](const std::string& id) -> Medium& {
+      return media_[id == media_[0].id ? 0 : 1];
+    };
+    start_server();
+    add_user('a').start();
+  }
+
+  Outcome run() {
+    // Each seed has its own few kinds of fault, so that no kind always hides another.
+    std::vector<const Fault*> faults;
+    const std::size_t kinds = world_.one_in(3) ? kNetworkFaults : kFaults.size();
+    while (faults.empty()) {
+      for (const Fault& fault : std::span(kFaults).first(kinds)) {
+        if (world_.one_in(3)) faults.push_back(&fault);
+      }
+    }
+    for (std::uint64_t left = 3 + world_.below(10); left > 0; --left) {
+      pass(world_.up_to(world_.one_in(2) ? 3s : 100ms));
+      const Fault& fault = *faults[world_.below(faults.size())];
+      log::info("fault: {}", fault.name);
+      (this->*fault.inject)();
+      if (world_.one_in(2)) repair();
+    }
+    finish();
+    return {world_.violation(), world_.fingerprint(), ledger_.reads,
+            ledger_.writes,     ledger_.flushes,      ledger_.blocks};
+  }
+
+ private:
+  struct Fault {
+    std::string_view name;
+    void (Scenario::*inject)();
+  };
+  static const std::array<Fault, 13> kFaults;
+  static constexpr std::size_t kNetworkFaults = 5;  // The first of them.
+  static constexpr Duration kPatience = 300s;
+
+  User& owner() { return users_.front(); }
+  void pass(Duration time) {
+    world_.run_until([] { return false; }, time);
+  }
+  void await(std::string_view what, const std::function<bool()>& condition) {
+    if (!world_.run_until(condition, kPatience))
+      world_.report(fmt::format("stuck waiting for {}", what));
+  }
+
+  User& add_user(char letter) {
+    ClientOptions options{.policy = static_cast<Policy>(world_.below(3)),
+                          .checksum = world_.one_in(4),
+                          .outage_limit = kForever};
+    for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
+      options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
+                                          path > 0 && world_.one_in(4) ? "?standby" : ""));
+    }
+    if (world_.one_in(2)) options.session_name = fmt::format("user{}", users_.size());
+    if (world_.one_in(5)) {
+      options.outage_limit = 1s;
+      ledger_.errors_are_justified = true;
+    }
+    last_writes_.emplace_back();
+    return users_.emplace_back(world_, network_, ledger_, users_.size(), options);
+  }
+
+  // Promises 2, 4 and 5: a write never lands on a later one, and only on the disk that its user
+  // accepted, and only if nobody else has written to that since.
+  void check_write(const Medium& medium, Stamp stamp) {
+    const User& user = users_[stamp.writer];
+    if (const Stamp old = medium.cached[stamp.block];
+        old.writer == stamp.writer && old.serial > stamp.serial) {
+      world_.report(
+          fmt::format("corruption: write {} landed on write {}", stamp.serial, old.serial));
+    }
+    if (&medium != user.medium()) {
+      world_.report(fmt::format("corruption: user {} wrote to the wrong disk", stamp.writer));
+    }
+    const std::size_t index = &medium - media_.data();
+    for (std::size_t other = 0; other < users_.size(); ++other) {
+      if (other != stamp.writer && last_writes_[other][index] > user.accepted_at()) {
+        world_.report(fmt::format("corruption: user {} wrote over user {}", stamp.writer, other));
+      }
+    }
+    last_writes_[stamp.writer][index] = world_.now();
+  }
+
+  void start_server() {
+    const std::string& id = media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id;
+    const auto queue_depth = static_cast<std::uint32_t>(1 + world_.below(12));
+    server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
+                    queue_depth);
+  }
+
+  void stop_server() {
+    server_.reset();
+    await("the file lock", [&] { return hardware_.writes_in_flight == 0; });
+    pass(world_.up_to(world_.one_in(4) ? 3s : 10ms));
+  }
+
+  void cycle_power() {
+    network_.mute_server();
+    hardware_.power = new_life();
+    hardware_.writes_in_flight = 0;
+    ++hardware_.boots;
+    for (Medium& medium : media_) medium.lose_power(world_);
+    stop_server();
+    start_server();
+  }
+
+  void hold_route() {
+    network_.hold_route(fmt::format("a{}", world_.below(3)), world_.up_to(3500ms));
+  }
+  void hold_connection() { network_.hold_connection(world_.up_to(5s)); }
+  void cut_connection() { network_.cut_connection(); }
+  void cut_client_end() { network_.cut_client_end(world_.up_to(2s)); }
+  void isolate_owner() {
+    const Duration time = world_.up_to(9s);
+    for (const char* route : {"a0", "a1", "a2"}) network_.hold_route(route, time);
+  }
+
+  void kill_daemon() {
+    stop_server();
+    start_server();
+  }
+
+  void reboot_server() {
+    server_->shut_down();
+    await("a clean shutdown", [&] { return server_->has_shut_down; });
+    cycle_power();
+  }
+
+  void cut_power() {
+    ledger_.blocking_is_justified = true;
+    cycle_power();
+  }
+
+  void swap_disk() {
+    ledger_.blocking_is_justified = true;
+    stop_server();
+    mounted_ = 1 - mounted_;
+    start_server();
+  }
+
+  void fail_sync() {
+    // A shutdown whose flush fails is no clean one.
+    ledger_.errors_are_justified = ledger_.blocking_is_justified = true;
+    hardware_.fail_next_sync = true;
+  }
+
+  void crash_client() {
+    if (world_.one_in(2)) network_.mute_routes('a');
+    owner().crash();
+    pass(world_.up_to(world_.one_in(4) ? 6s : 5ms));
+    owner().start();
+  }
+
+  void release_claim() {
+    ledger_.blocking_is_justified = true;
+    server_->volume().claims().release_all();
+  }
+
+  // Another client tries its luck, often while the owner is cut off.
+  void bring_rival() {
+    ledger_.blocking_is_justified = true;
+    if (!world_.one_in(4)) isolate_owner();
+    pass(world_.up_to(7s));
+    User& rival = add_user('b');
+    rival.start();
+    pass(world_.up_to(2s));
+    rival.paused = true;
+    if (world_.one_in(2) && world_.run_until([&] { return rival.is_idle(); }, 10s)) {
+      rival.unmap();
+      world_.run_until([&] { return !rival.is_running(); }, 10s);
+    }
+    rival.crash();
+  }
+
+  // What an operator does about failing I/O. Either step gives up what was promised before.
+  void repair() {
+    const bool has_sync_error = server_->volume().syncs().error() != 0;
+    const RemoteDisk::State state = owner().state();
+    if (state == RemoteDisk::State::rejected) {
+      owner().crash();
+      owner().start();
+    }
+    if (!has_sync_error && state != RemoteDisk::State::blocked) return;
+    if (sabotage_ == Sabotage::sticky_sync_error && has_sync_error) return;
+    owner().paused = true;
+    await("the owner's I/O", [&] { return owner().is_idle(); });
+    if (has_sync_error) {
+      server_->volume().syncs().clear_error();
+      media_[mounted_].drop_clean_pages();
+      if (owner().medium() == &media_[mounted_]) owner().forgive();
+    }
+    if (owner().state() == RemoteDisk::State::blocked) owner().resume();
+    owner().paused = false;
+  }
+
+  void finish() {
+    hardware_.fail_next_sync = false;
+    pass(2s);
+    // Liveness: with the faults over, a flush succeeds before long.
+    for (int attempt = 0;; ++attempt) {
+      repair();
+      owner().paused = true;
+      await("the owner's I/O", [&] { return owner().is_idle(); });
+      const std::uint64_t flushes = ledger_.flushes;
+      if (owner().state() == RemoteDisk::State::open) owner().flush();
+      await("the last flush", [&] { return owner().is_idle(); });
+      if (ledger_.flushes != flushes) break;
+      if (attempt == 100) world_.report("the mapping never worked again");
+      if (!world_.violation().empty()) return;
+      pass(1s);
+    }
+    media_[mounted_].lose_power(world_);
+    owner().check_final(media_[mounted_].stable);
+  }
+
+  World world_;
+  Sabotage sabotage_;
+  SimNetwork network_{world_};
+  Hardware hardware_;
+  std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
+  std::size_t mounted_ = 0;
+  MemoryStore store_;
+  std::optional<SimServer> server_;
+  Ledger ledger_;
+  std::deque<User> users_;
+  std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
+};
+
+const std::array<Scenario::Fault, 13> Scenario::kFaults{{
+    {"a route is held", &Scenario::hold_route},
+    {"a connection is held", &Scenario::hold_connection},
+    {"a connection is cut", &Scenario::cut_connection},
+    {"a connection is cut at the client's end", &Scenario::cut_client_end},
+    {"the owner is cut off", &Scenario::isolate_owner},
+    {"the daemon is killed", &Scenario::kill_daemon},
+    {"the server reboots", &Scenario::reboot_server},
+    {"the server loses power", &Scenario::cut_power},
+    {"the disk is swapped", &Scenario::swap_disk},
+    {"a sync fails", &Scenario::fail_sync},
+    {"the client crashes", &Scenario::crash_client},
+    {"the claim is released", &Scenario::release_claim},
+    {"a rival maps the disk", &Scenario::bring_rival},
+}};
+
+}  // namespace
+
+Outcome run_scenario(std::uint64_t seed, Sabotage sabotage) {
+  return Scenario(seed, sabotage).run();
+}
+
+}  // namespace farblk::sim

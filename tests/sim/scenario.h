@@ -1,0 +1,20 @@
+// One seed's story: a user works while things go wrong, then all heals and the disk is checked.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace farblk::sim {
+
+// A safeguard to take out, to show that the model notices.
+enum class Sabotage : std::uint8_t { none, fence, identity_check, sticky_sync_error };
+
+struct Outcome {
+  std::string violation;  // Empty if every promise held.
+  std::uint64_t fingerprint = 0;
+  std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;
+};
+
+Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
+
+}  // namespace farblk::sim

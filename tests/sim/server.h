@@ -1,0 +1,72 @@
+// One run of a daemon: the real transport, block service, claims and sync queue on three threads.
+#pragma once
+
+#include "daemon/block_service.h"
+#include "tests/sim/medium.h"
+#include "tests/sim/network.h"
+
+namespace farblk::sim {
+
+inline constexpr Duration kSimGrace = 1500ms;
+
+class SimServer final : ExportCatalog {
+ public:
+  SimServer(World& world, SimNetwork& network, StateStore& store, std::shared_ptr<Storage> storage,
+            std::uint32_t queue_depth)
+      : control_(world),
+        first_worker_(world),
+        second_worker_(world),
+        offer_(std::make_shared<Export>(Export{
+            .name = "disk",
+            .volume = std::make_shared<Volume>(control_, store, std::move(storage), kSimGrace)})),
+        service_(control_, *this),
+        server_(control_, {.limits = {queue_depth, 4096},
+                           .path_timeout = 3s,
+                           .workers = {&first_worker_, &second_worker_},
+                           .network = &network}),
+        listener_(server_.listen("tcp://server")) {
+    server_.register_service(std::string(kBlockService), service_);
+  }
+
+  Volume& volume() { return *offer_->volume; }
+
+  // As on SIGTERM: drain, flush, and record that nothing is unflushed.
+  void shut_down() {
+    server_.unregister_service(std::string(kBlockService), [this] {
+      last_view_ = volume().open(control_);
+      last_flush_.server = this;
+      last_flush_.kind = IoKind::flush;
+      last_flush_.done = [](Io& io) {
+        SimServer& self = *static_cast<LastFlush&>(io).server;
+        if (io.error == 0) self.volume().claims().mark_clean();
+        self.has_shut_down = true;
+      };
+      last_view_->submit(last_flush_);
+    });
+  }
+  bool has_shut_down = false;
+
+ private:
+  struct LastFlush : Io {
+    SimServer* server = nullptr;
+  };
+
+  std::shared_ptr<const Export> find(const std::string& /*name*/, const Peer& /*peer*/,
+                                     const std::string& /*session_name*/) override {
+    return offer_;
+  }
+  std::vector<std::shared_ptr<const Export>> list(const Peer& /*peer*/) override {
+    return {offer_};
+  }
+  bool allows(const Export& /*offer*/, const Peer& /*peer*/) override { return true; }
+
+  SimLoop control_, first_worker_, second_worker_;
+  std::shared_ptr<Export> offer_;
+  LastFlush last_flush_;
+  std::unique_ptr<Disk> last_view_;
+  BlockService service_;
+  Server server_;
+  Listener listener_;
+};
+
+}  // namespace farblk::sim

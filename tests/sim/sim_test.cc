@@ -1,0 +1,83 @@
+// Promises 1 to 5, on the real code with a simulated network, clock and disk.
+//   FARBLK_SIM_SEED=N      replays that seed alone, with its log
+//   FARBLK_SIM_SECONDS=N   runs fresh seeds for that long
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <iostream>
+#include <random>
+
+#include "core/text.h"
+#include "tests/sim/scenario.h"
+
+namespace farblk::sim {
+namespace {
+
+std::optional<std::uint64_t> setting(const char* name) {
+  const char* text = secure_getenv(name);
+  return text != nullptr ? parse_number(text) : std::nullopt;
+}
+
+class Simulation : public testing::Test {
+ protected:
+  void SetUp() override {
+    set_log_level(LogLevel::error);
+    set_log_handler([](LogLevel, std::string_view) {});
+  }
+
+  static void expect_corruption(Sabotage sabotage) {
+    for (std::uint64_t seed = 1; seed <= 1000; ++seed) {
+      const std::string violation = run_scenario(seed, sabotage).violation;
+      if (violation.find("corruption") == std::string::npos) continue;
+      std::cout << "seed " << seed << " " << violation << "\n";
+      EXPECT_EQ(run_scenario(seed).violation, "");
+      return;
+    }
+    FAIL() << "1000 seeds found no corruption";
+  }
+};
+
+TEST_F(Simulation, KeepsThePromises) {
+  if (const auto seed = setting("FARBLK_SIM_SEED")) {
+    set_log_level(LogLevel::debug);
+    set_log_handler(nullptr);
+    EXPECT_EQ(run_scenario(*seed).violation, "");
+    return;
+  }
+  const auto seconds = setting("FARBLK_SIM_SECONDS");
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(seconds.value_or(0));
+  const std::uint64_t first = seconds ? std::random_device()() : 1;
+  std::cout << "first seed " << first << "\n" << std::flush;
+  Outcome total;
+  std::uint64_t seed = first;
+  for (; seed < first + 1000 || std::chrono::steady_clock::now() < end; ++seed) {
+    const Outcome outcome = run_scenario(seed);
+    ASSERT_EQ(outcome.violation, "") << "replay it with FARBLK_SIM_SEED=" << seed;
+    total.reads += outcome.reads;
+    total.writes += outcome.writes;
+    total.flushes += outcome.flushes;
+    total.blocks += outcome.blocks;
+  }
+  std::cout << seed - first << " seeds: " << total.reads << " reads, " << total.writes
+            << " writes, " << total.flushes << " flushes, " << total.blocks
+            << " refusals to resume\n";
+  EXPECT_GT(total.reads, 10 * (seed - first));
+  EXPECT_GT(total.blocks, 0U);
+}
+
+TEST_F(Simulation, ASeedReplaysExactly) {
+  for (std::uint64_t seed = 1; seed <= 10; ++seed) {
+    EXPECT_EQ(run_scenario(seed).fingerprint, run_scenario(seed).fingerprint) << "seed " << seed;
+  }
+}
+
+TEST_F(Simulation, FindsCorruptionWithoutTheFence) { expect_corruption(Sabotage::fence); }
+TEST_F(Simulation, FindsCorruptionWithoutTheIdentityCheck) {
+  expect_corruption(Sabotage::identity_check);
+}
+TEST_F(Simulation, FindsCorruptionWithoutTheStickySyncError) {
+  expect_corruption(Sabotage::sticky_sync_error);
+}
+
+}  // namespace
+}  // namespace farblk::sim

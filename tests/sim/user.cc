@@ -1,0 +1,162 @@
+#include "tests/sim/user.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace farblk::sim {
+
+User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
+           ClientOptions options)
+    : world_(world), ledger_(ledger), number_(number), options_(std::move(options)) {
+  options_.network = &network;
+}
+
+void User::start() {
+  const auto store = [this](const Evidence& evidence) {
+    store_.save("evidence", evidence.to_record());
+  };
+  const Evidence evidence = Evidence::for_new_run(store_.load("evidence"), world_.uuid());
+  store(evidence);
+  options_.owner = evidence.owner;
+  accepting_ = !evidence.opened;
+  const auto changed = [this] {
+    if (state() != RemoteDisk::State::blocked) return;
+    ++ledger_.blocks;
+    if (!ledger_.blocking_is_justified) {
+      world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
+    }
+  };
+  process_ = std::make_unique<Process>(world_, options_,
+                                       RemoteDiskOptions{.export_name = "disk",
+                                                         .evidence = evidence,
+                                                         .store_evidence =
+                                                             [this, store](const Evidence& fresh) {
+                                                               store(fresh);
+                                                               if (accepting_) accept_disk(fresh);
+                                                             },
+                                                         .changed = changed});
+  act();
+}
+
+void User::crash() {
+  process_.reset();
+  requests_.clear();
+  busy_ = {};
+}
+
+void User::accept_disk(const Evidence& evidence) {
+  accepting_ = false;
+  medium_ = &ledger_.medium_of(evidence.disk_id);
+  accepted_at_ = world_.now();
+  forgive();
+}
+
+void User::resume() {
+  accepting_ = true;
+  process_->disk.resume([this](const Error* error) {
+    if (error == nullptr && accepting_) accept_disk(process_->disk.evidence());
+    accepting_ = false;
+  });
+}
+
+void User::unmap() {
+  paused = true;
+  process_->disk.close(
+      false, [this](int) { world_.after({}, nullptr, process_->life, [this] { crash(); }); });
+}
+
+void User::act() {
+  constexpr std::size_t kMostInFlight = 8;
+  constexpr std::size_t kLongest = 10;  // Blocks, so up to three slots.
+  world_.after(world_.up_to(world_.one_in(4) ? 150ms : 1ms), &process_->loop, process_->life,
+               [this] { act(); });
+  if (paused || accepting_ || requests_.size() >= kMostInFlight) return;
+
+  const std::size_t first = world_.below(kBlocks);
+  const std::size_t wanted = 1 + world_.below(world_.one_in(4) ? kLongest : 2);
+  std::size_t count = 0;
+  while (count < wanted && first + count < kBlocks && !busy_[first + count]) ++count;
+  if (world_.one_in(10)) {
+    flush();
+  } else if (count > 0) {
+    submit(world_.one_in(3) ? IoKind::read : IoKind::write, first, count, world_.one_in(8));
+  }
+}
+
+void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
+  Request& request = requests_.emplace_back();
+  request.user = this;
+  request.serial = ++ledger_.last_serial;
+  request.floor_at_start = floor_;
+  request.kind = kind;
+  request.fua = fua && kind == IoKind::write;
+  request.offset = first * kBlockSize;
+  request.length = count * kBlockSize;
+  if (count > 0) request.data = process_->client.arena().allocate(request.length).data();
+  for (std::size_t i = 0; i < count; ++i) {
+    busy_[first + i] = true;
+    // A read's buffer gets a stamp that no block can have.
+    const auto block = static_cast<std::uint16_t>(kind == IoKind::write ? first + i : kBlocks);
+    const Stamp stamp{request.serial, block, number_};
+    std::memcpy(request.data + i * kBlockSize, &stamp, sizeof stamp);
+  }
+  request.done = [](Io& io) { static_cast<Request&>(io).user->on_done(static_cast<Request&>(io)); };
+  process_->disk.submit(request);
+}
+
+void User::on_done(Request& request) {
+  if (request.error == 0) {
+    check_success(request);
+  } else if (!ledger_.errors_are_justified && !ledger_.blocking_is_justified) {
+    world_.report(fmt::format("a request failed for no reason, with errno {}", request.error));
+  }
+  std::fill_n(&busy_[request.offset / kBlockSize], request.length / kBlockSize, false);
+  process_->client.arena().release({request.data, request.length});
+  requests_.remove_if([&](const Request& other) { return &other == &request; });
+}
+
+void User::check_success(const Request& request) {
+  if (request.kind == IoKind::flush) {
+    ++ledger_.flushes;
+    for (std::size_t block = 0; block < kBlocks; ++block) {
+      const std::uint32_t floor = request.floor_at_start[block];
+      if (medium_->stable[block].serial < floor)
+        check("stable storage after a flush", block, medium_->stable[block], floor);
+    }
+    return;
+  }
+  ++(request.kind == IoKind::read ? ledger_.reads : ledger_.writes);
+  for (std::size_t at = 0; at < request.length; at += kBlockSize) {
+    const std::size_t block = (request.offset + at) / kBlockSize;
+    if (request.kind == IoKind::read) {
+      Stamp found;
+      std::memcpy(&found, request.data + at, sizeof found);
+      check("a read", block, found, floor_[block]);
+      continue;
+    }
+    floor_[block] = request.serial;
+    if (request.fua && medium_->stable[block].serial < request.serial) {
+      check("stable storage after FUA", block, medium_->stable[block], request.serial);
+    }
+  }
+}
+
+// A later write of our own may be there too: one that failed can still have landed.
+void User::check(std::string_view what, std::size_t block, Stamp found, std::uint32_t floor) {
+  const bool is_misplaced = found.serial != 0 && found.block != block;
+  if (is_misplaced || found.serial < floor || (floor != 0 && found.writer != number_)) {
+    world_.report(
+        fmt::format("corruption: {} of block {} has write {} of user {} to block {}, but user {} "
+                    "was promised write {}",
+                    what, block, found.serial, found.writer, found.block, number_, floor));
+  }
+}
+
+void User::check_final(const Contents& contents) {
+  for (std::size_t block = 0; block < kBlocks; ++block)
+    check("the final disk", block, contents[block], floor_[block]);
+}
+
+}  // namespace farblk::sim
