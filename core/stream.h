@@ -67,6 +67,7 @@ class Stream {
   // of TLS closes the stream with EPROTO.
   void start_tls(std::shared_ptr<TlsSession> session);
   const TlsSession* tls() const { return tls_.get(); }
+  std::string tls_problem() const;  // Empty unless TLS has failed.
 
   // Ends all loans and all calls to the handler at once. Unsent bytes are dropped.
   void close();

@@ -25,6 +25,8 @@ void Stream::start_tls(std::shared_ptr<TlsSession> session) {
   pump_.schedule();
 }
 
+std::string Stream::tls_problem() const { return tls_ ? tls_->problem() : ""; }
+
 void Stream::pump_tls() {
   const bool was_handshaking = tls_->state() == TlsSession::State::handshaking;
   const bool has_news = decrypt_input() || (was_handshaking && tls_->can_write());

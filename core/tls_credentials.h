@@ -22,6 +22,8 @@ struct TlsProof {
   std::string identity;  // "psk:NAME" or "cert:NAME".
   std::vector<std::byte> key;
   std::vector<std::vector<std::byte>> certificates;  // DER, the peer's own first.
+
+  bool operator==(const TlsProof&) const = default;
 };
 
 // Does not change once loaded, so threads may share it.

@@ -41,8 +41,8 @@ void Handshake::on_closed(int error) {
   input_ended_ = true;
   if (error == 0) {
     stream_.wake();
-  } else if (stream_.tls() != nullptr && !stream_.tls()->problem().empty()) {
-    abandon("TLS failed: " + stream_.tls()->problem());
+  } else if (!stream_.tls_problem().empty()) {
+    abandon("TLS failed: " + stream_.tls_problem());
   } else {
     abandon({});
   }

@@ -16,6 +16,7 @@
 namespace farblk {
 
 class TlsCredentials;
+struct TlsProof;
 
 enum class Direction : std::uint8_t { read, write };  // As the client sees it.
 
@@ -37,7 +38,8 @@ struct LinkResponse {
 struct LinkInfo {
   std::string local_address;
   std::string peer_address;
-  std::string peer_identity;  // See Peer::identity.
+  std::string peer_identity;                   // See Peer::identity.
+  std::shared_ptr<const TlsProof> peer_proof;  // On a server, if there is an identity.
   std::string device;
   std::uint32_t device_port = 0;
   std::uint64_t arrivals = 0;  // Grows whenever anything arrives, even part of a request.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/socket.h"
 
 namespace farblk {
@@ -37,7 +38,8 @@ void close_on_its_loop(const std::shared_ptr<ServerSession>& session) {
 ServerCore::ServerCore(EventLoop& loop, ServerOptions options)
     : loop_(loop),
       options_(std::make_shared<ServerOptions>(std::move(options))),
-      registered_bytes_(std::make_shared<std::atomic<std::uint64_t>>(0)) {
+      registered_bytes_(std::make_shared<std::atomic<std::uint64_t>>(0)),
+      tls_(options_->tls) {
   check_server_options(*options_);
   if (options_->workers.empty()) options_->workers.push_back(&loop);
   if (options_->network == nullptr) options_->network = &real_network();
@@ -78,6 +80,11 @@ std::unique_ptr<LinkListener> ServerCore::listen(const std::string& uri, ListenO
   if (options.backlog < 1) throw Error(EINVAL, "cannot listen on " + uri, "the backlog is below 1");
   const auto bound = std::make_shared<Uri>(Uri::parse(uri));
   const auto weak = weak_from_this();
+  if (bound->scheme == "tls" && !credentials_) credentials_ = load_server_credentials(tls_);
+  const auto tls = [weak] {
+    const auto self = weak.lock();
+    return self ? self->credentials_ : nullptr;
+  };
   const auto precheck = [weak](const Hello& hello, const std::string& address) {
     // A farblk client can be told more once its whole hello is here.
     const auto self = weak.lock();
@@ -100,10 +107,23 @@ std::unique_ptr<LinkListener> ServerCore::listen(const std::string& uri, ListenO
                                              .backlog = clamp_backlog(options.backlog),
                                              .socket = options.socket,
                                              .registered_bytes = registered_bytes_,
+                                             .tls = tls,
                                              .precheck = precheck,
                                              .incoming = incoming});
   *bound = listener->uri();
   return listener;
+}
+
+void ServerCore::reload_tls(const TlsOptions& tls) {
+  if (credentials_) credentials_ = load_server_credentials(tls);
+  tls_ = tls;
+  const auto is_trusted = [this](const TlsProof& proof) { return credentials_->trusts(proof); };
+  for (const auto& [id, entry] : sessions_) {
+    if (std::ranges::all_of(entry.proofs, is_trusted)) continue;
+    log::info("closing session {}: the credentials of {} are no longer valid",
+              entry.session->name(), entry.session->peer().identity);
+    close_on_its_loop(entry.session);
+  }
 }
 
 std::optional<Refusal> ServerCore::precheck(const Hello& hello, const std::string& address) const {
@@ -153,6 +173,13 @@ std::optional<Refusal> ServerCore::objection_to_new(const Arrival& arrival) cons
 }
 
 void ServerCore::admit(const Arrival& arrival) {
+  // The credentials may have been reloaded since the handshake began.
+  const auto& proof = arrival.connection->info().peer_proof;
+  if (proof && !credentials_->trusts(*proof)) {
+    arrival.reject(loop_, {RefusalCode::not_allowed, "its credentials are no longer valid"},
+                   options_->peer_log_level);
+    return;
+  }
   const auto known = sessions_.find(arrival.hello().session);
   if (known == sessions_.end()) {
     if (const auto refusal = objection_to_new(arrival)) {
@@ -160,7 +187,12 @@ void ServerCore::admit(const Arrival& arrival) {
       return;
     }
   }
-  const auto session = (known != sessions_.end() ? known->second : create_session(arrival)).session;
+  Entry& entry = known != sessions_.end() ? known->second : create_session(arrival);
+  const auto session = entry.session;
+  if (proof && proof->identity == session->peer().identity &&
+      std::ranges::count(entry.proofs, *proof) == 0) {
+    entry.proofs.push_back(*proof);
+  }
   session->loop().post([session, arrival, weak = weak_from_this(), &home = loop_] {
     if (session->admit(arrival)) return;
     // This comes after the news of the session's end, so the second try makes a new one.

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "core/tls_credentials.h"
 #include "transport/server_session.h"
 
 namespace farblk {
@@ -15,7 +16,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   void register_service(const std::string& name, Service& service);
   void unregister_service(const std::string& name, std::function<void()> done);
   std::unique_ptr<LinkListener> listen(const std::string& uri, ListenOptions options);
-  void reload_tls(const TlsOptions& tls) { options_->tls = tls; }
+  void reload_tls(const TlsOptions& tls);
   void abort();
 
  private:
@@ -29,7 +30,8 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
     std::string service;
     Uuid owner{};
     std::size_t worker = 0;
-    std::vector<Uuid> replaced;  // Sessions that may not take the name back.
+    std::vector<Uuid> replaced;    // Sessions that may not take the name back.
+    std::vector<TlsProof> proofs;  // The distinct ones that its paths gave.
   };
 
   std::optional<Refusal> precheck(const Hello& hello, const std::string& address) const;
@@ -42,6 +44,8 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   EventLoop& loop_;
   std::shared_ptr<ServerOptions> options_;
   std::shared_ptr<std::atomic<std::uint64_t>> registered_bytes_;
+  TlsOptions tls_;  // Apart from the options, which workers read.
+  std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
   std::map<std::string, Registration> services_;
   std::map<Uuid, Entry> sessions_;
   std::map<std::string, Uuid> names_;

@@ -1,10 +1,18 @@
 #include "transport/tcp/tcp_client_link.h"
 
+#include "core/tls.h"
+
 namespace farblk {
 
 TcpClientLink::TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
                              ClientLinkEvents& events)
     : TcpLink(events), loop_(loop), parameters_(std::move(parameters)), client_events_(events) {
+  if (uri.scheme == "tls") {
+    // Read for each attempt, so that a changed key needs no restart.
+    tls_ = std::make_shared<TlsSession>(
+        std::make_shared<TlsCredentials>(parameters_.tls, TlsCredentials::Role::client), uri.user,
+        uri.host);
+  }
   dialer_.emplace(loop, uri,
                   [this](Fd socket, const Error* error) { on_dialed(std::move(socket), error); });
 }
@@ -22,7 +30,8 @@ void TcpClientLink::on_dialed(Fd socket, const Error* error) {
   dialer_.reset();
   info_ = describe_socket(socket.get());
   try {
-    stream_.emplace(loop_, Connection{.socket = std::move(socket)}, static_cast<Handler&>(*this));
+    stream_.emplace(loop_, Connection{.socket = std::move(socket), .tls = std::move(tls_)},
+                    static_cast<Handler&>(*this));
   } catch (const Error& failure) {
     fail(failure);
     return;
@@ -58,6 +67,7 @@ void TcpClientLink::take_greeting() {
     fail_protocol("the server's greeting is malformed");
     return;
   }
+  if (stream_->tls() != nullptr) info_.peer_identity = stream_->tls()->proof()->identity;
   slots_.resize(welcome->limits.queue_depth);
   client_events_.on_connected(*welcome);
 }

@@ -30,6 +30,7 @@ class TcpClientLink final : public TcpLink<ClientLink> {
   UringLoop& loop_;
   DialParameters parameters_;
   ClientLinkEvents& client_events_;
+  std::shared_ptr<TlsSession> tls_;  // Until the stream takes it.
   std::optional<Dialer> dialer_;
   std::vector<Sent> slots_;  // Empty until the welcome.
   LinkResponse arriving_;

@@ -110,6 +110,10 @@ class TcpLink : public Interface, protected Stream::Handler {
   }
 
   void on_closed(int error) override {
+    if (const std::string problem = stream_->tls_problem(); !problem.empty()) {
+      fail(Error(EPROTO, "TLS failed", problem, "check the scheme, the port and both ends' keys"));
+      return;
+    }
     fail(error == 0 ? Error(ECONNRESET, "connection lost", "closed by the peer")
                     : Error(error, "connection lost"));
   }

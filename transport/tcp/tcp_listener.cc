@@ -1,6 +1,7 @@
 #include "transport/tcp/tcp_listener.h"
 
 #include "core/log.h"
+#include "core/tls.h"
 #include "transport/tcp/tcp_server_link.h"
 
 namespace farblk {
@@ -64,7 +65,8 @@ class TcpListener::Handshake final : Stream::Handler {
   Handshake(TcpListener& listener, Fd socket)
       : listener_(listener),
         info_(describe_socket(socket.get())),
-        stream_(listener.loop_, {.socket = std::move(socket)}, *this),
+        stream_(listener.loop_, {.socket = std::move(socket), .tls = listener.new_tls_session()},
+                *this),
         end_(listener.loop_, [this] { end(); }) {
     end_.start(listener.parameters_.server.handshake_timeout);
   }
@@ -97,6 +99,10 @@ class TcpListener::Handshake final : Stream::Handler {
       drop("its hello is malformed");
       return;
     }
+    if (stream_.tls() != nullptr) {
+      info_.peer_proof = stream_.tls()->proof();
+      info_.peer_identity = info_.peer_proof->identity;
+    }
     end_.start({});
     listener_.parameters_.incoming(
         std::make_unique<TcpIncoming>(stream_.release(), info_, std::move(*hello)));
@@ -104,6 +110,7 @@ class TcpListener::Handshake final : Stream::Handler {
 
   // A port check that connects and leaves is no news.
   void on_closed(int /*error*/) override {
+    if (!stream_.tls_problem().empty()) drop("TLS failed: " + stream_.tls_problem());
     stream_.close();
     end_.start({});
   }
@@ -129,6 +136,13 @@ TcpListener::TcpListener(UringLoop& loop, const Uri& uri, ListenParameters param
       uri_(bound_uri(uri, acceptor_.socket())) {}
 
 TcpListener::~TcpListener() = default;
+
+std::shared_ptr<TlsSession> TcpListener::new_tls_session() const {
+  if (uri_.scheme != "tls") return nullptr;
+  auto credentials = parameters_.tls ? parameters_.tls() : nullptr;
+  if (!credentials) throw Error(ENOKEY, "cannot use TLS", "there are no keys");
+  return std::make_shared<TlsSession>(std::move(credentials));
+}
 
 void TcpListener::on_accepted(Fd socket) {
   // The oldest goes, so that silent connections cannot lock a prompt client out.

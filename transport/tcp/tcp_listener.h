@@ -3,6 +3,7 @@
 #include <list>
 
 #include "core/acceptor.h"
+#include "core/stream.h"
 #include "transport/link.h"
 
 namespace farblk {
@@ -18,6 +19,7 @@ class TcpListener final : public LinkListener {
  private:
   class Handshake;
   void on_accepted(Fd socket);
+  std::shared_ptr<TlsSession> new_tls_session() const;  // Null on a plain listener.
 
   UringLoop& loop_;
   ListenParameters parameters_;

@@ -1,5 +1,6 @@
 #include "transport/tcp/tcp_network.h"
 
+#include "core/tls_credentials.h"
 #include "transport/tcp/tcp_client_link.h"
 #include "transport/tcp/tcp_listener.h"
 
@@ -8,9 +9,13 @@ namespace {
 
 class TcpNetwork final : public Network {
  public:
-  void check(const Uri& uri, const TlsOptions& /*tls*/) const override {
-    if (uri.scheme != "tcp") throw Error(EPROTONOSUPPORT, "cannot use " + uri.to_string());
+  void check(const Uri& uri, const TlsOptions& tls) const override {
     uri.allow_only({"src", "standby"});
+    if (uri.scheme == "tls") {
+      const TlsCredentials credentials(tls, TlsCredentials::Role::client);
+      credentials.choose_key(uri.user);
+      credentials.warn_if_exposed();
+    }
   }
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,
@@ -19,7 +24,6 @@ class TcpNetwork final : public Network {
   }
   std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
                                        const ListenParameters& parameters) override {
-    check(uri, parameters.server.tls);
     uri.allow_only({});
     return std::make_unique<TcpListener>(UringLoop::of(loop), uri, parameters);
   }

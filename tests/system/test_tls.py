@@ -1,0 +1,297 @@
+"""Only a client with a valid key or certificate gets in, on tls:// and nbds://, and all it says
+is encrypted."""
+import random
+import signal
+import socket
+import ssl
+import struct
+
+import nbd
+import pytest
+
+from harness import MIB, read_at, wait_for
+from proxy import Proxy
+from tls_files import Authority, key_file
+
+LISTENERS = ["--listen", "tls://127.0.0.1:0", "--listen", "nbds://127.0.0.1:0"]
+OPT_EXPORT_NAME, OPT_LIST, OPT_STARTTLS, OPT_GO = 1, 3, 5, 7
+REP_ACK, REP_TLS_REQUIRED = 1, 2**31 + 5
+
+
+class Key:
+    """A client's credentials, in each program's spelling."""
+
+    def __init__(self, file, name):
+        self.file, self.identity, self._user = file, f"psk:{name}", name
+        self.options = ["--psk-file", file]
+
+    def path(self, uri):
+        return uri.replace("://", f"://{self._user}@")
+
+    def nbd_uri(self, uri, export="disk"):
+        return f"{self.path(uri)}/{export}?tls-psk-file={self.file}"
+
+    def qemu_object(self, lab):
+        folder = lab.path("qemu")
+        folder.mkdir()
+        (folder / "keys.psk").write_text(self.file.read_text())
+        return f"tls-creds-psk,id=tls,endpoint=client,dir={folder},username={self._user}"
+
+
+class Certificate:
+    def __init__(self, folder, name):
+        self.folder, self.identity = folder, f"cert:{name}"
+        self.options = ["--tls-certificates", folder]
+
+    def path(self, uri):
+        return uri
+
+    def nbd_uri(self, uri, export="disk"):
+        return f"{uri}/{export}?tls-certificates={self.folder}"
+
+    def qemu_object(self, lab):
+        return f"tls-creds-x509,id=tls,endpoint=client,dir={self.folder}"
+
+
+class KeySite:
+    def __init__(self, lab):
+        self._lab, self._file = lab, key_file(lab, "alice", "bob")
+        self.options = ["--psk-file", self._file]
+        copy = lab.path("keys")
+        copy.touch(0o600)
+        copy.write_text(self._file.read_text())
+        self.alice, self.bob = Key(copy, "alice"), Key(copy, "bob")
+
+    def impostors(self):
+        return [Key(key_file(self._lab, name), name) for name in ("alice", "carol")]
+
+    def revoke_alice(self):
+        self._lab.run("psktool", "-u", "alice", "-p", self._file)  # A new key by the same name.
+
+
+class CertificateSite:
+    def __init__(self, lab):
+        self._lab, self._authority = lab, Authority(lab)
+        self._folder = self._authority.issue_for_loopback()
+        self.options = ["--tls-certificates", self._folder]
+        self.alice, self.bob = (Certificate(self._authority.issue("client", name), name)
+                                for name in ("alice", "bob"))
+
+    def impostors(self):
+        foreign = Authority(self._lab).issue("client", "alice")
+        self._authority.vouch_in(foreign)
+        expired = self._authority.issue("client", "alice", 'activation_date = "2001-01-01"',
+                                        'expiration_date = "2002-01-01"')
+        misused = self._authority.issue("client", "alice", purpose="server")
+        return [Certificate(folder, "alice") for folder in (foreign, expired, misused)]
+
+    def revoke_alice(self):
+        self._authority.revoke(self.alice.folder, self._folder)
+
+
+@pytest.fixture(params=[KeySite, CertificateSite])
+def site(request, lab):
+    return request.param(lab)
+
+
+def map_as(lab, client, uri, *options, export="disk", **keywords):
+    return lab.map(export, client.path(uri), *client.options, *options, **keywords)
+
+
+def complaint_of(mapping):
+    assert mapping.wait() == 1
+    return mapping.log
+
+
+def test_fio_verifies_over_tls_through_a_restart(lab, site):
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+    mapping = map_as(lab, site.alice, daemon.uri_of("tls"))
+    lab.fio(mapping.uri).result()
+    daemon.restart()
+    handle, data = lab.connect(mapping.uri), random.Random(1).randbytes(32 * MIB)
+    handle.pwrite(data, 1)
+    assert handle.pread(len(data), 1) == data
+
+
+def test_libnbd_and_qemu_use_starttls(lab, site):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", *LISTENERS, *site.options)
+    handle = lab.connect(site.alice.nbd_uri(daemon.uri_of("nbds")))
+    data = random.Random(2).randbytes(32 * MIB)
+    handle.pwrite(data, 1)
+    assert handle.get_tls_negotiated() and handle.pread(len(data), 1) == data
+    handle.shutdown()
+
+    port = daemon.uri_of("nbds").rpartition(":")[2]
+    lab.run("qemu-io", "--object", site.bob.qemu_object(lab), "-cwrite -P 5 0 1M",
+            "-cread -P 5 0 1M", "--image-opts",
+            f"driver=nbd,host=127.0.0.1,port={port},export=disk,tls-creds=tls")
+    assert read_at(image, 0, MIB) == b"\5" * MIB
+
+
+def test_a_mapping_serves_nbds(lab):
+    image, key = lab.image(), Key(key_file(lab, "alice"), "alice")
+    mapping = lab.map("disk", lab.daemon("--export", f"disk={image}").uri,
+                      "--nbd", "nbds://127.0.0.1:0", *key.options)
+    lab.connect(key.nbd_uri(mapping.uri)).pwrite(b"secret", 0)
+    assert read_at(image, 0, 6) == b"secret"
+    with pytest.raises(nbd.Error, match="TLS"):
+        lab.connect(mapping.uri.replace("nbds", "nbd"))
+
+
+def test_one_listener_takes_keys_and_certificates(lab):
+    sites = KeySite(lab), CertificateSite(lab)
+    daemon = lab.daemon("--export", f"disk={lab.image()},ro", *LISTENERS, *sites[0].options,
+                        *sites[1].options)
+    for site in sites:
+        assert lab.connect(site.alice.nbd_uri(daemon.uri_of("nbds"))).pread(1, 0) == b"\0"
+        mapping = map_as(lab, site.alice, daemon.uri_of("tls"), "--read-only")
+        assert lab.connect(mapping.uri).pread(1, 0) == b"\0"
+
+
+def test_impostors_are_refused(lab, site):
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+    for impostor in site.impostors():
+        assert "TLS" in complaint_of(map_as(lab, impostor, daemon.uri_of("tls"), wait=False))
+        with pytest.raises(nbd.Error):
+            lab.connect(impostor.nbd_uri(daemon.uri_of("nbds")))
+    daemon.wait_for_log("TLS failed")
+
+
+def test_a_client_checks_the_servers_certificate(lab):
+    authority = Authority(lab)
+    client = Certificate(authority.issue("client", "alice"), "alice")
+    foreign = Authority(lab).issue_for_loopback()
+    authority.vouch_in(foreign)
+    for folder in foreign, authority.issue("server", "other", "dns_name = other.example"):
+        daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS,
+                            "--tls-certificates", folder)
+        assert "NOT trusted" in complaint_of(map_as(lab, client, daemon.uri_of("tls"), wait=False))
+
+
+@pytest.mark.parametrize("fault", ["no certificate", "TLS 1.2"])
+def test_there_is_no_weaker_way_in(lab, fault):
+    site = CertificateSite(lab)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+    context = ssl.create_default_context(cafile=site.alice.folder / "ca-cert.pem")
+    if fault == "TLS 1.2":
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
+        context.load_cert_chain(*(site.alice.folder / f"client-{part}.pem"
+                                  for part in ("cert", "key")))
+    with socket.create_connection(("127.0.0.1", daemon.port)) as plain:
+        with pytest.raises(ssl.SSLError, match="alert"):
+            context.wrap_socket(plain, server_hostname="localhost").recv(1)
+
+
+def test_rules_go_by_the_proven_name(lab, site):
+    daemon = lab.daemon("--export", f"disk={lab.image()},allow={site.alice.identity}",
+                        "--export", f"open={lab.image()}", *LISTENERS, *site.options)
+    tls, nbds = daemon.uri_of("tls"), daemon.uri_of("nbds")
+    assert "disk" not in lab.farblk("list", site.bob.path(tls), *site.bob.options).output
+    assert "disk" in lab.farblk("list", site.alice.path(tls), *site.alice.options).output
+    assert "disk" in complaint_of(map_as(lab, site.bob, tls, wait=False))
+    with pytest.raises(nbd.Error, match="no export named"):
+        lab.connect(site.bob.nbd_uri(nbds))
+    assert lab.connect(site.bob.nbd_uri(nbds, "open")).pread(1, 0) == b"\0"
+    assert lab.connect(site.alice.nbd_uri(nbds)).pread(1, 0) == b"\0"
+
+
+def test_a_reload_drops_only_the_revoked_client(lab, site):
+    daemon = lab.daemon("--export", f"disk={lab.image()},ro", *LISTENERS, *site.options)
+
+    def connections_of(client):
+        mapping = map_as(lab, client, daemon.uri_of("tls"), "--read-only", "--outage-limit", "1")
+        return lab.connect(mapping.uri), lab.connect(client.nbd_uri(daemon.uri_of("nbds")))
+
+    def fails(handle):
+        try:
+            return not handle.pread(1, 0)
+        except nbd.Error:
+            return True
+
+    revoked, kept = connections_of(site.alice), connections_of(site.bob)
+    site.revoke_alice()
+    daemon.signal(signal.SIGHUP)
+    for handle in revoked:
+        wait_for(lambda: fails(handle), "the revoked client to be dropped")
+    assert not any(fails(handle) for handle in kept)
+    assert daemon.log.count("no longer valid") == 1
+    with pytest.raises(nbd.Error):
+        lab.connect(site.alice.nbd_uri(daemon.uri_of("nbds")))
+
+
+def test_a_bad_key_file_changes_nothing_and_is_not_quoted(lab):
+    keys = key_file(lab, "alice")
+    good, client = keys.read_text(), Key(lab.path("keys"), "alice")
+    client.file.write_text(good)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, "--psk-file", keys)
+    keys.write_text(good.strip() + "zz\n")
+    daemon.signal(signal.SIGHUP)
+    daemon.wait_for_log(f"{keys}:1")
+    assert lab.connect(client.nbd_uri(daemon.uri_of("nbds"))).pread(1, 0) == b"\0"
+    assert "others can read" not in daemon.log
+
+    mapping = map_as(lab, client, daemon.uri_of("tls"))
+    assert "others can read" in mapping.log
+    trees = [lab.farblk("tree", "--control", end.control).output for end in (daemon, mapping)]
+    assert good.strip().partition(":")[2][:16] not in "".join([daemon.log, mapping.log, *trees])
+
+
+@pytest.mark.parametrize("scheme", ["tls", "nbds"])
+def test_a_tls_listener_needs_keys(lab, scheme):
+    daemon = lab.daemon("--export", f"disk={lab.image()}", "--listen", f"{scheme}://127.0.0.1:0",
+                        wait=False)
+    assert daemon.wait() != 0 and "--psk-file" in daemon.log
+
+
+def test_nothing_travels_in_plain_text(lab):
+    site = KeySite(lab)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+    assert complaint_of(lab.map("disk", f"tcp://127.0.0.1:{daemon.port}", wait=False))
+
+    network = Proxy(lab, daemon.uri_of("tls"))
+    handle = lab.connect(map_as(lab, site.alice, network.uri).uri)
+    handle.pwrite(b"first", 0)
+    network.hold()
+    handle.aio_pwrite(b"telltale" * 512, 0)
+    wait_for(lambda: len(network.held) >= 4096, "the write to be on its way")
+    assert b"telltale" not in network.held
+    network.release()
+
+
+def option(number, data=b""):
+    return b"IHAVEOPT" + struct.pack(">II", number, len(data)) + data
+
+
+def greet(uri):
+    connection = socket.create_connection(("127.0.0.1", int(uri.rpartition(":")[2])))
+    connection.recv(18, socket.MSG_WAITALL)
+    connection.sendall(struct.pack(">I", 3))
+    return connection
+
+
+def answer(connection):
+    kind, length = struct.unpack(">12xII", connection.recv(20, socket.MSG_WAITALL))
+    if length:
+        connection.recv(length, socket.MSG_WAITALL)
+    return kind
+
+
+def test_what_is_said_before_starttls_counts_for_nothing(lab):
+    site = CertificateSite(lab)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+    go = option(OPT_GO, struct.pack(">I4sH", 4, b"disk", 0))
+    with greet(daemon.uri_of("nbds")) as plain:
+        for request in go, option(OPT_LIST):
+            plain.sendall(request)
+            assert answer(plain) == REP_TLS_REQUIRED
+        plain.sendall(option(OPT_EXPORT_NAME, b"disk"))
+        assert plain.recv(1) == b""
+
+    context = ssl.create_default_context(cafile=site.alice.folder / "ca-cert.pem")
+    context.load_cert_chain(*(site.alice.folder / f"client-{part}.pem" for part in ("cert", "key")))
+    with greet(daemon.uri_of("nbds")) as plain:
+        plain.sendall(option(OPT_STARTTLS) + go)
+        assert answer(plain) == REP_ACK
+        with pytest.raises(OSError):
+            context.wrap_socket(plain, server_hostname="localhost")
