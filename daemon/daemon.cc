@@ -127,6 +127,7 @@ void Daemon::reload() {
   ExportTable::Contents contents =
       exports_.prepare(fresh.exports, fresh.search_path, kLivePatience);
   nbd_.reload_tls(fresh.tls);
+  sessions_.reload_tls(fresh.tls);
   exports_.install(std::move(contents));
   set_log_level(fresh.log_level);
   for (const std::string& key : fresh.needing_restart(settings_)) {

@@ -37,6 +37,7 @@ class Server::Impl {
     std::size_t lane = 0;
     std::shared_ptr<WriteGate> gate;
     std::function<void()> ended;
+    bool is_revoked = false;
   };
 
   // How lanes, which may outlive the server, report to it.
@@ -212,8 +213,9 @@ void Server::Impl::reload_tls(const TlsOptions& tls) {
 }
 
 void Server::Impl::recheck() {
-  for (const auto& [id, client] : clients_) {
-    if (is_allowed(client)) continue;
+  for (auto& [id, client] : clients_) {
+    if (client.is_revoked || is_allowed(client)) continue;
+    client.is_revoked = true;
     log::info("dropping the NBD client at {}: export '{}' is no longer offered to it",
               client.peer.address, client.offer.name);
     tell(id, &Transmission::drop);
