@@ -202,7 +202,7 @@ TEST_P(DiskContract, FastZeroingWorksOrChangesNothing) {
   Call& call = prepare(IoKind::zero, 0, kMiB);
   call.fast_only = true;
   const int error = run(call);
-  EXPECT_EQ(error, GetParam().sees_holes ? 0 : ENOTSUP);
+  EXPECT_EQ(error, GetParam().zeroes_fast ? 0 : ENOTSUP);
   EXPECT_SAME_BYTES(read(0, kMiB), error == 0 ? std::string(kMiB, '\0') : before);
 }
 

@@ -77,10 +77,10 @@ std::unique_ptr<Subject> make_upstream(const Setting& setting) {
 
 // It has small requests only, and no zeroing or extents.
 std::unique_ptr<Subject> make_limited_upstream(const Setting& setting) {
-  const Words limits{"--filter=blocksize-policy", "--filter=nozero",
-                     "--no-sr",                   "blocksize-minimum=512",
-                     "blocksize-preferred=4096",  "blocksize-maximum=256K",
-                     "blocksize-error-policy=error"};
+  const Words limits{
+      "--filter=blocksize-policy",   "--filter=nozero",          "--no-sr",
+      "blocksize-minimum=512",       "blocksize-preferred=4096", "blocksize-maximum=256K",
+      "blocksize-error-policy=error"};
   return std::make_unique<UpstreamSubject>(setting, limits, true);
 }
 
@@ -89,12 +89,11 @@ class RemoteSubject : public Subject {
   RemoteSubject(const Setting& setting, const std::string& export_options)
       : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
         client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
-        disk_(client_,
-              {.export_name = "disk",
-               .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
-               .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid()),
-               .store_evidence = [](const Evidence&) {},
-               .changed = [] {}}) {
+        disk_(client_, {.export_name = "disk",
+                        .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
+                        .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid()),
+                        .store_evidence = [](const Evidence&) {},
+                        .changed = [] {}}) {
     const auto is_open = [this] { return disk_.state() == RemoteDisk::State::open; };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
       throw std::runtime_error(daemon_.transcript());
@@ -130,8 +129,8 @@ std::vector<SubjectKind> subject_kinds() {
   return {{"local", make_local<false>},
           {"tmpfs", make_local<false>, true},
           {"direct", make_local<true>},
-          {"upstream", make_upstream},
-          {"limited_upstream", make_limited_upstream, false, false},
+          {"upstream", make_upstream, false, false},
+          {"limited_upstream", make_limited_upstream, false, false, false},
           {"remote", make_remote, true},
           {"remote_direct", make_remote_direct}};
 }

@@ -29,6 +29,7 @@ struct SubjectKind {
   std::string name;
   std::unique_ptr<Subject> (*make)(const Setting&);
   bool in_memory = false;  // Whether the image goes in tmpfs.
+  bool zeroes_fast = true;
   bool sees_holes = true;
 };
 

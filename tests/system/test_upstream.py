@@ -2,6 +2,8 @@
 import os
 import signal
 
+import pytest
+
 from daemon_tools import NBD, both_ways, error_of, get, put, serve
 from faulty_storage import FaultyStorage
 from harness import MIB, read_at, wait_for
@@ -22,6 +24,13 @@ class Upstream:
         self.server = self._lab.spawn("nbdkit", "-f", "-U", self._socket, "-P", ready,
                                       "file", self.image, *self._options)
         wait_for(ready.exists, "nbdkit to start")
+
+
+@pytest.fixture
+def upstream(lab):
+    server = Upstream(lab)
+    yield server
+    server.server.kill()  # On SIGTERM it would wait for the daemon to leave.
 
 
 @both_ways
@@ -61,8 +70,7 @@ def test_a_missing_upstream_stops_the_start(lab):
 
 
 @both_ways
-def test_what_was_in_flight_is_sent_again_after_a_clean_loss(lab, way):
-    upstream = Upstream(lab)
+def test_what_was_in_flight_is_sent_again_after_a_clean_loss(lab, upstream, way):
     daemon, uri = serve(lab, way, upstream.uri)
     disk = lab.connect(uri)
     disk.pwrite(b"one", 0)
@@ -78,8 +86,7 @@ def test_what_was_in_flight_is_sent_again_after_a_clean_loss(lab, way):
 
 
 @both_ways
-def test_a_loss_with_unflushed_writes_waits_for_the_operator(lab, way):
-    upstream = Upstream(lab)
+def test_a_loss_with_unflushed_writes_waits_for_the_operator(lab, upstream, way):
     daemon, uri = serve(lab, way, upstream.uri)
     disk = lab.connect(uri)
     disk.pwrite(b"one", 0)
@@ -92,8 +99,7 @@ def test_a_loss_with_unflushed_writes_waits_for_the_operator(lab, way):
     assert disk.pread(3, 0) == b"one" and error_of(disk.flush) is None
 
 
-def test_an_upstream_that_comes_back_smaller_waits_for_the_operator(lab):
-    upstream = Upstream(lab)
+def test_an_upstream_that_comes_back_smaller_waits_for_the_operator(lab, upstream):
     daemon, uri = serve(lab, "direct", upstream.uri)
     disk = lab.connect(uri)
     upstream.server.kill()
@@ -105,8 +111,7 @@ def test_an_upstream_that_comes_back_smaller_waits_for_the_operator(lab):
     assert lab.connect(uri).get_size() == MIB and disk.pread(1, 0) == b"\0"
 
 
-def test_io_fails_at_the_outage_limit_and_recovers(lab):
-    upstream = Upstream(lab)
+def test_io_fails_at_the_outage_limit_and_recovers(lab, upstream):
     disk = lab.connect(serve(lab, "direct", upstream.uri, "--upstream-outage-limit", "0.2")[1])
     upstream.server.kill()
     assert error_of(disk.pread, 512, 0) == "EIO"
