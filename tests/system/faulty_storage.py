@@ -8,7 +8,7 @@ GATE = """
 if mv {dir}/{verb}.armed {dir}/stuck 2>/dev/null; then
   while test -e {dir}/stuck; do sleep 0.02; done
 fi
-if test -e {dir}/{verb}.error; then cat >/dev/null; cat {dir}/{verb}.error >&2; exit 1; fi
+if test -e {dir}/{verb}.error; then {discard} cat {dir}/{verb}.error >&2; exit 1; fi
 """
 
 
@@ -18,7 +18,8 @@ class FaultyStorage:
     def __init__(self, lab, size=4 * MIB):
         self._lab, self._dir, self.image = lab, lab.path("storage"), lab.image(size)
         self._dir.mkdir()
-        write, flush = (GATE.format(dir=self._dir, verb=verb) for verb in ("write", "flush"))
+        write = GATE.format(dir=self._dir, verb="write", discard="cat >/dev/null;")
+        flush = GATE.format(dir=self._dir, verb="flush", discard="")
         self.server = lab.spawn(
             "nbdkit", "-f", "-U", self._dir / "socket", "-P", self._dir / "pid", "eval",
             "thread_model=echo parallel", f"get_size=echo {size}", f"flush={flush}",

@@ -195,6 +195,9 @@ class Server(Process):
         self._keep_ports()
         return self
 
+    def wait_for_path(self, uri):
+        self.wait_for_log(f"path {re.escape(uri)}\\S* is up")
+
     def start(self, wait=True):
         """Starts it again with `argv`, on the ports that it had."""
         assert not self.running
@@ -252,14 +255,14 @@ class Lab:
         self._watchdog.cancel()
         try:
             self._stop_all()
-            for process in self._processes:
+            for process in self._processes[:8] + self._processes[8:][-8:]:
                 self.report(process)
-            crashed = [process.argv for process in self._processes if process.crashed()]
+            crashed = [process for process in self._processes if process.crashed()]
         finally:
             for cleanup in reversed(self._cleanups):
                 cleanup()
             shutil.rmtree(self.dir, ignore_errors=True)
-        assert not crashed, "a program crashed, or a sanitizer reported: see its log"
+        assert not crashed, "a crash or a sanitizer report:\n" + crashed[0].transcript()
         assert not timed_out, "the scenario ran out of time"
 
     def report(self, process):

@@ -25,11 +25,11 @@ def test_an_unknown_export(lab):
     lab.connect(lab.map("disk", daemon.uri).uri).flush()
 
 
-@pytest.mark.parametrize("name, reason", [("missing", "No such file"), (".", "director|folder")])
+@pytest.mark.parametrize("name, reason", [("missing", "No such file"), (".", "regular file")])
 def test_a_target_that_is_no_disk(lab, name, reason):
     daemon = lab.daemon("--export", f"disk={lab.dir / name}", wait=False)
-    assert str(lab.dir / name) in message_of(daemon)
-    daemon.wait_for_log(reason)
+    message = message_of(daemon)
+    assert str(lab.dir / name) in message and reason in message
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "nbd"])

@@ -4,9 +4,8 @@ import signal
 from pathlib import Path
 
 from harness import FARBLK, KIB, MIB, wait_for
-from proxy import Proxy
 
-SESSIONS_AT_ONCE = 50
+SESSIONS_AT_ONCE = 100
 
 
 def private_bytes(process):
@@ -19,17 +18,17 @@ def private_bytes(process):
 def test_a_thousand_sessions_dropped_with_full_queues(lab):
     # ASan keeps freed memory from reuse, up to this much. It checks for leaks at the exit.
     env = dict(lab.env, ASAN_OPTIONS=os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=4")
-    daemon = lab.daemon("--export", f"disk={lab.image()},shared", "--queue-depth", "16",
+    image = lab.image(16 * MIB)
+    daemon = lab.daemon("--export", f"disk={image},shared", "--queue-depth", "16",
                         "--threads", "2", "--claim-grace", "0", env=env)
-    path = Proxy(lab, daemon.uri)
 
     def connect_and_drop():
-        load = lab.spawn(FARBLK, "bench", "disk", "--path", path.uri, "--rw", "randwrite",
+        lab.run("fallocate", "--punch-hole", "--length", image.stat().st_size, image)
+        load = lab.spawn(FARBLK, "bench", "disk", "--path", daemon.uri, "--rw", "randwrite",
                          "--destroy-data", "--depth", 32, "--seconds", 600,
                          "--sessions", SESSIONS_AT_ONCE)
-        before = path.connections
-        wait_for(lambda: path.connections >= before + SESSIONS_AT_ONCE, "the sessions")
-        path.wait_for_traffic(2 * SESSIONS_AT_ONCE * 16 * 4 * KIB)
+        # It opens every session, and then fills all their queues in one go.
+        wait_for(lambda: image.stat().st_blocks * 512 > SESSIONS_AT_ONCE * 16 * 4 * KIB, "writes")
         load.signal(signal.SIGKILL)
         load.wait()
 
@@ -38,7 +37,7 @@ def test_a_thousand_sessions_dropped_with_full_queues(lab):
     def settle():
         wait_for(lambda: daemon.descriptors() <= descriptors, "the descriptors to be closed")
 
-    for _ in range(4):  # Lets the allocator's pools reach their working size.
+    for _ in range(3):  # Lets the allocator's pools reach their working size.
         connect_and_drop()
         settle()
     baseline = private_bytes(daemon)

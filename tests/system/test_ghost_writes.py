@@ -68,14 +68,30 @@ def test_a_write_delayed_past_its_clients_restart_is_void(lab):
     assert read_at(image, 0, len(NEW)) == NEW
 
 
+def test_a_new_session_waits_for_the_old_ones_stuck_write(lab, storage):
+    path = Proxy(lab, lab.daemon("--export", f"disk={storage.uri}").uri)
+    disk = lab.connect(lab.map("disk", path.uri).uri)
+    write = stuck_write(storage, disk)
+    path.heal()
+    assert write.stays_unanswered(LONG_ENOUGH)
+
+    storage.let_go()
+    write.wait()
+    disk.pwrite(NEW, 0)
+    disk.flush()
+    assert read_at(storage.image, 0, len(NEW)) == NEW
+
+
 def test_failover_waits_for_a_write_that_is_stuck_in_storage(lab, storage):
     daemon = lab.daemon("--export", f"disk={storage.uri}")
     first, second = Proxy(lab, daemon.uri), Proxy(lab, daemon.uri)
     second.cut()
-    disk = lab.connect(lab.map("disk", [first.uri, second.uri]).uri)
+    mapping = lab.map("disk", [first.uri, second.uri])
+    disk = lab.connect(mapping.uri)
     write = stuck_write(storage, disk)
 
     second.heal()
+    mapping.wait_for_path(second.uri)
     first.cut()
     disk.pwrite(NEW, 8192)  # The other path is not held up.
     assert write.stays_unanswered(LONG_ENOUGH)

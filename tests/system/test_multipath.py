@@ -16,7 +16,8 @@ class TwoPaths:
         self.first, self.second = Proxy(lab, self.daemon.uri), Proxy(lab, self.daemon.uri)
         self.mapping = lab.map("disk", [self.first.uri, self.second.uri + second_query], *arguments)
         self.disk = lab.connect(self.mapping.uri)
-        wait_for(lambda: self.mapping.log.count(" is up") >= 2, "both paths")
+        for path in self.first, self.second:
+            self.mapping.wait_for_path(path.uri)
 
     def share_of_first(self, writes=40):
         """How many of these writes, made one at a time, go by the first path."""
@@ -75,7 +76,8 @@ def test_failover_with_every_slot_in_flight(lab, fault):
     daemon = lab.daemon("--export", f"disk={image}", "--queue-depth", str(slots))
     first, second = Proxy(lab, daemon.uri), Proxy(lab, daemon.uri)
     second.cut()
-    disk = lab.connect(lab.map("disk", [first.uri, second.uri]).uri)
+    mapping = lab.map("disk", [first.uri, second.uri], "--reconnect-delay", "0.05")
+    disk = lab.connect(mapping.uri)
     disk.pwrite(BLOCK, 0)
 
     first.hold()
@@ -84,6 +86,7 @@ def test_failover_with_every_slot_in_flight(lab, fault):
     # A few slots may be kept for control traffic.
     wait_for(lambda: len(first.held) >= (slots - 4) * len(BLOCK), "a full queue")
     second.heal()
+    mapping.wait_for_path(second.uri)
     fault(first)
     for write in writes:
         write.wait()

@@ -9,7 +9,7 @@ from harness import Pending, error_of, read_at, wait_for
 from proxy import Proxy
 
 FIRST, SECOND = b"1st." * 1024, b"2nd." * 1024
-SHORT_GRACE = ["--claim-grace", "0.5", "--path-timeout", "2"]
+SHORT_GRACE = ["--claim-grace", "0.5", "--path-timeout", "1.2"]
 
 
 def try_to_map(lab, export, uri, *arguments):
@@ -124,7 +124,9 @@ def test_a_client_that_was_cut_off_cannot_overwrite_its_successor(lab, daemon_re
     assert read_at(image, 0, len(SECOND)) == SECOND
     cut_off.wait_for_log("farblk resume")
 
-    lab.farblk("resume", "disk", "--control", cut_off.control)
+    # A daemon that was killed just after the unmap may hold the successor's claim a little longer.
+    resume = ["resume", "disk", "--control", cut_off.control]
+    wait_for(lambda: lab.farblk(*resume, status=None).status == 0, "resume to succeed")
     write_through(lab, cut_off, FIRST)
     assert read_at(image, 0, len(FIRST)) == FIRST
 
