@@ -78,6 +78,10 @@ void Agent::on_ended(const std::string& name, const Error* error, const Mapping:
   }
   const Error stopped(ECANCELED, "cannot map " + printable(name), "it was stopped meanwhile");
   if (unanswered) unanswered(error != nullptr ? error : &stopped);
+  const auto in_use = sessions();
+  for (const auto& [key, mapping] : leaving_) {
+    if (!in_use.contains(mapping->options().session.session_name)) mapping->drop_requests();
+  }
   report_status_.schedule();
   stop_if_finished();
 }
@@ -96,7 +100,6 @@ void Agent::stop_if_finished() {
 int Agent::run() {
   loop_.run();
   // Requests that were given up still have to come back before their memory can go.
-  for (const auto& [key, mapping] : leaving_) mapping->uplink()->session().close();
   loop_.run_until([this] { return leaving_.empty(); }, std::chrono::seconds(1));
   return failed_ ? 1 : 0;
 }

@@ -75,6 +75,10 @@ std::string_view Mapping::status() const {
   return is_reachable() ? "open" : "waiting";
 }
 
+std::string Mapping::action(std::string_view verb) const {
+  return fmt::format("cannot {} {}", verb, printable(options_.name));
+}
+
 bool Mapping::is_reachable() const {
   return disk_->state() == RemoteDisk::State::open && uplink_->session().is_connected();
 }
@@ -85,10 +89,15 @@ void Mapping::review() {
     announced_size_ = disk_->geometry().size;
     frontend_->resized(disk_->geometry());
   }
+  // Only the farewell to the server is left, and that is not worth waiting out an outage.
+  if (phase_ == Phase::closing && !disk_->has_unflushed_writes() &&
+      !uplink_->session().is_connected()) {
+    give_up();
+  }
   if (phase_ != Phase::opening) return;
   if (disk_->state() == RemoteDisk::State::opening) {
     if (is_patient()) return;
-    if (const auto error = uplink_->unreachable("cannot map " + printable(options_.name))) {
+    if (const auto error = uplink_->unreachable(action("map"))) {
       fail_start(*error);
     }
   } else if (disk_->state() == RemoteDisk::State::rejected || !disk_->has_geometry()) {
@@ -101,7 +110,7 @@ void Mapping::review() {
 void Mapping::on_open_deadline() {
   // As in any outage that has lasted too long, applications are now better off with errors.
   if (!is_fresh_) return attach();
-  fail_start(Error(ETIMEDOUT, "cannot map " + printable(options_.name),
+  fail_start(Error(ETIMEDOUT, action("map"),
                    fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
                    "see the server's log, or use --wait"));
 }
@@ -147,9 +156,9 @@ void Mapping::terminate() {
 }
 
 void Mapping::unmap(bool force, Done done) {
-  const std::string action = "cannot unmap " + printable(options_.name);
   if (phase_ >= Phase::draining) {
-    if (!force) throw Error(EALREADY, action, "it is already stopping", "use --force to hurry it");
+    if (!force)
+      throw Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
     unmaps_.push_back(std::move(done));
     ending_ = Ending::forced_unmap;
     stop_deadline_.start(kStopRecheck);
@@ -157,11 +166,12 @@ void Mapping::unmap(bool force, Done done) {
   }
   if (!force) {
     if (const std::string usage = frontend_->usage(); !usage.empty()) {
-      throw Error(EBUSY, action, usage, "stop using it first, or use --force");
+      throw Error(EBUSY, action("unmap"), usage, "stop using it first, or use --force");
     }
     const bool blocked = disk_->state() == RemoteDisk::State::blocked;
-    if (!blocked && !is_reachable() && disk_->has_geometry() && !disk_->evidence().clean) {
-      throw Error(ENOTCONN, action, "the server is out of reach, and writes may be unflushed",
+    if (!blocked && !is_reachable() && disk_->has_unflushed_writes()) {
+      throw Error(ENOTCONN, action("unmap"),
+                  "the server is out of reach, and writes may be unflushed",
                   "wait for it to return, or use --force");
     }
   }
@@ -171,12 +181,7 @@ void Mapping::unmap(bool force, Done done) {
 
 void Mapping::resume(Done done) {
   if (phase_ >= Phase::draining || disk_->state() != RemoteDisk::State::blocked) {
-    throw Error(EALREADY, "cannot resume " + printable(options_.name),
-                fmt::format("it is not blocked but {}", status()));
-  }
-  if (!uplink_->session().is_connected()) {
-    throw Error(ENOTCONN, "cannot resume " + printable(options_.name), "the server is out of reach",
-                "try again when 'farblk status' shows a connected path");
+    throw Error(EALREADY, action("resume"), fmt::format("it is not blocked but {}", status()));
   }
   disk_->resume(std::move(done));
 }
@@ -191,27 +196,20 @@ void Mapping::stop(Ending ending, bool keep_evidence) {
 }
 
 void Mapping::on_drained() {
-  is_drained_ = true;
-  if (phase_ == Phase::ended) return events_.idle();
-  phase_ = Phase::closing;
-  const bool nothing_to_flush = !disk_->has_geometry() || disk_->evidence().clean;
-  if (disk_->state() == RemoteDisk::State::blocked) {
-    disk_->abort();
-    if (nothing_to_flush || ending_ != Ending::restart) return end(std::nullopt);
-    return end(disk_->problem());
-  }
-  if (nothing_to_flush && !is_reachable()) {
-    disk_->abort();
-    return end(std::nullopt);
-  }
-  disk_->close(keep_evidence_, [this](int error) { on_closed(error); });
+  if (phase_ != Phase::ended) phase_ = Phase::closing;
+  // Unmapping is how an operator gets rid of a blocked disk, so that is no failure.
+  const bool is_discarded =
+      disk_->state() == RemoteDisk::State::blocked && ending_ != Ending::restart;
+  disk_->close(keep_evidence_,
+               [this, is_discarded](int error) { on_closed(is_discarded ? 0 : error); });
 }
 
 void Mapping::on_closed(int error) {
-  if (phase_ == Phase::ended) return;
-  if (error == 0) return end(std::nullopt);
-  end(Error(error, fmt::format("cannot flush {}", printable(options_.name)), {},
-            "the latest writes may be lost; see the server's log"));
+  if (phase_ != Phase::ended) {
+    const std::string_view fix = "the latest writes may be lost; see the logs of both ends";
+    end(error == 0 ? std::nullopt : std::optional(Error(error, action("flush"), {}, fix)));
+  }
+  events_.idle();
 }
 
 void Mapping::on_stop_deadline() {
@@ -223,14 +221,17 @@ void Mapping::on_stop_deadline() {
   stop_deadline_.start(kStopRecheck);
 }
 
+// The draining and closing go on unseen, until they finish or drop_requests() cuts them short.
 void Mapping::give_up() {
   frontend_->abandon();
+  if (phase_ == Phase::closing && !disk_->has_unflushed_writes()) return end(std::nullopt);
+  end(Error(ETIMEDOUT, action("flush"), "the server does not answer",
+            "writes that were not flushed may be lost"));
+}
+
+void Mapping::drop_requests() {
   disk_->abort();
-  // Only the session's end takes back the requests that are in flight. In a shared session they
-  // stay until it recovers or reaches the outage limit.
-  if (uplink_.use_count() == 1) uplink_->session().close();
-  end(Error(ETIMEDOUT, fmt::format("cannot flush {}", printable(options_.name)),
-            "the server does not answer", "writes that were not flushed may be lost"));
+  uplink_->session().close();
 }
 
 void Mapping::end(std::optional<Error> failure) {
@@ -250,7 +251,6 @@ void Mapping::end(std::optional<Error> failure) {
   answer_unmaps(failure ? &*failure : nullptr);
   if (start_failure_) failure = start_failure_;
   events_.ended(failure ? &*failure : nullptr);
-  if (is_drained_) events_.idle();
 }
 
 void Mapping::answer_unmaps(const Error* error) {

@@ -52,11 +52,14 @@ class Mapping {
   // Both throw if they refuse. Otherwise `done` is called, for unmap() within seconds.
   void unmap(bool force, Done done);
   void resume(Done done);
+  // Once it has ended: fails the requests that are still out. That takes closing the session.
+  void drop_requests();
 
  private:
   enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ended };
 
   void connect_disk(const Connect& connect, Evidence evidence);
+  std::string action(std::string_view verb) const;
   bool is_patient() const { return options_.wait || !is_fresh_; }
   bool is_reachable() const;
   void review();
@@ -84,7 +87,6 @@ class Mapping {
 
   Ending ending_ = Ending::restart;
   bool keep_evidence_ = false;
-  bool is_drained_ = false;
   std::optional<Error> start_failure_;
   std::vector<Done> unmaps_;
 

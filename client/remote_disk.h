@@ -43,6 +43,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   const Evidence& evidence() const { return options_.evidence; }
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
   bool has_geometry() const { return options_.evidence.opened; }
+  bool has_unflushed_writes() const { return io_.has_unflushed_writes(); }
 
   // The operator's override: opens the export as it is now. `done` gets null, or why not.
   void resume(std::function<void(const Error*)> done);

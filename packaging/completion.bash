@@ -1,21 +1,57 @@
 # shellcheck shell=bash
-# Completion for farblk and farblkd. The choices come from --help, so they are never out of date.
+# Completion for farblk and farblkd. The choices come from the programs, so they are never stale.
 
-_farblk() {
-    local word=${COMP_WORDS[COMP_CWORD]} command=("$1") choices=
-    if [[ ${1##*/} == farblk ]] && ((COMP_CWORD > 1)); then command+=("${COMP_WORDS[1]}"); fi
+# The attributes of the running programs, cut off after the part that is being typed.
+_farblk_attributes() {
+    local word=$1 path rest
+    shift
+    "$@" 2>/dev/null | while IFS= read -r path; do
+        path=${path%% = *}
+        [[ $path == "$word"* && $path != '# '* ]] || continue
+        rest=${path#"$word"}
+        if [[ $rest == */* ]]; then echo "$word${rest%%/*}/"; else echo "$path"; fi
+    done | sort -u
+}
+
+# Prints the choices for `word`, given the words before it.
+_farblk_choices() {
+    local word=$1 command=("$2") control=() previous=${*: -1}
+    shift
+    if [[ ${1##*/} == farblk ]] && (($# > 1)); then command+=("$2"); fi
+    if [[ $* =~ --control[\ =]([^\ ]+) ]]; then control=(--control "${BASH_REMATCH[1]}"); fi
 
     if [[ $word == -* ]]; then
-        choices=$("${command[@]}" --help 2>/dev/null | grep -oE -- '--[a-z][a-z-]+' | sort -u)
-    elif [[ ${1##*/} == farblk ]] && ((COMP_CWORD == 1)); then
-        choices=$("$1" --help 2>/dev/null | sed -nE 's/^  ([a-z]+)  .*/\1/p')
+        "${command[@]}" --help 2>/dev/null | grep -oE -- '--[a-z][a-z-]+' | sort -u
+    elif [[ ${1##*/} == farblk ]] && (($# == 1)); then
+        "$1" --help 2>/dev/null | sed -nE 's/^  ([a-z]+)  .*/\1/p'
     else
-        case ${COMP_WORDS[COMP_CWORD - 1]} in
-        --policy) choices='round-robin min-inflight min-latency' ;;
-        --rw) choices='read write randread randwrite' ;;
+        case ${command[1]}:$previous in
+        *:--policy) printf '%s\n' round-robin min-inflight min-latency ;;
+        *:--rw) printf '%s\n' read write randread randwrite ;;
+        *:--device) printf '%s\n' auto && compgen -G '/dev/nbd*' ;;
+        *:--control) ;;
+        unmap:* | resume:*)
+            "$1" tree "${control[@]}" 2>/dev/null | sed -n 's|^rnbd-client/.*/rnbd/name = ||p'
+            ;;
+        get:* | set:* | tree:*) _farblk_attributes "$word" "$1" tree "${control[@]}" ;;
         esac
     fi
-    mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
+}
+
+_farblk() {
+    # COMP_WORDS is of no use: bash also splits it at the colons in a path's name.
+    local line=${COMP_LINE:0:COMP_POINT} words choice
+    local word=${line##* }
+    read -ra words <<<"${line% *}"
+    COMPREPLY=()
+    # A peer chooses some of these names, so the shell must never get to expand one.
+    while IFS= read -r choice; do
+        [[ $choice == "$word"* ]] || continue
+        if [[ $choice == */ ]]; then compopt -o nospace 2>/dev/null; fi
+        if [[ $word == *:* ]]; then choice=${choice#"${word%:*}:"}; fi
+        printf -v choice '%q' "$choice"
+        COMPREPLY+=("$choice")
+    done < <(_farblk_choices "$word" "$1" "${words[@]:1}")
 }
 
 complete -o default -F _farblk farblk farblkd
