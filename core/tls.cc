@@ -13,11 +13,11 @@
 namespace farblk {
 namespace {
 
-// A pre-shared key only together with a key exchange, so that a leaked key opens no old traffic.
-// AES-128 comes first because it is the fastest.
-constexpr const char* kPriorities =
-    "NORMAL:-VERS-ALL:+VERS-TLS1.3:+ECDHE-PSK:+DHE-PSK:"
-    "-CIPHER-ALL:+AES-128-GCM:+AES-256-GCM:+CHACHA20-POLY1305";
+// Always with a key exchange, so that a leaked key opens no old traffic. AES-128 comes first
+// because it is the fastest.
+constexpr std::string_view kPriorities =
+    "NORMAL:-KX-ALL:+ECDHE-ECDSA:+ECDHE-RSA:+ECDHE-PSK:+DHE-PSK:"
+    "-CIPHER-ALL:+AES-128-GCM:+AES-256-GCM:+CHACHA20-POLY1305:-VERS-ALL:+VERS-TLS1.3";
 
 void check_tls(int result) {
   if (result < 0) throw Error(EINVAL, "cannot start TLS", gnutls_strerror(result));
@@ -65,9 +65,9 @@ struct TlsSession::Condition : gnutls_typed_vdata_st {
       : gnutls_typed_vdata_st{kind, reinterpret_cast<unsigned char*>(const_cast<char*>(text)), 0} {}
 };
 
-TlsSession::TlsSession(std::shared_ptr<const TlsCredentials> credentials)
+TlsSession::TlsSession(std::shared_ptr<const TlsCredentials> credentials, Oldest oldest)
     : credentials_(std::move(credentials)), is_server_(true) {
-  begin(GNUTLS_SERVER);
+  begin(GNUTLS_SERVER, oldest);
   if (credentials_->certificates() != nullptr) {
     use_certificates(GNUTLS_KP_TLS_WWW_CLIENT);
     gnutls_certificate_server_set_request(session_.get(), GNUTLS_CERT_REQUIRE);
@@ -85,7 +85,7 @@ TlsSession::TlsSession(std::shared_ptr<const TlsCredentials> credentials,
     : credentials_(std::move(credentials)),
       host_(std::move(host)),
       key_name_(credentials_->choose_key(key_name)) {
-  begin(GNUTLS_CLIENT);
+  begin(GNUTLS_CLIENT, Oldest::tls_1_3);
   if (key_name_.empty()) {
     conditions_.emplace_back(GNUTLS_DT_DNS_HOSTNAME, host_.c_str());
     use_certificates(GNUTLS_KP_TLS_WWW_SERVER);
@@ -101,12 +101,14 @@ TlsSession::TlsSession(std::shared_ptr<const TlsCredentials> credentials,
 
 TlsSession::~TlsSession() = default;
 
-void TlsSession::begin(unsigned role) {
+void TlsSession::begin(unsigned role, Oldest oldest) {
   gnutls_session_t session = nullptr;
   // Without tickets, every connection proves its identity against the credentials of the day.
   check_tls(gnutls_init(&session, role | GNUTLS_NONBLOCK | GNUTLS_NO_TICKETS));
   session_.reset(session, gnutls_deinit);
-  check_tls(gnutls_priority_set_direct(session, kPriorities, nullptr));
+  const std::string priorities =
+      std::string(kPriorities) + (oldest == Oldest::tls_1_2 ? ":+VERS-TLS1.2" : "");
+  check_tls(gnutls_priority_set_direct(session, priorities.c_str(), nullptr));
   gnutls_handshake_set_timeout(session, 0);  // The owner has its own.
   gnutls_transport_set_ptr(session, this);
   gnutls_transport_set_pull_function(session, [](void* self, void* data, std::size_t size) {
@@ -198,7 +200,8 @@ std::size_t TlsSession::decrypt(Bytes plaintext) {
     if (result > 0) return result;
     if (result == 0) {
       state_ = State::peer_finished;
-    } else if (gnutls_error_is_fatal(static_cast<int>(result)) != 0) {
+    } else if (gnutls_error_is_fatal(static_cast<int>(result)) != 0 ||
+               result == GNUTLS_E_REHANDSHAKE) {
       fail(static_cast<int>(result));
     } else if (input_begin_ == before) {
       break;

@@ -1,4 +1,4 @@
-// One end of a TLS 1.3 connection, from memory to memory. Stream moves the ciphertext.
+// One end of a TLS connection, from memory to memory. Stream moves the ciphertext.
 #pragma once
 
 #include "core/memory.h"
@@ -21,8 +21,11 @@ class TlsSession {
     failed,
   };
 
+  enum class Oldest : std::uint8_t { tls_1_3, tls_1_2 };
+
   // Both throw. A server lets in only a client that proves an identity.
-  explicit TlsSession(std::shared_ptr<const TlsCredentials> credentials);
+  explicit TlsSession(std::shared_ptr<const TlsCredentials> credentials,
+                      Oldest oldest = Oldest::tls_1_3);
   // A client. `key_name` may be empty; a server's certificate must be for `host`.
   TlsSession(std::shared_ptr<const TlsCredentials> credentials, const std::string& key_name,
              std::string host);
@@ -54,7 +57,7 @@ class TlsSession {
  private:
   static constexpr std::size_t kRecordSize = 16 << 10;
 
-  void begin(unsigned role);
+  void begin(unsigned role, Oldest oldest);
   void use_certificates(const char* peer_purpose);
   void handshake();
   TlsProof collect_proof() const;

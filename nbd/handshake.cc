@@ -51,7 +51,10 @@ void Handshake::on_closed(int error) {
 // Returns whether TLS is up. Bytes that came too early are taken as ciphertext, and so fail.
 bool Handshake::secure() {
   try {
-    if (stream_.tls() == nullptr) stream_.start_tls(std::make_shared<TlsSession>(credentials_));
+    // The NBD specification requires TLS 1.2, and nbd-client 3.24 knows nothing newer.
+    if (stream_.tls() == nullptr) {
+      stream_.start_tls(std::make_shared<TlsSession>(credentials_, TlsSession::Oldest::tls_1_2));
+    }
   } catch (const Error& error) {
     abandon(error.what());
     return false;

@@ -10,6 +10,7 @@ import pytest
 
 from harness import FARBLK, MIB, read_at, wait_for
 from proxy import Proxy
+from tls_files import Authority
 
 IO_ERROR = re.compile(r"I/O error|EXT4-fs error|Remounting filesystem read-only")
 
@@ -248,3 +249,19 @@ def test_raid1_outlives_one_of_its_two_daemons(lab, machine):
     lab.run("umount", folder)
     lab.run("mdadm", "--stop", "/dev/md0")
     daemons[0].start()
+
+
+def test_nbd_client_attaches_the_daemon_with_a_certificate(lab, machine):
+    image, authority = lab.image(), Authority(lab)
+    client = authority.issue("client", "alice")
+    daemon = lab.daemon("--export", f"disk={image},allow=cert:alice",
+                        "--listen", "nbds://127.0.0.1:0",
+                        "--tls-certificates", authority.issue_for_loopback())
+    lab.defer(lambda: subprocess.run(["nbd-client", "-d", "/dev/nbd7"], capture_output=True))
+    lab.run("nbd-client", "-N", "disk", "127.0.0.1", daemon.port, "/dev/nbd7",
+            "-cacertfile", client / "ca-cert.pem", "-certfile", client / "client-cert.pem",
+            "-keyfile", client / "client-key.pem", "-tlshostname", "localhost")
+    folder = machine.mount_new_ext4("/dev/nbd7")
+    (folder / "file").write_text("encrypted on the way")
+    lab.run("umount", folder)
+    assert lab.run("debugfs", "-R", "cat file", image).output == "encrypted on the way"

@@ -52,6 +52,12 @@ class Certificate:
     def qemu_object(self, lab):
         return f"tls-creds-x509,id=tls,endpoint=client,dir={self.folder}"
 
+    def context(self, with_certificate=True):
+        context = ssl.create_default_context(cafile=self.folder / "ca-cert.pem")
+        if with_certificate:
+            context.load_cert_chain(self.folder / "client-cert.pem", self.folder / "client-key.pem")
+        return context
+
 
 class KeySite:
     def __init__(self, lab):
@@ -170,14 +176,12 @@ def test_a_client_checks_the_servers_certificate(lab):
 
 
 @pytest.mark.parametrize("fault", ["no certificate", "TLS 1.2"])
-def test_there_is_no_weaker_way_in(lab, fault):
+def test_a_path_has_no_weaker_way_in(lab, fault):
     site = CertificateSite(lab)
     daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
-    context = ssl.create_default_context(cafile=site.alice.folder / "ca-cert.pem")
+    context = site.alice.context(with_certificate=fault != "no certificate")
     if fault == "TLS 1.2":
         context.maximum_version = ssl.TLSVersion.TLSv1_2
-        context.load_cert_chain(*(site.alice.folder / f"client-{part}.pem"
-                                  for part in ("cert", "key")))
     with socket.create_connection(("127.0.0.1", daemon.port)) as plain:
         with pytest.raises(ssl.SSLError, match="alert"):
             context.wrap_socket(plain, server_hostname="localhost").recv(1)
@@ -277,6 +281,25 @@ def answer(connection):
     return kind
 
 
+@pytest.mark.parametrize("version", ["TLSv1_2", "TLSv1_3"])
+def test_starttls_needs_a_certificate_in_either_version(lab, version):
+    site = CertificateSite(lab)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
+
+    def list_exports(context):
+        context.minimum_version = context.maximum_version = ssl.TLSVersion[version]
+        with greet(daemon.uri_of("nbds")) as plain:
+            plain.sendall(option(OPT_STARTTLS))
+            assert answer(plain) == REP_ACK
+            with context.wrap_socket(plain, server_hostname="localhost") as secured:
+                secured.sendall(option(OPT_LIST))
+                return secured.recv(4096)
+
+    assert b"disk" in list_exports(site.alice.context())
+    with pytest.raises(OSError):
+        list_exports(site.alice.context(with_certificate=False))
+
+
 def test_what_is_said_before_starttls_counts_for_nothing(lab):
     site = CertificateSite(lab)
     daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
@@ -288,8 +311,7 @@ def test_what_is_said_before_starttls_counts_for_nothing(lab):
         plain.sendall(option(OPT_EXPORT_NAME, b"disk"))
         assert plain.recv(1) == b""
 
-    context = ssl.create_default_context(cafile=site.alice.folder / "ca-cert.pem")
-    context.load_cert_chain(*(site.alice.folder / f"client-{part}.pem" for part in ("cert", "key")))
+    context = site.alice.context()
     with greet(daemon.uri_of("nbds")) as plain:
         plain.sendall(option(OPT_STARTTLS) + go)
         assert answer(plain) == REP_ACK
