@@ -157,7 +157,7 @@ def test_two_machines_from_boot_to_shutdown():
     prepare_for_a_shutdown_that_we_outlive()
     sh(f"systemctl enable {MAP}")
 
-    sh("systemctl start --no-block network-test remote-fs.target")  # As a boot does.
+    sh(f"systemctl start --no-block network-test {MAP} remote-fs.target")  # As a boot does.
     time.sleep(20)  # The server is this late.
     assert show(MAP, "ActiveState") == "activating"
     sh("systemctl start farblkd")
