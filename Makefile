@@ -16,6 +16,8 @@ SANITIZED = $(CONFIGURE) -DCMAKE_CXX_FLAGS='-O0 -g1' -DCMAKE_UNITY_BUILD_BATCH_S
 CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)
 # g++ 12's sanitizers cannot cope with the wide address randomisation of recent kernels.
 FIXED_ADDRESSES = setarch -R
+# The suites in which threads meet, by their ctest labels.
+THREADED = core|transport|config|daemon|e2e|outages|one_writer|daemon_config|daemon_service
 
 .NOTPARALLEL:
 .PHONY: all deps demo tests test test-host asan test-asan tsan test-tsan soak fuzz lint format \
@@ -58,7 +60,11 @@ tsan:
 	cmake --build $(BUILD)-tsan -j$(JOBS)
 
 test-tsan: tsan ## Run the tests of the threaded parts under ThreadSanitizer
-	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L threads
+	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L '^($(THREADED))$$'
+
+soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
+	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test \
+		--gtest_filter=Simulation.KeepsThePromises
 
 lint: ## Check formatting, layering, C++, shell, Python and the manual pages
 	@scripts/install-deps build test lint
