@@ -66,6 +66,9 @@ soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
 	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test \
 		--gtest_filter=Simulation.KeepsThePromises
 
+soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS
+	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test --gtest_filter='*KeepsThePromises'
+
 lint: ## Check formatting, layering, C++, shell, Python and the manual pages
 	@scripts/install-deps build test lint
 	scripts/lint

@@ -1,0 +1,1 @@
+farblk_test(transport_test farblk_transport)
