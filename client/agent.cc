@@ -1,5 +1,6 @@
 #include "client/agent.h"
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 
@@ -27,6 +28,14 @@ void Agent::map(MappingOptions options, Mapping::Done started) {
   const std::string action = "cannot map " + printable(name);
   if (terminating_) throw Error(ESHUTDOWN, action, "the process is stopping");
   if (mappings_.contains(name)) throw Error(EEXIST, action, "a mapping has that name already");
+  // A session opens an export once. The old mapping's writes and its close would hit the new one.
+  for (const auto& [key, old] : leaving_) {
+    if (old->options().export_name == options.export_name &&
+        old->uplink() == sessions()[options.session.session_name]) {
+      throw Error(EBUSY, action, "requests of its last mapping are still with the server",
+                  "try again when the session's paths are up");
+    }
+  }
 
   // Emptied once it is called. Its address also stands for the mapping when the name no longer
   // does.
@@ -97,7 +106,13 @@ void Agent::stop_if_finished() {
   if (mappings_.empty() && (terminating_ || lifetime_ == Lifetime::while_mapped)) loop_.stop();
 }
 
+void Agent::announce_ready() {
+  is_ready_ = true;
+  systemd::notify_ready();
+}
+
 int Agent::run() {
+  if (lifetime_ == Lifetime::until_signalled) announce_ready();
   loop_.run();
   // Requests that were given up still have to come back before their memory can go.
   loop_.run_until([this] { return leaving_.empty(); }, std::chrono::seconds(1));
@@ -110,6 +125,9 @@ void Agent::report_status() {
     line += fmt::format("{}{}: {}", line.empty() ? "" : ", ", name, mapping->status());
   }
   if (std::exchange(status_line_, line) == line) return;
+  // Not merely once it has started: a filesystem cannot be mounted from a blocked disk.
+  const auto is_open = [](const auto& entry) { return entry.second->status() == "open"; };
+  if (!is_ready_ && std::ranges::any_of(mappings_, is_open)) announce_ready();
   systemd::notify_status(line.empty() ? "No mappings" : line);
 }
 

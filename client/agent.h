@@ -35,12 +35,14 @@ class Agent {
   void on_ended(const std::string& name, const Error* error, const Mapping::Done& unanswered);
   void terminate();
   void stop_if_finished();
+  void announce_ready();
   void report_status();
 
   UringLoop& loop_;
   ClientOptions defaults_;
   Lifetime lifetime_;
   bool terminating_ = false;
+  bool is_ready_ = false;
   bool failed_ = false;
   SignalWatcher signals_;
   ControlServer control_;

@@ -33,13 +33,6 @@ class Histogram {
     return max_;
   }
 
-  // Exact if `limit` is a power of two.
-  std::uint64_t count_below(std::uint64_t limit) const {
-    std::uint64_t seen = 0;
-    for (std::size_t bucket = 0; bucket < bucket_of(limit); ++bucket) seen += counts_[bucket];
-    return seen;
-  }
-
  private:
   // Each power of two is cut into 32 buckets.
   static constexpr unsigned kStepBits = 5;

@@ -291,16 +291,21 @@ void RemoteDisk::finish_closing(int flush_error) {
   const auto report = [&loop = client_.loop(), done = std::move(closing_.closed), flush_error] {
     loop.post([done, flush_error] { done(flush_error); });
   };
-  const bool can_tell_server = state_ == State::open && client_.session().is_connected();
+  const bool is_open_on_server = state_ == State::open;
   abort();
-  if (!can_tell_server) {
+  if (!is_open_on_server) {
     report();
     return;
   }
   const bool keep_claim = closing_.keep_claim && !device_.is_kernel;
   const rnbd::NumberMessage message{{keep_claim ? rnbd::kCloseKeepingClaim : rnbd::kClose},
                                     device_.id};
-  call(wire_bytes(message), 0, [report](int, ConstBytes) { report(); });
+  // In an outage nobody waits for it, but a session that other disks keep alive will deliver it.
+  const bool awaited = client_.session().is_connected();
+  call(wire_bytes(message), 0, [report, awaited](int, ConstBytes) {
+    if (awaited) report();
+  });
+  if (!awaited) report();
 }
 
 void RemoteDisk::abort() {

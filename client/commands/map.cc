@@ -98,9 +98,7 @@ int run_map(Invocation& call) {
 
   UringLoop loop;
   Agent agent(loop, request.control, mapping.session, Agent::Lifetime::while_mapped);
-  agent.map(mapping, [](const Error* error) {
-    if (error == nullptr) systemd::notify_ready();
-  });
+  agent.map(mapping, [](const Error*) {});  // The agent logs a failure, and it becomes our status.
   return agent.run();
 }
 
@@ -115,7 +113,6 @@ int run_agent(Invocation& call) {
   UringLoop loop;
   Agent agent(loop, control, defaults, Agent::Lifetime::until_signalled);
   print(control + "\n");
-  systemd::notify_ready();
   return agent.run();
 }
 

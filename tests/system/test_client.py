@@ -149,6 +149,15 @@ def test_systemd_hears_of_readiness_only_once_the_disk_is_served(lab, daemon):
         hear_until("READY=1")
         assert mapping.uris
         hear_until("STATUS=disk: open")
+
+        mapping.kill()
+        daemon.kill()
+        lab.image(MIB, "other").rename(lab.dir / "disk.img")
+        daemon.start()
+        mapping.start()
+        assert "READY=1" not in hear_until("STATUS=disk: blocked")
+        lab.farblk("resume", "disk", "--control", mapping.control)
+        hear_until("READY=1")
         mapping.signal(signal.SIGTERM)
         hear_until("STOPPING=1")
 

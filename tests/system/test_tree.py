@@ -182,24 +182,31 @@ def test_an_agent_shares_a_session_between_mappings(lab):
     assert agent.stop() == 0
 
 
-def test_a_forced_unmap_in_an_outage_leaves_the_sessions_other_mapping_alone(lab):
-    daemon = lab.daemon("--export", f"a={lab.image()}", "--export", f"b={lab.image()}",
-                        "--claim-grace", "600")
+def test_unmapping_in_an_outage_spares_the_shared_session_and_frees_the_disk_later(lab):
+    exports = [word for name in "abc" for word in ("--export", f"{name}={lab.image()}")]
+    daemon = lab.daemon(*exports, "--claim-grace", "1")
     path, tree = Proxy(lab, daemon.uri), Tree(lab, start_agent(lab))
-    disks = {}
-    for name in "ab":
+
+    def map_device(name, status=0):
         uri = nbd_socket(lab)
-        tree.set(f"{CONTROL}/map_device",
-                 f"sessname=s path={path.uri} device_path={name} nbd={uri}")
-        disks[name] = lab.connect(uri)
-        disks[name].pwrite(BLOCK, 0)
+        words = f"sessname=s path={path.uri} device_path={name} nbd={uri}"
+        return tree.set(f"{CONTROL}/map_device", words, status) or uri
+
+    busy, other = lab.connect(map_device("a")), lab.connect(map_device("b"))
+    map_device("c")
     path.hold()
-    lost, kept = Pending(disks["a"], BLOCK), Pending(disks["b"], BLOCK)
+    lost, kept = Pending(busy, BLOCK), Pending(other, BLOCK)
     tree.run("unmap", "a", "--force")
     assert error_of(lost.wait) != 0
-    path.heal()
+    assert "still with the server" in map_device("a", status=1)
+    wait_for(lambda: tree.get("rtrs-client/s/state") == "disconnected", "the outage")
+    tree.run("unmap", "c")
+
+    path.strand()  # The server still has the session.
     kept.wait()
-    wait_for(lambda: not Tree(lab, daemon).names("exports/a/claims"), "the claim's release")
+    for name in "ac":
+        wait_for(lambda: not Tree(lab, daemon).names(f"exports/{name}/claims"), "the release")
+        lab.connect(map_device(name)).pwrite(BLOCK, 0)
 
 
 def test_the_mounted_tree_serves_scripts_written_for_the_kernel(lab, mapped):

@@ -1,0 +1,1 @@
+farblk_test(client_test farblk_client)
