@@ -17,7 +17,8 @@ Agent::Agent(UringLoop& loop, const std::string& control_socket, ClientOptions d
       lifetime_(lifetime),
       signals_(loop, {SIGTERM, SIGINT, SIGHUP},
                [this](int signal) {
-                 if (signal != SIGHUP) terminate();  // A closed terminal must not take a disk away.
+                 // A closed terminal must not take a disk away.
+                 signal == SIGHUP ? reload_keys() : terminate();
                }),
       control_(loop, control_socket, [this](tree::Directory& root) { list_client(root, *this); }),
       watchdog_(loop),
@@ -93,6 +94,16 @@ void Agent::on_ended(const std::string& name, const Error* error, const Mapping:
   }
   report_status_.schedule();
   stop_if_finished();
+}
+
+void Agent::reload_keys() {
+  for (const auto& [name, mapping] : mappings_) {
+    try {
+      mapping->reload_keys();
+    } catch (const Error& error) {
+      log::error("mapping {} keeps its old keys: {}", name, error.what());
+    }
+  }
 }
 
 void Agent::terminate() {

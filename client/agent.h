@@ -33,6 +33,7 @@ class Agent {
  private:
   std::shared_ptr<Uplink> connect(const ClientOptions& options);
   void on_ended(const std::string& name, const Error* error, const Mapping::Done& unanswered);
+  void reload_keys();
   void terminate();
   void stop_if_finished();
   void announce_ready();

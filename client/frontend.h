@@ -35,6 +35,7 @@ class Frontend {
   virtual void start(nbd::Offer offer, std::function<void(const Error*)> ready) = 0;
   virtual std::string address() const = 0;  // Once ready: the URI or the device.
   virtual void resized(const Geometry& geometry) = 0;
+  virtual void reload_keys() {}  // Throws, and changes nothing, if the files are bad.
 
   // Who is using it, such as "it is mounted"; empty if nobody. Unmapping then needs force.
   virtual std::string usage() const = 0;

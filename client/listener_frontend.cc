@@ -24,7 +24,8 @@ bool wants_tls(const Uri& uri) { return uri.scheme.starts_with("nbds"); }
 
 ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& options)
     : uri_(parse_listener_uri(options.nbd_uri)),
-      server_(loop, *this, {.tls = wants_tls(uri_) ? options.tls : TlsOptions()}),
+      tls_(options.tls),
+      server_(loop, *this, {.tls = tls_}),
       listener_(listen_on(uri_, SOMAXCONN)),
       socket_file_(uri_.value("socket")),
       announce_(loop, [this] { ready_(nullptr); }) {

@@ -15,6 +15,7 @@ class ListenerFrontend final : public Frontend, private nbd::Catalog {
   void start(nbd::Offer offer, std::function<void(const Error*)> ready) override;
   std::string address() const override { return uri_.to_string(); }
   void resized(const Geometry& geometry) override { offer_.geometry = geometry; }
+  void reload_keys() override { server_.reload_tls(tls_); }
   std::string usage() const override;
   bool expects_successor() const override { return server_.client_count() > 0; }
   void stop(Ending ending, std::function<void()> stopped) override;
@@ -26,6 +27,7 @@ class ListenerFrontend final : public Frontend, private nbd::Catalog {
   void remove_socket_file();
 
   Uri uri_;
+  TlsOptions tls_;
   nbd::Offer offer_;
   nbd::Server server_;
   Fd listener_;

@@ -49,6 +49,7 @@ class Mapping {
 
   // For SIGTERM: finishes what is in flight, flushes and ends.
   void terminate();
+  void reload_keys() { frontend_->reload_keys(); }
   // Both throw if they refuse. Otherwise `done` is called, for unmap() within seconds.
   void unmap(bool force, Done done);
   void resume(Done done);

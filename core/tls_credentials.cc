@@ -88,7 +88,7 @@ PresharedKeys parse_preshared_keys(std::string_view text, const std::string& pat
 }
 
 TlsCredentials::TlsCredentials(const TlsOptions& options, Role role) {
-  if (options.psk_file.empty() && options.certificate_dir.empty()) {
+  if (!has_tls_files(options)) {
     throw Error(ENOKEY, "cannot use TLS", "there are no keys",
                 "give --psk-file FILE or --tls-certificates DIR");
   }

@@ -51,6 +51,10 @@ class TlsCredentials {
   std::vector<std::string> secret_files_;
 };
 
+inline bool has_tls_files(const TlsOptions& options) {
+  return !options.psk_file.empty() || !options.certificate_dir.empty();
+}
+
 // Also warns if they are exposed.
 std::shared_ptr<const TlsCredentials> load_server_credentials(const TlsOptions& options);
 

@@ -65,7 +65,8 @@ class SettingsReader {
     declare_reloadable();
     declare_fixed();
     declare_limits();
-    options_.text("config", "FILE", "read settings from FILE; flags override it", settings.config_file)
+    options_
+        .text("config", "FILE", "read settings from FILE; flags override it", settings.config_file)
         .flag("check", "check the settings and exit", settings.check)
         .flag("version", "print the version", settings.version)
         .flag("help,h", "print this help", settings.help);
@@ -119,8 +120,9 @@ class SettingsReader {
               "offer a file, block device or NBD URI; options: ro, shared, direct, allow=RULE, "
               "id=TEXT",
               [&s](const std::string& text) { add_export(s.exports, ExportSpec::parse(text)); })
-        .value("search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
-               [&s](const std::string& text) { s.search_path = ExportSpec::parse_search_path(text); })
+        .value(
+            "search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
+            [&s](const std::string& text) { s.search_path = ExportSpec::parse_search_path(text); })
         .text("psk-file", "FILE", "pre-shared keys for TLS, as NAME:HEX lines", s.tls.psk_file)
         .text("tls-certificates", "DIR", "ca-cert.pem, server-cert.pem and server-key.pem",
               s.tls.certificate_dir)
@@ -201,6 +203,7 @@ Settings Settings::load(const std::vector<std::string>& arguments) {
   }
   if (!settings.config_file.empty()) reader.read_config_file();
   settings.sessions.tls = settings.nbd.tls = settings.tls;
+  settings.nbd.max_connections_per_address = settings.sessions.max_sessions_per_address;
   settings.nbd.max_handshakes = settings.sessions.max_handshakes;
   settings.nbd.handshake_time = settings.sessions.handshake_timeout;
   return settings;

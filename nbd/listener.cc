@@ -1,5 +1,7 @@
 #include "nbd/listener.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -33,6 +35,16 @@ Uri uri_of_adopted(const Uri& like, int socket) {
   return uri;
 }
 
+// NBD has no heartbeat, so a client whose machine vanished would keep its place, and its claim on
+// the disk, for ever. Accepted sockets inherit this.
+void probe_silent_peers(int listener) {
+  constexpr int kOn = 1, kIdleSeconds = 300, kIntervalSeconds = 30, kProbes = 10;
+  setsockopt(listener, SOL_SOCKET, SO_KEEPALIVE, &kOn, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPIDLE, &kIdleSeconds, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPINTVL, &kIntervalSeconds, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPCNT, &kProbes, sizeof(int));
+}
+
 ino_t inode_of(const std::string& path) {
   struct stat status{};
   return lstat(path.c_str(), &status) == 0 ? status.st_ino : 0;
@@ -45,6 +57,7 @@ Listener::Listener(UringLoop& loop, const Uri& uri, Fd socket, std::function<voi
       uri_(socket ? uri_of_adopted(uri, socket.get()) : uri),
       acceptor_(loop, socket ? std::move(socket) : listen_for_nbd(uri), std::move(accepted)) {
   uri_ = bound_uri(uri_, acceptor_.socket());
+  if (!uri_.is_unix()) probe_silent_peers(acceptor_.socket());
   if (owns_file_) file_inode_ = inode_of(uri_.value("socket"));
 }
 

@@ -71,6 +71,9 @@ std::size_t Negotiation::feed(ConstBytes input) {
   if (input.size() - sizeof header < header.length) return 0;
   try {
     handle(input.subspan(sizeof header, header.length));
+  } catch (const Error& error) {
+    refuse(error.code() == EUSERS ? OptionReply::policy : OptionReply::unknown_export,
+           error.what());
   } catch (const std::exception& error) {
     refuse(OptionReply::unknown_export, error.what());
   }

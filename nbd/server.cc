@@ -12,7 +12,7 @@
 
 namespace farblk::nbd {
 
-class Server::Impl {
+class Server::Impl final : private Catalog {
  public:
   Impl(UringLoop& loop, Catalog& catalog, ServerOptions options);
   Impl(const Impl&) = delete;
@@ -46,6 +46,11 @@ class Server::Impl {
     Impl* server = nullptr;
   };
 
+  // The catalog as handshakes see it: closed to those who would pass a limit.
+  std::vector<std::string> list(const Peer& peer) override { return catalog_.list(peer); }
+  std::optional<Offer> find(const std::string& name, const Peer& peer) override;
+
+  std::string limit_reached(const Peer& peer) const;
   bool is_allowed(const Client& client) const;
   void add_lane(EventLoop& loop);
   std::size_t least_busy_lane() const;
@@ -107,11 +112,6 @@ Uri Server::Impl::listen(const Uri& uri, Fd socket) {
 
 void Server::Impl::negotiate(Fd socket, bool requires_tls) {
   if (shutting_down_) return;
-  if (clients_.size() + handshakes_.size() >= options_.max_connections) {
-    log::warning("refused the NBD client at {}: the limit of {} connections is reached",
-                 peer_of(socket.get()).address, options_.max_connections);
-    return;
-  }
   // Refusing the newcomer instead would let silent connections lock everyone out.
   if (!handshakes_.empty() && handshakes_.size() >= options_.max_handshakes) {
     handshakes_.begin()->second->abandon("too many clients are negotiating, and it was the oldest");
@@ -119,15 +119,36 @@ void Server::Impl::negotiate(Fd socket, bool requires_tls) {
   const ClientId id = next_id_++;
   const auto done = [this, id](std::optional<Handshake::Outcome> opened) {
     loop_.dispose(std::move(handshakes_.extract(id).mapped()));
-    if (opened) serve(std::move(*opened), {});
+    // Others may have taken the last place while the answer was being sent.
+    if (opened && limit_reached(opened->peer).empty()) serve(std::move(*opened), {});
   };
   try {
-    handshakes_.emplace(id, std::make_unique<Handshake>(loop_, std::move(socket),
-                                                        requires_tls ? credentials_ : nullptr,
-                                                        catalog_, options_.handshake_time, done));
+    handshakes_.emplace(id, std::make_unique<Handshake>(
+                                loop_, std::move(socket), requires_tls ? credentials_ : nullptr,
+                                static_cast<Catalog&>(*this), options_.handshake_time, done));
   } catch (const Error& error) {
     log::error("cannot take an NBD client: {}", error.what());
   }
+}
+
+// Empty if there is room for one more of the peer's connections.
+std::string Server::Impl::limit_reached(const Peer& peer) const {
+  if (clients_.size() >= options_.max_connections) {
+    return fmt::format("the server has its limit of {} connections", options_.max_connections);
+  }
+  const std::size_t from_there = std::ranges::count_if(
+      clients_, [&](const auto& entry) { return entry.second.peer.address == peer.address; });
+  if (from_there < options_.max_connections_per_address) return "";
+  return fmt::format("{} has its limit of {} connections", peer.address,
+                     options_.max_connections_per_address);
+}
+
+std::optional<Offer> Server::Impl::find(const std::string& name, const Peer& peer) {
+  if (const std::string why = limit_reached(peer); !why.empty()) {
+    log::warning("refused the NBD client at {}: {}", peer.address, why);
+    throw Error(EUSERS, "cannot open an export", why);
+  }
+  return catalog_.find(name, peer);
 }
 
 void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended) {

@@ -14,7 +14,8 @@ struct ServerOptions {
   // The loops that connections are spread over. With none, they stay on the server's own.
   std::vector<EventLoop*> workers;
   TlsOptions tls;  // For nbds:// and nbds+unix:// listeners.
-  std::size_t max_connections = 4096;
+  // With an open export. A further client is told so when it asks for one.
+  std::size_t max_connections = 4096, max_connections_per_address = 2048;
   std::size_t max_handshakes = 256;  // Unfinished ones. A further one replaces the oldest.
   Duration handshake_time = std::chrono::seconds(30);
 };

@@ -41,6 +41,7 @@ ServerCore::ServerCore(EventLoop& loop, ServerOptions options)
       registered_bytes_(std::make_shared<std::atomic<std::uint64_t>>(0)),
       tls_(options_->tls) {
   check_server_options(*options_);
+  if (has_tls_files(tls_)) credentials_ = load_server_credentials(tls_);
   if (options_->workers.empty()) options_->workers.push_back(&loop);
   if (options_->network == nullptr) options_->network = &real_network();
   sessions_per_worker_.resize(options_->workers.size());

@@ -45,7 +45,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   std::shared_ptr<ServerOptions> options_;
   std::shared_ptr<std::atomic<std::uint64_t>> registered_bytes_;
   TlsOptions tls_;  // Apart from the options, which workers read.
-  std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
+  std::shared_ptr<const TlsCredentials> credentials_;  // Null if there are none.
   std::map<std::string, Registration> services_;
   std::map<Uuid, Entry> sessions_;
   std::map<std::string, Uuid> names_;

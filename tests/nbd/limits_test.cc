@@ -35,13 +35,22 @@ TEST_F(NbdLimits, SilentConnectionsMakeWayForNewOnes) {
   EXPECT_TRUE(oldest.sees_end());
 }
 
-TEST_F(NbdLimits, ConnectionsBeyondTheLimitAreClosed) {
-  start({.max_connections = 1});
-  RawClient first = open();
-  EXPECT_TRUE(connect().sees_end());
-  first.socket.reset();
-  wait_for([&] { return server->client_count() == 0; });
-  EXPECT_EQ(open().write(0, "in"), 0);
+TEST_F(NbdLimits, ConnectionsBeyondALimitAreToldSo) {
+  for (const ServerOptions& options :
+       {ServerOptions{.max_connections = 1}, ServerOptions{.max_connections_per_address = 1}}) {
+    start(options);
+    RawClient first = open();
+    wait_for([&] { return server->client_count() == 1; });
+    RawClient second = connect();
+    second.greet();
+    const auto refusal = second.ask(Option::go, RawClient::naming("disk")).back();
+    EXPECT_EQ(refusal.type, OptionReply::policy);
+    EXPECT_NE(refusal.data.find("limit of 1 connections"), std::string::npos);
+    first.socket.reset();
+    wait_for([&] { return server->client_count() == 0; });
+    EXPECT_EQ(second.result_of(Option::go, RawClient::naming("disk")), OptionReply::ack);
+    shut_down();
+  }
 }
 
 TEST_F(NbdLimits, RequestsBeyondTheLimitWaitTheirTurn) {

@@ -8,7 +8,7 @@ import socket
 import nbd
 import pytest
 
-from harness import KIB, MIB, read_at
+from harness import KIB, MIB, read_at, wait_for
 
 SIZE = 64 * MIB
 DATA, HOLE = 0, nbd.STATE_HOLE | nbd.STATE_ZERO
@@ -86,6 +86,19 @@ def test_qemu_io_writes_zeroes_and_discards(lab, serve):
             serve(image))
     assert read_at(image, 0, 16 * KIB) == b"\0" + b"\7" * 4095 + bytes(8192) + b"\7" * 4096
     assert allocated(image) < 2 * MIB
+
+
+def test_qemu_reconnects_and_resends_across_a_kill_of_the_mapping(lab):
+    source, image = lab.path("source"), lab.image(8 * MIB)
+    source.write_bytes(random.Random(3).randbytes(8 * MIB))
+    mapping = lab.map("disk", lab.daemon("--export", f"disk={image}").uri)
+    target = f"driver=nbd,path={mapping.uri.partition('socket=')[2]},reconnect-delay=60"
+    copy = lab.spawn("qemu-img", "convert", "-n", "-r", "8M", "-f", "raw", source,
+                     "--target-image-opts", target)
+    wait_for(lambda: allocated(image) > 0, "the copy to begin")
+    mapping.restart()
+    assert copy.wait() == 0, copy.log
+    assert image.read_bytes() == source.read_bytes()
 
 
 def test_fio_verifies(lab, serve):

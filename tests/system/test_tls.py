@@ -9,7 +9,7 @@ import struct
 import nbd
 import pytest
 
-from harness import MIB, read_at, wait_for
+from harness import FARBLKD, MIB, read_at, wait_for
 from proxy import Proxy
 from tls_files import Authority, key_file
 
@@ -109,6 +109,13 @@ def complaint_of(mapping):
     return mapping.log
 
 
+def fails(handle):
+    try:
+        return not handle.pread(1, 0)
+    except nbd.Error:
+        return True
+
+
 def test_fio_verifies_over_tls_through_a_restart(lab, site):
     daemon = lab.daemon("--export", f"disk={lab.image()}", *LISTENERS, *site.options)
     mapping = map_as(lab, site.alice, daemon.uri_of("tls"))
@@ -143,6 +150,11 @@ def test_a_mapping_serves_nbds(lab):
     assert read_at(image, 0, 6) == b"secret"
     with pytest.raises(nbd.Error, match="TLS"):
         lab.connect(mapping.uri.replace("nbds", "nbd"))
+
+    handle = lab.connect(key.nbd_uri(mapping.uri))
+    key.file.write_text("")
+    mapping.signal(signal.SIGHUP)
+    wait_for(lambda: fails(handle), "the revoked client to be dropped")
 
 
 def test_one_listener_takes_keys_and_certificates(lab):
@@ -207,12 +219,6 @@ def test_a_reload_drops_only_the_revoked_client(lab, site):
         mapping = map_as(lab, client, daemon.uri_of("tls"), "--read-only", "--outage-limit", "1")
         return lab.connect(mapping.uri), lab.connect(client.nbd_uri(daemon.uri_of("nbds")))
 
-    def fails(handle):
-        try:
-            return not handle.pread(1, 0)
-        except nbd.Error:
-            return True
-
     revoked, kept = connections_of(site.alice), connections_of(site.bob)
     site.revoke_alice()
     daemon.signal(signal.SIGHUP)
@@ -233,6 +239,7 @@ def test_a_bad_key_file_changes_nothing_and_is_not_quoted(lab):
     daemon.signal(signal.SIGHUP)
     daemon.wait_for_log(f"{keys}:1")
     assert lab.connect(client.nbd_uri(daemon.uri_of("nbds"))).pread(1, 0) == b"\0"
+    lab.run(FARBLKD, "--check", "--export", f"disk={lab.image()}", "--psk-file", keys, status=1)
     assert "others can read" not in daemon.log
 
     mapping = map_as(lab, client, daemon.uri_of("tls"))
