@@ -5,8 +5,11 @@
 #include <sys/random.h>
 #include <sys/utsname.h>
 
+#include <csignal>
+
 #include "core/check.h"
 #include "core/fd.h"
+#include "core/text.h"
 
 namespace farblk {
 
@@ -25,6 +28,18 @@ std::uint32_t crc32c(ConstBytes bytes, std::uint32_t previous) {
   // ISA-L only reads the buffer, though its signature says otherwise.
   auto* data = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data()));
   return ~crc32_iscsi(data, static_cast<int>(bytes.size()), ~previous);
+}
+
+bool is_dying(std::uint64_t process) {
+  const std::string status = read_file("/proc/" + std::to_string(process) + "/status").value_or("");
+  for (const std::string_view line : split(status, '\n')) {
+    const std::string_view value = trim(line.substr(line.find(':') + 1));
+    if (line.starts_with("State:") && value.starts_with('Z')) return true;
+    if (line.starts_with("SigPnd:") || line.starts_with("ShdPnd:")) {
+      if ((parse_number(value, 16).value_or(0) & (1U << (SIGKILL - 1))) != 0) return true;
+    }
+  }
+  return false;
 }
 
 std::optional<std::string> read_file(const std::string& path, std::size_t limit) {

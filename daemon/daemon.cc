@@ -87,8 +87,24 @@ nbd::ServerOptions Daemon::nbd_options() const {
   return options;
 }
 
-std::vector<std::string> Daemon::uris() const {
+std::vector<std::string> Daemon::listener_uris() const {
   return listeners_ ? listeners_->uris() : std::vector<std::string>();
+}
+
+std::vector<std::string> Daemon::uris_to_use() const {
+  std::vector<std::string> uris;
+  for (const std::string& listener : listener_uris()) {
+    Uri uri = Uri::parse(listener);
+    if (!uri.is_nbd() || settings_.exports.size() < 2) {
+      uris.push_back(listener);
+      continue;
+    }
+    for (const ExportSpec& spec : settings_.exports) {
+      uri.path = spec.name;
+      uris.push_back(uri.to_string());
+    }
+  }
+  return uris;
 }
 
 std::vector<SessionReport> Daemon::sessions() const {

@@ -35,7 +35,9 @@ class Daemon {
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon();
 
-  std::vector<std::string> uris() const;
+  std::vector<std::string> listener_uris() const;
+  // The same, but an NBD listener once for each export if none of them is the default.
+  std::vector<std::string> uris_to_use() const;
   const Settings& settings() const { return settings_; }
   std::size_t thread_count() const { return workers_.size(); }
   std::vector<ExportTable::Entry> exports() const { return exports_.entries(); }

@@ -42,6 +42,10 @@ std::string sync_error_of(Volume& volume) {
 void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   const std::shared_ptr<const Export>& offer = entry.offer;
   out.trigger("release_claim", [offer] {
+    // The stored claims may then be those of another daemon.
+    if (offer->volume->storage().geometry().read_only) {
+      throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
+    }
     log::warning("export {}: an operator releases its claims", offer->name);
     offer->volume->claims().release_all();
   });
@@ -177,7 +181,7 @@ void list_opened_exports(Directory& out, const Daemon& daemon) {
 void list_parameters(Directory& out, const Daemon& daemon) {
   const Settings& settings = daemon.settings();
   std::string uris;
-  for (const std::string& uri : daemon.uris()) append_word(uris, uri);
+  for (const std::string& uri : daemon.listener_uris()) append_word(uris, uri);
   out.value("version", version());
   out.value("hostname", local_hostname());
   out.value("listen", uris);

@@ -70,11 +70,15 @@ Uri guess_uri(const InheritedSocket& inherited) {
 }
 
 bool is_open_to_strangers(const Uri& uri) {
-  if (uri.is_unix() || uri.scheme == "tls" || uri.scheme == "nbds") return false;
+  if (uri.is_unix() || needs_tls(uri)) return false;
   return !is_numeric_host(uri.host) || !resolve(uri.host, uri.port).front().is_local();
 }
 
 }  // namespace
+
+bool needs_tls(const Uri& listener) {
+  return listener.scheme == "tls" || listener.scheme.starts_with("nbds");
+}
 
 Listeners::Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>& wanted)
     : sessions_(sessions), nbd_(nbd) {
@@ -109,8 +113,9 @@ void Listeners::add(const Uri& uri, Fd inherited) {
 
 std::vector<std::string> Listeners::open_to_strangers() const {
   std::vector<std::string> open;
-  std::ranges::copy_if(uris_, std::back_inserter(open),
-                       [](const std::string& uri) { return is_open_to_strangers(Uri::parse(uri)); });
+  std::ranges::copy_if(uris_, std::back_inserter(open), [](const std::string& uri) {
+    return is_open_to_strangers(Uri::parse(uri));
+  });
   return open;
 }
 

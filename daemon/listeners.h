@@ -9,6 +9,8 @@
 
 namespace farblk {
 
+bool needs_tls(const Uri& listener);
+
 class Listeners {
  public:
   // With nothing else to listen on, listens on loopback. Throws.

@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <csignal>
 #include <cstdio>
@@ -9,6 +10,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
+#include "core/tls_credentials.h"
 #include "daemon/daemon.h"
 #include "daemon/metrics.h"
 #include "sysfs-like-config/options.h"
@@ -80,7 +82,7 @@ int serve(const Settings& settings) {
   });
   std::optional<MetricsServer> metrics;
   if (settings.metrics) metrics.emplace(control, daemon, *settings.metrics);
-  for (const std::string& uri : daemon.uris()) (void)std::puts(uri.c_str());
+  for (const std::string& uri : daemon.uris_to_use()) (void)std::puts(uri.c_str());
   (void)std::fflush(stdout);
   systemd::notify_ready();
   control.run();
@@ -97,9 +99,10 @@ void check_settings(const Settings& settings) {
     }
   }
   if (settings.search_path) check_search_path(*settings.search_path);
+  if (std::ranges::any_of(settings.listen, needs_tls)) load_server_credentials(settings.tls);
   UringLoop loop;
-  const Server reads_the_keys(loop, settings.sessions);
-  fmt::print("The settings are valid: {} exports.\n", settings.exports.size());
+  const Server checks_its_limits(loop, settings.sessions);
+  fmt::print("The settings are valid.\n");
 }
 
 }  // namespace

@@ -15,9 +15,11 @@ namespace farblk {
 LockFile::LockFile(std::string path, std::string_view guarded, std::string_view fix)
     : path_(std::move(path)) {
   constexpr int kAttempts = 100;
-  for (int attempt = 1; !try_lock(); ++attempt) {
-    if (attempt == kAttempts) {
-      const auto holder = parse_number(trim(read_file(path_).value_or("")));
+  constexpr int kAttemptsWhileDying = 3000;
+  for (int attempt = 1, seen_alive = 0; !try_lock(); ++attempt) {
+    const auto holder = parse_number(trim(read_file(path_).value_or("")));
+    if (!holder || !is_dying(*holder)) ++seen_alive;
+    if (seen_alive == kAttempts || attempt == kAttemptsWhileDying) {
       throw Error(EADDRINUSE, fmt::format("cannot use {}", guarded),
                   holder
                       ? fmt::format("it is in use by process {}, which is already running", *holder)

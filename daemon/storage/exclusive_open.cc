@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/log.h"
+#include "core/system.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -15,7 +16,7 @@ namespace {
 // qemu announces its use of an image by shared locks on single bytes.
 constexpr off_t kQemuWritesByte = 101;
 constexpr off_t kQemuForbidsWritesByte = 201;
-// Ours. Unlike flock, a process-owned lock ends with its process, whatever is still in flight.
+// Ours. Unlike flock, this kind of lock belongs to a process, and the kernel tells which.
 constexpr off_t kPresenceByte = 300;
 
 // How long a process that was just killed may still look alive.
@@ -55,7 +56,7 @@ struct Obstacle {
 };
 
 Obstacle lock_obstacle(const Target& target, int file) {
-  if (const auto pid = holder_of(file, kPresenceByte)) {
+  if (const auto pid = holder_of(file, kPresenceByte); pid && !is_dying(*pid)) {
     const std::string process = *pid > 0 ? fmt::format(" (process {})", *pid) : "";
     return {cannot_write(target, fmt::format("it is locked by another farblkd{}", process),
                          "stop that one, or export the disk with 'ro' here")};
@@ -107,14 +108,14 @@ Fd open_for_reading(const Target& target, int flags) {
 
 Fd open_for_writing(const Target& target, int flags, Duration patience) {
   const TimePoint start = std::chrono::steady_clock::now();
+  TimePoint last_ghost = start;
   bool announced = false;
   Fd file;
   while (const auto obstacle = try_to_lock(target, flags, file)) {
-    const Duration waited = std::chrono::steady_clock::now() - start;
-    if (waited >= patience || (waited >= kDyingTime && !obstacle->may_be_ghost)) {
-      throw obstacle->error;
-    }
-    if (waited >= kDyingTime && !std::exchange(announced, true)) {
+    const TimePoint now = std::chrono::steady_clock::now();
+    if (obstacle->may_be_ghost) last_ghost = now;
+    if (now - start >= patience || now - last_ghost >= kDyingTime) throw obstacle->error;
+    if (now - start >= kDyingTime && !std::exchange(announced, true)) {
       log::info("waiting for the lock on {}: an earlier writer may not have finished",
                 target.path());
     }

@@ -186,7 +186,9 @@ class Server(Process):
         return port_of(self.uri)
 
     def uri_of(self, scheme):
-        return next(uri for uri in self.uris if uri.startswith(scheme + "://"))
+        """The listener's, without the name of an export."""
+        uri = next(uri for uri in self.uris if uri.startswith(scheme + "://"))
+        return uri if "+unix" in scheme else f"{scheme}://{urlsplit(uri).netloc}"
 
     def wait_until_ready(self):
         lines = max(1, len(values_of("--listen", self.argv)))

@@ -12,12 +12,11 @@ from harness import FARBLKD, LISTEN, MIB, read_at, wait_for
 class Configured:
     """A daemon with a session listener and an NBD one, run from a file that can be changed."""
 
-    def __init__(self, lab, text, listeners=(LISTEN, NBD)):
+    def __init__(self, lab, text):
         self._lab, self.file = lab, lab.path("config")
-        self._head = "".join(f"listen = {uri}\n" for uri in listeners)
+        self._head = f"listen = {LISTEN}\nlisten = {NBD}\n"
         self.file.write_text(self._head + text)
         self.daemon = lab.daemon("--config", self.file)
-        wait_for(lambda: len(self.daemon.uris) == len(listeners), "every listener")
 
     def reload(self, text):
         done = self.daemon.log.count("reload")
@@ -28,7 +27,7 @@ class Configured:
     def open(self, name):
         handle = nbd.NBD()
         handle.set_export_name(name)
-        handle.connect_tcp("127.0.0.1", self.daemon.uris[1].rpartition(":")[2])
+        handle.connect_tcp("127.0.0.1", self.daemon.uri_of("nbd").rpartition(":")[2])
         return handle
 
     def refuses(self, name):
@@ -67,6 +66,8 @@ def test_a_file_as_people_save_it(lab):
     ("[export.a]\nshared = yes", [":1:", "no path"]),
     ("[export.a]\npath = x\n[export.a]\npath = y", [":3:", "that name"]),
     ("[export.a]\npath = missing.img", ["export a", "missing.img"]),
+    ("listen = tls://127.0.0.1\npsk-file = missing.psk", ["missing.psk"]),
+    ("queue-depth = 4096\nmax-io-size = 4M", ["queue depth"]),
 ])
 def test_check_names_the_mistake(lab, text, words):
     file = lab.path("config")
@@ -86,7 +87,7 @@ def test_reload_disturbs_only_what_changed(lab):
     mapped, leaving = lab.connect(lab.map("kept", server.daemon.uri).uri), server.open("gone")
     mapped.pwrite(b"x", 0)
     server.reload("threads = 3\n" + kept + new)
-    assert names_listed(lab, server.daemon.uris[1]) == ["kept", "new"]
+    assert names_listed(lab, server.daemon.uri_of("nbd")) == ["kept", "new"]
     assert mapped.pread(1, 0) == b"x"
     wait_for(lambda: error_of(leaving.pread, 1, 0), "its client to be dropped")
     server.daemon.wait_for_log("'threads' takes effect at the next start")
@@ -97,7 +98,7 @@ def test_a_bad_file_changes_nothing(lab, mistake):
     server = Configured(lab, section("a", lab.image()))
     disk = server.open("a")
     server.reload(section("b", lab.image()) + mistake)
-    assert names_listed(lab, server.daemon.uris[1]) == ["a"]
+    assert names_listed(lab, server.daemon.uri_of("nbd")) == ["a"]
     assert disk.pread(1, 0) == b"\0"
 
 
@@ -170,7 +171,7 @@ def test_rules_cover_listing_and_opening(lab):
                         + section("theirs", lab.image(), "allow = 192.0.2.0/24", "allow = psk:k"))
     listing = lab.farblk("list", server.daemon.uri).output
     assert "mine" in listing and "theirs" not in listing
-    assert names_listed(lab, server.daemon.uris[1]) == ["mine"]
+    assert names_listed(lab, server.daemon.uri_of("nbd")) == ["mine"]
     assert server.refuses("theirs") and not server.refuses("mine")
     hidden, absent = (lab.map(name, server.daemon.uri, wait=False) for name in ("theirs", "nosuch"))
     assert hidden.wait() == absent.wait() == 1

@@ -73,6 +73,14 @@ def test_a_second_copy_leaves_the_first_alone(lab):
         first.restart()
 
 
+def test_every_printed_uri_works_in_nbdinfo(lab):
+    names = ["plain", "with space/and?more"]
+    daemon = lab.daemon(*(f"--export={name}={lab.image()}" for name in names), "--listen", NBD,
+                        "--listen", f"nbd+unix:///?socket={lab.dir}/nbd")
+    for uri, name in zip(daemon.uris, names * 2, strict=True):
+        assert f'export="{name}"' in lab.run("nbdinfo", uri).output
+
+
 def test_the_default_listener_is_on_loopback(lab):
     config = lab.path("config")
     config.touch()
@@ -93,7 +101,7 @@ def test_ipv6_literals_and_ipv4_through_an_ipv6_socket(lab):
                         "--export", f"four={lab.image()},allow=127.0.0.0/8",
                         "--listen", "nbd://[::]", "--listen", "tcp://[::1]",
                         prefix=[*OWN_NETWORK, 'ip link set lo up && exec "$@"', "-"])
-    assert daemon.uris == ["nbd://[::]:10809", "tcp://[::1]:1234"]
+    assert daemon.uris == ["nbd://[::]:10809/six", "nbd://[::]:10809/four", "tcp://[::1]:1234"]
     inside = ["nsenter", "--target", daemon.pid, "--net", "--user", "--preserve-credentials"]
     for host, name, status in [("[::1]", "six", 0), ("[::1]", "four", 1),
                                ("127.0.0.1", "four", 0), ("127.0.0.1", "six", 1)]:

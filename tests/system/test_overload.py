@@ -103,7 +103,8 @@ def test_a_good_client_is_served_whatever_the_others_do(lab):
     daemon, tcp, nbd = start(lab, "--export", f"writable={target},shared",
                              "--export", f"readable={target},ro", "--handshake-timeout", "600",
                              "--path-timeout", "600")
-    uri = lab.map("good", tcp).uri
+    mapping = lab.map("good", tcp)
+    uri = mapping.uri
     lab.fio(uri, size="4m").result()
     before = daemon.resident_bytes()
     churn = lab.fio(uri, "churn", size="4m", seconds=3)
@@ -121,7 +122,7 @@ def test_a_good_client_is_served_whatever_the_others_do(lab):
     assert target.read_bytes() == bytes(4 * MIB)
     # A sanitizer keeps freed memory for itself.
     assert growth < 64 * MIB or os.environ.get("FARBLK_SANITIZE")
-    assert daemon.stop() == 0
+    assert mapping.stop() == daemon.stop() == 0
 
 
 def cpu_ticks(process):

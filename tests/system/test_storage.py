@@ -2,11 +2,14 @@
 import fcntl
 import json
 import os
+import signal
+import subprocess
 
 import nbd
 import pytest
 
 from daemon_tools import NBD, both_ways, error_of, get, put, serve
+from faulty_storage import FaultyStorage
 from harness import GIB, KIB, MIB, read_at, wait_for
 
 TIB = 1 << 40
@@ -23,12 +26,18 @@ def test_a_sparse_file_of_8_tib(lab, way):
         disk.pwrite(bytes([number]) * 512, offset)
     extents = json.loads(lab.run("nbdinfo", "--map", "--json", uri).output)
     assert [e["offset"] for e in extents if e["type"] == 0] == [4 * GIB, 2 * TIB, 8 * TIB - 4096]
+    assert [read_at(image, offset, 512) for offset in places] == [
+        bytes([number]) * 512 for number in (1, 2, 3)]
+
+
+@both_ways
+def test_nbdcopy_keeps_a_file_sparse(lab, way):
+    size = 256 * GIB  # Its time grows with the size, however little there is to copy.
+    _, uri = serve(lab, way, lab.image(size))
+    lab.connect(uri).pwrite(b"end", size - 3)
     copy = lab.path("copy")
-    lab.run("nbdcopy", "--connections=1", uri, copy)
-    for file in image, copy:
-        assert file.stat().st_size == 8 * TIB and file.stat().st_blocks * 512 < 4 * MIB
-        for number, offset in enumerate(places, 1):
-            assert read_at(file, offset, 512) == bytes([number]) * 512
+    lab.run("nbdcopy", uri, copy)
+    assert read_at(copy, size - 3, 4) == b"end" and copy.stat().st_blocks * 512 < MIB
 
 
 @both_ways
@@ -108,6 +117,24 @@ def test_a_start_waits_for_a_lock_that_was_left_behind(lab):
         daemon.wait_for_log("waiting for the lock")
         assert daemon.output == ""
     daemon.wait_until_ready()
+
+
+def test_a_start_waits_for_a_killed_daemon_that_still_writes(lab):
+    storage = FaultyStorage(lab)
+    arguments = ["--export", f"disk={storage.as_file()},id=x", "--control", lab.path("control"),
+                 "--listen", f"nbd+unix:///?socket={lab.dir}/nbd"]
+    first = lab.daemon(*arguments)
+    disk = lab.connect(first.uri)
+    storage.trap_next("write")
+    disk.aio_pwrite(b"x" * 4096, 0)
+    storage.wait_until_stuck()
+    first.signal(signal.SIGKILL)
+    second = lab.daemon(*arguments, wait=False)
+    with pytest.raises(subprocess.TimeoutExpired):
+        second.wait(2)  # Longer than it gives a holder that is alive.
+    assert second.output == ""
+    storage.let_go()
+    assert lab.connect(second.wait_until_ready().uri).pread(1, 0) == b"x"
 
 
 def test_a_released_claim_stops_the_direct_writer_for_good(lab):
