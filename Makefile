@@ -69,6 +69,13 @@ soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
 soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS
 	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test --gtest_filter='*KeepsThePromises'
 
+fuzz: ## Run each libFuzzer target for FUZZ_SECONDS
+	@scripts/install-deps build test fuzz
+	$(CONFIGURE) -B $(BUILD)-fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS='-O1 -g1' \
+		-DFARBLK_SANITIZE=fuzzer-no-link,address,undefined
+	cmake --build $(BUILD)-fuzz -j$(JOBS) --target fuzzer
+	scripts/fuzz $(BUILD)-fuzz $(FUZZ_SECONDS) $(JOBS)
+
 lint: ## Check formatting, layering, C++, shell, Python and the manual pages
 	@scripts/install-deps build test lint
 	scripts/lint

@@ -1,0 +1,130 @@
+// What people and files hand us.
+#include "client/evidence.h"
+#include "client/kernel_syntax.h"
+#include "core/check.h"
+#include "core/system.h"
+#include "core/text.h"
+#include "core/tls_credentials.h"
+#include "core/uri.h"
+#include "core/uring_loop.h"
+#include "daemon/claims.h"
+#include "daemon/export_spec.h"
+#include "daemon/sync_queue.h"
+#include "sysfs-like-config/control_protocol.h"
+#include "tests/fuzz/targets.h"
+
+#include <fmt/core.h>
+
+namespace farblk::fuzz {
+namespace {
+
+// Error is the one exception that a parser may throw.
+template <class Parse>
+int accepts(Parse parse) {
+  try {
+    parse();
+    return 1;
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+bool run_control_socket(ConstBytes input) {
+  std::optional<ControlRequest> request;
+  accepts([&] { request = parse_control_request(text_of(input)); });
+  if (request) {
+    const auto again = parse_control_request(encode_control_request(*request));
+    FARBLK_CHECK(again && again->path == request->path && again->text == request->text);
+  }
+  return parse_control_reply(text_of(input)) || request;
+}
+
+bool run_config(ConstBytes input) {
+  const std::string_view text = text_of(input);
+  const std::string plain = printable(text);
+  FARBLK_CHECK(printable(plain) == plain && plain.find('\x1b') == std::string::npos);
+  int accepted = parse_size(text) || parse_seconds(text) ? 1 : 0;
+  accepted += accepts([&] { ExportSpec::parse(text); });
+  accepted += accepts([&] { ExportSpec::parse_search_path(text); });
+  accepted += accepts([&] { parse_map_device(text, {}); });
+  accepted += accepts([&] { parse_preshared_keys(text, "file"); });
+  accepted += accepts([&] {
+    for (const IniSection& section : parse_ini(text, "file")) {
+      if (!section.kind.empty()) ExportSpec::from_section(section);
+    }
+  });
+  return accepted > 0;
+}
+
+bool run_uri(ConstBytes input) {
+  std::string printed;
+  if (accepts([&] { printed = Uri::parse(text_of(input)).to_string(); }) == 0) return false;
+  FARBLK_CHECK(Uri::parse(printed).to_string() == printed);
+  return true;
+}
+
+// Gives the same text for every name.
+class OneFileStore final : public StateStore {
+ public:
+  explicit OneFileStore(std::string text) : text_(std::move(text)) {}
+  std::optional<StateRecord> load(const std::string& name) override {
+    return StateRecord::parse(text_, name);
+  }
+  void save(const std::string& /*name*/, const StateRecord& record) override {
+    text_ = record.serialize();
+  }
+  void remove(const std::string& /*name*/) override {}
+
+ private:
+  std::string text_;
+};
+
+// The input lacks the checksum line, which would keep the fuzzer away from the fields.
+bool run_state_files(ConstBytes input) {
+  static UringLoop loop;
+  accepts([&] { StateRecord::parse(text_of(input), "file"); });
+  OneFileStore store(fmt::format("{}crc32c {:08x}\n", text_of(input), crc32c(input)));
+  int accepted = accepts([&] { Evidence::for_new_run(store.load("evidence"), {}); });
+  accepted += accepts([&] { SyncQueue(store, "d"); });
+  accepted +=
+      accepts([&] { Claims(loop, store, "d", "boot", {}).acquire({}, [](const ClaimResult&) {}); });
+  return accepted > 0;
+}
+
+}  // namespace
+
+std::vector<Target> text_targets() {
+  const std::string id(32, 'a');
+  return {
+      {"control_socket",
+       run_control_socket,
+       {encode_control_request({.path = "a/b", .depth = 2}),
+        encode_control_request({.is_write = true, .path = "a", .text = "1\n"}),
+        encode_control_reply({.message = "m", .entries = {{.path = "a", .text = "1"}}})}},
+      {"config",
+       run_config,
+       {"\xef\xbb\xbflisten = tcp://[::1] ; why\r\n[export.vm1]\r\npath = \"/a b\"\r\nRead_Only = "
+        "yes\r\nallow = 192.0.2.0/24\r\n",
+        "vm=/dev/x,ro,shared,direct,id=7,allow=2001:db8::/32,allow=psk:me", "/srv/%SESSNAME%,ro",
+        "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s",
+        "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},
+      {"uri",
+       run_uri,
+       {"tls://key@[::1]:7?standby", "nbd+unix:///a%20b?socket=/s", "gid:fe80::1,gid:fe80::2",
+        "verbs://h?dev=x&gid=1"}},
+      // Format 1 of each file, which every later release must still read.
+      {"state_files",
+       run_state_files,
+       {"farblk-state 1\ndisk d\nerrno 5\n",
+        "farblk-state 1\nblock-size 512\ncache-epoch " + id +
+            "\nclean 0\ndisk d\ngeneration 1\nopened 1\nowner " + id +
+            "\nrun 2\nsize 4096\nwritable 1\n",
+        "farblk-state 1\ncache boot\ncache-epoch " + id +
+            "\nclean 0\ndisk d\ngeneration 1\nwriter.0.address ::1\nwriter.0.generation "
+            "1\nwriter.0.held 1\n"
+            "writer.0.hostname h%0a\nwriter.0.owner " +
+            id + "\nwriter.0.run 1\nwriter.0.session s\nwriters 1\n"}},
+  };
+}
+
+}  // namespace farblk::fuzz
