@@ -10,6 +10,8 @@ constexpr std::chrono::seconds kOpenPatience{30};
 constexpr std::chrono::seconds kStopPatience{8};
 constexpr std::chrono::seconds kForcedStopPatience{2};
 constexpr std::chrono::milliseconds kStopRecheck{250};
+constexpr std::chrono::milliseconds kUserPatience{500};
+constexpr std::chrono::milliseconds kUserRecheck{20};
 
 }  // namespace
 
@@ -20,6 +22,7 @@ Mapping::Mapping(UringLoop& loop, const std::string& control_socket, MappingOpti
       events_(std::move(events)),
       evidence_file_(control_socket, options_.name),
       review_(loop, [this] { review(); }),
+      check_users_(loop, [this] { check_users(); }),
       open_deadline_(loop, [this] { on_open_deadline(); }),
       stop_deadline_(loop, [this] { on_stop_deadline(); }) {
   Evidence evidence = evidence_file_.begin_run(loop.random_uuid());
@@ -147,36 +150,60 @@ void Mapping::fail_start(const Error& error) {
   stop(is_fresh_ ? Ending::unmap : Ending::restart, !is_fresh_);
 }
 
+// A client that has just disconnected still counts for a moment, and udev opens a device briefly
+// after each use. Neither should decide how a mapping ends.
+void Mapping::after_passing_users(Duration patience, std::function<void()> act) {
+  stop_awaiting_users();
+  deferred_ = std::move(act);
+  users_deadline_ = loop_.now() + patience;
+  check_users();
+}
+
+void Mapping::check_users() {
+  if (loop_.now() < users_deadline_ && phase_ < Phase::draining && !frontend_->usage().empty()) {
+    check_users_.start(kUserRecheck);
+  } else {
+    stop_awaiting_users();
+  }
+}
+
+void Mapping::stop_awaiting_users() {
+  check_users_.cancel();
+  if (const auto act = std::exchange(deferred_, {})) act();
+}
+
 void Mapping::terminate() {
-  if (phase_ >= Phase::draining) return;
-  // A restart must not be a way around a block, nor forget what an earlier run left behind.
-  const bool unsettled =
-      disk_->state() == RemoteDisk::State::blocked || (!was_ready_ && !is_fresh_);
-  stop(Ending::restart, unsettled || (phase_ != Phase::opening && frontend_->expects_successor()));
+  after_passing_users(kUserPatience, [this] {
+    if (phase_ >= Phase::draining) return;
+    // A restart must not be a way around a block, nor forget what an earlier run left behind.
+    const bool unsettled =
+        disk_->state() == RemoteDisk::State::blocked || (!was_ready_ && !is_fresh_);
+    stop(Ending::restart,
+         unsettled || (phase_ != Phase::opening && frontend_->expects_successor()));
+  });
 }
 
 void Mapping::unmap(bool force, Done done) {
-  if (phase_ >= Phase::draining) {
-    if (!force)
-      throw Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
-    unmaps_.push_back(std::move(done));
+  after_passing_users(force ? Duration() : kUserPatience, [this, force, done = std::move(done)] {
+    if (const auto obstacle = force ? std::nullopt : obstacle_to_unmap()) return done(&*obstacle);
+    unmaps_.push_back(done);
+    if (phase_ < Phase::draining) return stop(force ? Ending::forced_unmap : Ending::unmap, false);
     ending_ = Ending::forced_unmap;
     stop_deadline_.start(kStopRecheck);
-    return;
+  });
+}
+
+std::optional<Error> Mapping::obstacle_to_unmap() const {
+  if (phase_ >= Phase::draining) {
+    return Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
   }
-  if (!force) {
-    if (const std::string usage = frontend_->usage(); !usage.empty()) {
-      throw Error(EBUSY, action("unmap"), usage, "stop using it first, or use --force");
-    }
-    const bool blocked = disk_->state() == RemoteDisk::State::blocked;
-    if (!blocked && !is_reachable() && disk_->has_unflushed_writes()) {
-      throw Error(ENOTCONN, action("unmap"),
-                  "the server is out of reach, and writes may be unflushed",
-                  "wait for it to return, or use --force");
-    }
+  if (const std::string usage = frontend_->usage(); !usage.empty()) {
+    return Error(EBUSY, action("unmap"), usage, "stop using it first, or use --force");
   }
-  unmaps_.push_back(std::move(done));
-  stop(force ? Ending::forced_unmap : Ending::unmap, false);
+  const bool blocked = disk_->state() == RemoteDisk::State::blocked;
+  if (blocked || is_reachable() || !disk_->has_unflushed_writes()) return std::nullopt;
+  return Error(ENOTCONN, action("unmap"), "the server is out of reach, and writes may be unflushed",
+               "wait for it to return, or use --force");
 }
 
 void Mapping::resume(Done done) {
@@ -236,6 +263,7 @@ void Mapping::drop_requests() {
 
 void Mapping::end(std::optional<Error> failure) {
   phase_ = Phase::ended;
+  stop_awaiting_users();
   stop_deadline_.cancel();
   if (failure && ending_ == Ending::forced_unmap) {
     log::warning("{}", failure->what());

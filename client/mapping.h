@@ -50,9 +50,8 @@ class Mapping {
   // For SIGTERM: finishes what is in flight, flushes and ends.
   void terminate();
   void reload_keys() { frontend_->reload_keys(); }
-  // Both throw if they refuse. Otherwise `done` is called, for unmap() within seconds.
-  void unmap(bool force, Done done);
-  void resume(Done done);
+  void unmap(bool force, Done done);  // Calls `done` within seconds, whatever the state.
+  void resume(Done done);             // Throws unless it is blocked.
   // Once it has ended: fails the requests that are still out. That takes closing the session.
   void drop_requests();
 
@@ -69,6 +68,10 @@ class Mapping {
   void on_attached(const Error* error);
   void fail_start(const Error& error);
 
+  void after_passing_users(Duration patience, std::function<void()> act);
+  void check_users();
+  void stop_awaiting_users();
+  std::optional<Error> obstacle_to_unmap() const;
   void stop(Ending ending, bool keep_evidence);
   void on_drained();
   void on_closed(int error);
@@ -86,6 +89,8 @@ class Mapping {
   bool was_ready_ = false;
   std::uint64_t announced_size_ = 0;
 
+  std::function<void()> deferred_;
+  TimePoint users_deadline_;
   Ending ending_ = Ending::restart;
   bool keep_evidence_ = false;
   std::optional<Error> start_failure_;
@@ -98,7 +103,7 @@ class Mapping {
   std::unique_ptr<Frontend> frontend_;
   Uplink::Watcher watcher_;
   Task review_;
-  Timer open_deadline_, stop_deadline_;
+  Timer check_users_, open_deadline_, stop_deadline_;
 };
 
 }  // namespace farblk

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import FARBLK, KIB, MIB, Pending, Server, error_of, read_at, wait_for
+from harness import FARBLK, KIB, MIB, SOURCE, Pending, Server, error_of, read_at, wait_for
 from proxy import Proxy
 
 BLOCK = b"data" * KIB
@@ -84,6 +84,16 @@ def test_values_have_the_kernels_names_and_formats(mapped):
         assert re.fullmatch(pattern, values[attribute]), attribute
     assert sum(map(int, values[f"{MAPPING}/stats/write_latency"].split())) == 1
     assert mapped.tree.get(f"{PATH}/reconnect") == "Usage: echo 1 > reconnect"
+
+
+def test_the_manual_has_every_attribute_of_both_programs(lab, mapped):
+    words = set(re.findall(r"\w+", (SOURCE / "man/farblk-tree.7").read_text()))
+    for program in mapped.daemon, mapped.mapping:
+        lines = Tree(lab, program).run("tree").output.splitlines()
+        names = {line.split()[0].rpartition("/")[2] for line in lines}
+        names = {re.sub(r"^(read|write|flush|trim|zero|prefetch|extents)(_[blrt])", r"\2", name)
+                 for name in names}
+        assert "hostname" in names and names - words == set()
 
 
 def test_settings_take_every_spelling_and_refuse_the_rest(mapped):
