@@ -1,22 +1,38 @@
 #include "nbd/buffers.h"
 
+#include <algorithm>
+
 namespace farblk::nbd {
 
-Buffers::Buffers(Arena* shared, std::function<void()> available)
-    : arena_(shared), available_(std::move(available)) {
+Buffers::Buffers(Arena* shared, MemoryPool& pool, std::function<void()> available)
+    : arena_(shared), pool_(pool), available_(std::move(available)) {
   if (shared == nullptr) arena_ = &own_arena_.emplace(own_pages_.emplace(kMaxTransfer).bytes());
 }
 
 Bytes Buffers::take(std::size_t size) {
   if (held_ > 0 && held_ + size > kBudget) return {};
+  if (own_pages_ && held_ + size > kAllowance && pool_.is_exhausted()) return {};
   const Bytes buffer = arena_->allocate(size, *this);
-  held_ += buffer.size();
+  set_held(held_ + buffer.size());
   return buffer;
 }
 
 void Buffers::give_back(Bytes buffer) {
-  held_ -= buffer.size();
+  set_held(held_ - buffer.size());
   arena_->release(buffer);
+}
+
+void Buffers::set_held(std::size_t bytes) {
+  const std::size_t before = std::max(held_, kAllowance);
+  const std::size_t after = std::max(bytes, kAllowance);
+  // A decrease wraps around, as it should.
+  if (own_pages_ && after != before)
+    pool_.used.fetch_add(after - before, std::memory_order_relaxed);
+  held_ = bytes;
+}
+
+bool Buffers::are_needed_by_others() const {
+  return own_pages_ ? held_ > kAllowance && pool_.is_exhausted() : arena_->has_waiters();
 }
 
 void Buffers::trim() {

@@ -65,6 +65,7 @@ class Server::Impl final : private Catalog {
   Catalog& catalog_;
   ServerOptions options_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  std::shared_ptr<MemoryPool> pool_ = std::make_shared<MemoryPool>(options_.max_buffered_bytes);
   std::vector<std::shared_ptr<Lane>> lanes_;
   std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
   std::list<Listener> listeners_;
@@ -162,7 +163,8 @@ void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended)
       .connection = std::move(opened.connection),
       .features = opened.features,
       .read_only = offer.geometry.read_only,
-      .gate = client.gate});
+      .gate = client.gate,
+      .pool = pool_});
   log::debug("serving {}", setup->label);
   // The rules may have changed during the handshake.
   lanes_[client.lane]->post(

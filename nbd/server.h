@@ -16,6 +16,8 @@ struct ServerOptions {
   TlsOptions tls;  // For nbds:// and nbds+unix:// listeners.
   // With an open export. A further client is told so when it asks for one.
   std::size_t max_connections = 4096, max_connections_per_address = 2048;
+  // For the larger requests of all connections, on disks without an arena.
+  std::size_t max_buffered_bytes = std::size_t{1} << 30;
   std::size_t max_handshakes = 256;  // Unfinished ones. A further one replaces the oldest.
   Duration handshake_time = std::chrono::seconds(30);
 };

@@ -44,7 +44,7 @@ bool has_unread_bytes(int socket) {
 Transmission::Transmission(UringLoop& loop, Setup setup)
     : setup_(std::move(setup)),
       pass_(*setup_.gate, setup_.gate_opened),
-      buffers_(setup_.disk->arena(), [this] { resume(); }),
+      buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),
       hang_up_watcher_(loop, [this](int events) { on_hang_up(events); }),
       settle_(loop, [this] { settle(); }),
@@ -56,7 +56,7 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
 }
 
 void Transmission::on_input() {
-  quiet_ticks_ = 0;
+  if (stream_.unsent_bytes() == 0) quiet_ticks_ = 0;  // Else only reading its answers counts.
   if (!tick_.is_running()) tick_.start(kTick);
   stalled_ = false;
   Geometry geometry = setup_.disk->geometry();
@@ -311,16 +311,19 @@ void Transmission::on_tick() {
   if (!stream_.is_open()) return;
   ++quiet_ticks_;
   const bool waits_for_client = receiving_ != nullptr || stream_.unsent_bytes() > 0;
-  if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers && buffers_.are_others_waiting()) {
+  if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers &&
+      buffers_.are_needed_by_others()) {
     expel("it has stalled while holding buffers that other clients need");
   } else if (phase_ == Phase::finishing && started_ == 0 && held_.empty() &&
              quiet_ticks_ >= kTicksOfDelayingTheEnd) {
     expel("it does not read its last answers");
-  } else if (is_reading() && requests_.in_use() == 0 && quiet_ticks_ >= kTicksUntilTrim) {
+  } else if (is_reading() && !stalled_ && requests_.in_use() == 0 &&
+             quiet_ticks_ >= kTicksUntilTrim) {
     buffers_.trim();
     stream_.trim();
   } else {
     tick_.start(kTick);
+    if (stalled_) stream_.wake();  // The pool may have room again.
   }
 }
 

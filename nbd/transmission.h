@@ -19,6 +19,7 @@ class Transmission final : private Stream::Handler {
     Features features;
     bool read_only = false;
     std::shared_ptr<WriteGate> gate;
+    std::shared_ptr<MemoryPool> pool;
     std::shared_ptr<Disk> disk;
     std::function<void()> gate_opened;  // Any thread: have start_held_writes() called.
     // The socket is closed and the disk idle. It must not destroy the transmission at once.

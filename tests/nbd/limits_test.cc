@@ -77,6 +77,20 @@ TEST_F(NbdLimits, AClientThatDoesNotReadHoldsOnlyItsBudget) {
   EXPECT_LE(arena.in_use(), Buffers::kBudget);
 }
 
+TEST_F(NbdLimits, OnlyLargeRequestsWaitWhileOthersHoldAllTheMemory) {
+  start({.max_buffered_bytes = 1 << 20});
+  RawClient deaf = open();
+  deaf.request(Command::read, 0, kMaxTransfer);
+  wait_for([&] { return disk->submitted == 1; });
+
+  RawClient large = open();
+  large.request(Command::read, 0, 1 << 20);
+  EXPECT_EQ(open().write(0, "small"), 0);
+  EXPECT_EQ(disk->submitted, 2);
+  deaf.socket.reset();
+  EXPECT_EQ(large.answer(), 0);
+}
+
 TEST_F(NbdLimits, ClientsTakeTurnsAtASharedArena) {
   share_buffers();
   start();

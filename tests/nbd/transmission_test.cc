@@ -27,6 +27,15 @@ TEST_F(NbdRequests, CarriesEverySize) {
   }
 }
 
+TEST_F(NbdRequests, AdoptsAConnectedSocket) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), 0);
+  server->adopt_connection(Fd(ends[0]));
+  RawClient client(loop, Fd(ends[1]));
+  client.open();
+  EXPECT_EQ(client.write(0, "adopted"), 0);
+}
+
 TEST_F(NbdRequests, RefusesBadOnesAndLivesOn) {
   RawClient client = open();
   const auto result = [&](Command command, std::uint64_t offset, std::uint32_t length,
