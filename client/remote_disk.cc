@@ -123,7 +123,7 @@ OpenReply RemoteDisk::read_kernel_reply(ConstBytes bytes, RemoteDevice& device) 
       std::max<std::uint32_t>(kernel.logical_block_size, rnbd::kSectorSize);
   const std::uint64_t max_trim = std::uint64_t{kernel.max_discard_sectors} * rnbd::kSectorSize;
   device.max_trim = std::min<std::uint64_t>(max_trim, kMaxRange) / block_size * block_size;
-  const OpenReply reply{
+  OpenReply reply{
       .device = kernel.device,
       .geometry = {.size = std::min<std::uint64_t>(kernel.sectors, UINT64_MAX / rnbd::kSectorSize) *
                            rnbd::kSectorSize,

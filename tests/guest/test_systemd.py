@@ -87,7 +87,7 @@ def test_the_daemon_is_ready_only_when_it_serves_and_reloads():
     configure("tcp://127.0.0.1")
     sh("systemctl start farblkd")
     assert "vm1" in exports("tcp://127.0.0.1")
-    assert "1 export" in show("farblkd", "StatusText")
+    assert "exports: 1" in show("farblkd", "StatusText")
 
     good = CONFIG.read_text() + f"[export.vm2]\npath = {IMAGE}\n"
     CONFIG.write_text(good)

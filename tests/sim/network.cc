@@ -102,6 +102,7 @@ class SimLink : public Interface {
     wire_->ends[kSide].loop = static_cast<SimLoop*>(&loop);
     wire_->ends[kSide].receive = [this](Packet& packet) { receive(packet); };
   }
+  // NOLINTNEXTLINE(bugprone-exception-escape): a failed check should end the test.
   ~SimLink() override { SimLink::close(); }
 
   const LinkInfo& info() const override { return info_; }
@@ -175,6 +176,7 @@ class SimIncoming final : public Incoming {
  public:
   SimIncoming(std::shared_ptr<Wire> wire, Hello hello)
       : wire_(std::move(wire)), hello_(std::move(hello)), info_{.peer_address = wire_->route} {}
+  // NOLINTNEXTLINE(bugprone-exception-escape): a failed check should end the test.
   ~SimIncoming() override {
     if (wire_) wire_->send(kServer, {Packet::Kind::reset});
   }
