@@ -66,9 +66,6 @@ soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
 	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test \
 		--gtest_filter=Simulation.KeepsThePromises
 
-soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS
-	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test --gtest_filter='*KeepsThePromises'
-
 fuzz: ## Run each libFuzzer target for FUZZ_SECONDS
 	@scripts/install-deps build test fuzz
 	$(CONFIGURE) -B $(BUILD)-fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS='-O1 -g1' \
