@@ -35,13 +35,16 @@ class Talker {
     far_end.reset(ends[0]);
     socket_.reset(ends[1]);
     send(socket_.get(), input.data(), input.size(), MSG_NOSIGNAL);
-    shutdown(socket_.get(), SHUT_WR);
   }
 
   // A server that never ends the connection has hung.
   void listen_until(const bool& ended) {
+    // Not at once, since an NBD server drops the writes of a client that has gone.
+    int turns_left = 4;
     FARBLK_CHECK(fuzz_loop().run_until(
         [&] {
+          if (turns_left > 0) fuzz_loop().post([] {});
+          if (turns_left-- == 0) shutdown(socket_.get(), SHUT_WR);
           static std::array<char, 1 << 16> sink;
           while (recv(socket_.get(), sink.data(), sink.size(), 0) > 0) {
           }
@@ -236,7 +239,7 @@ std::vector<std::string> nbd_transmission_corpus() {
     const std::uint32_t length = command == 3 ? 0 : 4;
     corpus.push_back(
         joined({nbd::as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, command, 1, 0, length}),
-                bytes_of("data")}));
+                bytes_of(command == 1 ? "data" : "")}));
   }
   return corpus;
 }
@@ -256,7 +259,7 @@ std::vector<Target> wire_targets() {
   std::array<std::byte, rtrs::kMaxTrailerSize> trailer{};
   const std::size_t trailer_size =
       rtrs::write_trailer(trailer, {.slot = 1, .is_read = true, .header = bytes_of("head")}, false);
-  const verbs_exchange::QueueAddress queues{.mtu = 3, .queue_pairs = {1, 2}};
+  const verbs_exchange::QueueAddress queues{.mtu = 3, .queue_pairs = {16, 17}};
   const std::string magic(kStreamMagic);
 
   return {
