@@ -39,7 +39,7 @@ ServerSession::ServerSession(EventLoop& loop, std::shared_ptr<const ServerOption
 template <class Call>
 int ServerSession::call_service(Call call) {
   int code = EIO;
-  std::string text = "an exception of unknown type";
+  std::string text;
   try {
     return call();
   } catch (const Error& error) {
@@ -48,7 +48,7 @@ int ServerSession::call_service(Call call) {
   } catch (const std::exception& error) {
     text = error.what();
   } catch (...) {
-    code = EIO;
+    text = "an exception of unknown type";
   }
   log::error("session {}: the service failed: {}", name_, text);
   return code;

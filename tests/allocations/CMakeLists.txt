@@ -1,0 +1,1 @@
+add_library(allocation_counter MODULE counter.cc)

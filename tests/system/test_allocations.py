@@ -1,0 +1,48 @@
+"""Once warm, neither program allocates for a read or a write."""
+import os
+
+import nbd
+import pytest
+from harness import BIN
+
+ROUNDS, DEPTH = 200, 32
+
+
+class Counter:
+    def __init__(self, lab):
+        self.file = lab.path("allocations")
+        self.file.write_bytes(bytes(8))
+        self.prefix = ["env", f"LD_PRELOAD={BIN.parent}/lib/liballocation_counter.so",
+                       f"FARBLK_ALLOCATIONS={self.file}"]
+
+    def read(self):
+        return int.from_bytes(self.file.read_bytes(), "little")
+
+
+def work(handle):
+    buffers = [nbd.Buffer.from_bytearray(bytearray(size)) for size in (512, 4096, 4096, 200_000)]
+    for _ in range(ROUNDS):
+        cookies = [(handle.aio_pread if slot % 8 < 4 else handle.aio_pwrite)(
+            buffers[slot % 4], slot << 18) for slot in range(DEPTH)]
+        while handle.aio_in_flight():
+            handle.poll(-1)
+        assert all(handle.aio_command_completed(cookie) for cookie in cookies)
+
+
+@pytest.mark.skipif(os.environ.get("FARBLK_SANITIZE", "") != "", reason="it has its own malloc")
+@pytest.mark.parametrize("scheme", ["tcp", "nbd"])
+def test_a_warm_request_allocates_nothing(lab, scheme):
+    counters = [Counter(lab)]
+    uri = lab.daemon("--listen", f"{scheme}://127.0.0.1:0", "--export", f"disk={lab.image()}",
+                     prefix=counters[0].prefix).uri
+    if scheme == "tcp":
+        counters.append(Counter(lab))
+        uri = lab.map("disk", uri, prefix=counters[1].prefix).uri
+    handle = lab.connect(uri)
+    work(handle)
+    before = [counter.read() for counter in counters]
+    work(handle)
+    for counter, warm in zip(counters, before):
+        assert warm > 0
+        # Timers allocate a little, and a pool may still meet a deeper queue than before.
+        assert counter.read() - warm < ROUNDS * DEPTH / 20
