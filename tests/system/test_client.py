@@ -10,6 +10,7 @@ import pytest
 
 from harness import FARBLK, KIB, MIB, SOURCE, Server, error_of, read_at, wait_for
 from proxy import Proxy
+from tls_files import key_file
 
 BLOCK = b"data" * KIB
 
@@ -224,6 +225,21 @@ def test_bench_reports_no_figures_for_a_run_that_failed(lab, daemon):
     path.wait_for_traffic(16 * KIB)
     path.cut()
     assert (bench.wait(), bench.output) == (1, "")
+
+
+def test_every_command_that_connects_takes_keys_and_checksums(lab):
+    keys = ["--psk-file", key_file(lab, "alice")]
+    daemon = lab.daemon("--export", f"disk={lab.image(MIB)}", *keys,
+                        "--listen", "tls://127.0.0.1:0")
+    uri, options = daemon.uri.replace("//", "//alice@"), [*keys, "--checksum"]
+    assert "disk" in lab.farblk("list", uri, *options).output
+    assert "IOPS" in lab.farblk("bench", "disk", "--path", uri, "--seconds", 0.1, *options).output
+    assert "--psk-file" in lab.farblk("list", uri, status=1).log
+
+    agent = lab.spawn(FARBLK, "agent", *options, kind=Server).wait_until_ready()
+    lab.farblk("set", "--control", agent.uri, "rnbd-client/ctl/map_device", "sessname=s",
+               f"path={uri}", "device_path=disk", "nbd=nbd://127.0.0.1:0")
+    assert lab.connect(agent.uris[1]).pread(512, 0) == bytes(512)
 
 
 def test_doctor_gives_a_fix_for_each_thing_that_it_misses(lab):
