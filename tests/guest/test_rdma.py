@@ -29,11 +29,6 @@ def test_links_keep_their_contract(lab):
     run_gtest(lab, "rdma_test", "Links/*")
 
 
-@BOTH_LINKS
-def test_end_to_end_suite(lab, scheme):
-    run_gtest(lab, "e2e_test", FARBLK_TEST_LISTEN=f"{scheme}://{ADDRESS}:0", FARBLK_TEST_SMALL="1")
-
-
 def test_a_filesystem_works_through_nbd_client(lab):
     image, daemon = serve(lab, f"rdma://{ADDRESS}:0")
     socket = lab.path("nbd")
@@ -63,12 +58,12 @@ def test_ipv6(lab, scheme):
 
 
 def test_the_kernels_path_forms(lab):
-    gid = f"::ffff:{ADDRESS}"
-    image, daemon = serve(lab, "rdma://[::]:1234", "--listen", f"gid:{gid}")
-    for path in f"ip:{ADDRESS}@ip:{ADDRESS}", f"gid:{gid}@gid:{gid}":
-        mapping = lab.map("disk", path, *PATIENT)
-        check_round_trip(lab, image, mapping)
-        assert mapping.stop() == 0
+    """Linux routes by GID only on InfiniBand, so here gid: gets as far as a clear error."""
+    image, daemon = serve(lab, "rdma://[::]:1234", "--listen", "gid:::")
+    check_round_trip(lab, image, lab.map("disk", f"ip:{ADDRESS}@ip:{ADDRESS}", *PATIENT))
+    gid = f"gid:::ffff:{ADDRESS}"
+    for path in gid, f"{gid}@{gid}":
+        assert "no RDMA device has a route" in lab.farblk("list", path, status=1).log
 
 
 def test_verbs_takes_a_choice_of_port_and_lists_the_valid_ones(lab):
@@ -123,3 +118,8 @@ def test_a_misbehaving_client_disturbs_nobody(lab):
     assert scratch.read_bytes()[4 * KIB:] == bytes(MIB - 4 * KIB)
     wait_for(lambda: daemon.descriptors() <= descriptors, "the daemon to let go of the clients")
     assert daemon.resident_bytes() - memory < 64 * MIB
+
+
+@BOTH_LINKS
+def test_end_to_end_suite(lab, scheme):
+    run_gtest(lab, "e2e_test", FARBLK_TEST_LISTEN=f"{scheme}://{ADDRESS}:0", FARBLK_TEST_SMALL="1")

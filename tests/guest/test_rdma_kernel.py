@@ -63,11 +63,3 @@ def test_what_the_kernel_server_lacks_is_an_error(lab):
     assert missing.wait() == 1 and "/dev/missing" in missing.log
     checked = lab.map(KERNEL_DISK, KERNEL_SERVER, "--checksum", wait=False)
     assert checked.wait() == 1 and "checksum" in checked.log
-
-
-def test_farblk_reaches_the_kernel_server_by_gid(lab):
-    start_kernel_server(lab, sess_queue_depth=16)
-    gid = f"gid:::ffff:{ADDRESS}"
-    disk = lab.connect(lab.map(KERNEL_DISK, f"{gid}@{gid}", *PATIENT).uri)
-    disk.pwrite(b"gid " * 128, 0)
-    assert disk.pread(512, 0) == b"gid " * 128

@@ -67,12 +67,16 @@ class CmClientLink final : public RdmaClientLink {
     }
   }
 
+  Error no_route(int code) const {
+    return {EHOSTUNREACH, action_,
+            fmt::format("no RDMA device has a route there ({})", errno_text(code)),
+            destinations_.front().family() == AF_IB
+                ? "gid: is for InfiniBand; on RoCE, use the IP address"
+                : "use an address on the RDMA network ('rdma link' shows its interfaces)"};
+  }
+
   void try_next_destination(int code) {
-    if (destinations_.size() == 1 || connections_made() > 0) {
-      throw Error(EHOSTUNREACH, action_,
-                  fmt::format("no RDMA device has a route there ({})", errno_text(code)),
-                  "use an address on the RDMA network ('rdma link' shows its interfaces)");
-    }
+    if (destinations_.size() == 1 || connections_made() > 0) throw no_route(code);
     destinations_.erase(destinations_.begin());
     endpoint().path().ids.pop_back();
     resolve_address();
@@ -81,11 +85,13 @@ class CmClientLink final : public RdmaClientLink {
   void on_cm_event(const CmEvent& event) override {
     switch (event.type) {
       case RDMA_CM_EVENT_ADDR_RESOLVED:
-        if (rdma_resolve_route(event.id, kResolveMilliseconds) != 0) throw Error(errno, action_);
+        if (rdma_resolve_route(event.id, kResolveMilliseconds) != 0) throw no_route(errno);
         break;
       case RDMA_CM_EVENT_ADDR_ERROR:
         try_next_destination(-event.status);
         break;
+      case RDMA_CM_EVENT_ROUTE_ERROR:
+        throw no_route(-event.status);
       case RDMA_CM_EVENT_ROUTE_RESOLVED:
         connect(event.id);
         break;
