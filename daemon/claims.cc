@@ -157,6 +157,12 @@ void Claims::release_all() {
   save();
 }
 
+void Claims::renew_grace() {
+  for (Writer& writer : writers_) {
+    if (writer.held_until != TimePoint::min()) writer.held_until = loop_.now() + grace_;
+  }
+}
+
 std::vector<ClaimInfo> Claims::holders() const {
   std::vector<ClaimInfo> infos;
   for (const Writer& writer : writers_) {

@@ -60,6 +60,8 @@ class Claims {
   void detach(std::uint64_t ticket, bool given_up);
   // The operator's override: evicts every writer, none of which resumes by itself.
   void release_all();
+  // Starts the grace period of the stored claims anew, once their owners can reach us.
+  void renew_grace();
   std::vector<ClaimInfo> holders() const;
 
   // Changes when writes that were answered but not flushed may have been lost.

@@ -57,6 +57,10 @@ Daemon::Daemon(UringLoop& control, Settings settings)
     for (const auto& worker : workers_) worker->stop();
     throw;
   }
+  // The start may have waited long for a lock, and the loop's clock stood still meanwhile.
+  control_.post([this] {
+    for (const auto& entry : exports_.entries()) entry.offer->volume->claims().renew_grace();
+  });
   if (settings_.exports.empty() && !settings_.search_path) {
     log::info("nothing is exported yet; see farblkd.conf(5)");
   }

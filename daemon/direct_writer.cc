@@ -18,7 +18,7 @@ class DirectWriter::Gate final : public Disk {
         completer_(seat_->loop),
         drain_check_(seat_->loop, [this] { revoke(); }) {
     seat_->gate = this;
-    writer_->control().post([owner = writer_] { ++owner->connections_; });
+    tell(&DirectWriter::join);
   }
 
   ~Gate() override {
@@ -43,7 +43,7 @@ class DirectWriter::Gate final : public Disk {
   }
 
   void revoke() {
-    may_write_ = false;
+    on_answer(EPERM);
     revoked_ = true;
     if (disk_.open_modifications() == 0) return tell(&DirectWriter::on_drained);
     drain_check_.start(std::chrono::milliseconds(5));
@@ -74,6 +74,7 @@ std::shared_ptr<Disk> DirectWriter::open(EventLoop& loop, std::shared_ptr<const 
 }
 
 void DirectWriter::ask(const SeatRef& seat) {
+  if (seat->evicted) return;  // The eviction answers it.
   asking_.push_back(seat);
   if (state_ == State::claimed) answer_all(0);
   if (state_ == State::unclaimed) claim();
@@ -104,7 +105,6 @@ void DirectWriter::on_claimed(const ClaimResult& result) {
 
 void DirectWriter::answer_all(int error) {
   for (const SeatRef& seat : std::exchange(asking_, {})) {
-    if (error == 0) writing_.push_back(seat);
     seat->loop.post([seat, error] {
       if (seat->gate != nullptr) seat->gate->on_answer(error);
     });
@@ -114,8 +114,10 @@ void DirectWriter::answer_all(int error) {
 void DirectWriter::evict() {
   if (state_ != State::claimed) return;
   state_ = State::evicting;
-  if (writing_.empty()) return let_go();
-  for (const SeatRef& seat : writing_) {
+  // Also those that have not written yet: they may be further connections of the same client.
+  draining_ = seats_;
+  for (const SeatRef& seat : draining_) {
+    seat->evicted = true;
     seat->loop.post([seat] {
       if (seat->gate != nullptr) seat->gate->revoke();
     });
@@ -123,14 +125,14 @@ void DirectWriter::evict() {
 }
 
 void DirectWriter::on_drained(const SeatRef& seat) {
-  std::erase(writing_, seat);
-  if (state_ == State::evicting && writing_.empty()) let_go();
+  std::erase(draining_, seat);
+  if (state_ == State::evicting && draining_.empty()) let_go();
 }
 
 void DirectWriter::leave(const SeatRef& seat) {
-  --connections_;
+  std::erase(seats_, seat);
   on_drained(seat);
-  if (state_ == State::claimed && connections_ == 0) let_go();
+  if (state_ == State::claimed && seats_.empty()) let_go();
 }
 
 void DirectWriter::let_go() {

@@ -11,21 +11,23 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
   DirectWriter(std::shared_ptr<Volume> volume, bool shared);
 
   // On the connection's loop. Writes fail with EPERM while another writer holds the disk, and for
-  // good once an operator has released the claim under which they ran.
+  // good on every connection that was open when an operator released the claim.
   std::shared_ptr<Disk> open(EventLoop& loop, std::shared_ptr<const Export> offer, Peer peer);
 
  private:
   class Gate;
-  // How the control thread refers to a gate. `gate` is touched only on `loop`.
+  // How the control thread refers to a gate. `gate` belongs to `loop`, and `evicted` does not.
   struct Seat {
     EventLoop& loop;
     Peer peer;
     Gate* gate = nullptr;
+    bool evicted = false;
   };
   using SeatRef = std::shared_ptr<Seat>;
   enum class State : std::uint8_t { unclaimed, claiming, claimed, evicting };
 
   // All of these run on the claims' loop.
+  void join(const SeatRef& seat) { seats_.push_back(seat); }
   void ask(const SeatRef& seat);
   void claim();
   void on_claimed(const ClaimResult& result);
@@ -42,8 +44,7 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
   Uuid owner_;
   State state_ = State::unclaimed;
   std::uint64_t ticket_ = 0;
-  std::size_t connections_ = 0;
-  std::vector<SeatRef> asking_, writing_;
+  std::vector<SeatRef> seats_, asking_, draining_;
 };
 
 }  // namespace farblk

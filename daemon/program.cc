@@ -3,12 +3,12 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <thread>
 
 #include "core/log.h"
+#include "core/sleep.h"
 #include "core/text.h"
 #include "core/tls_credentials.h"
 #include "daemon/daemon.h"
@@ -25,10 +25,7 @@ constexpr std::chrono::seconds kStopLimit{9};
 // A thread, because storage that hangs may take the control loop along.
 std::jthread exit_unless_stopped_in_time() {
   return std::jthread([](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any().wait_for(lock, stop, kStopLimit, [] { return false; });
-    if (stop.stop_requested()) return;
+    if (!sleep_unless_stopped(kStopLimit, stop)) return;
     log::error("storage has not finished after {} s; writes that were not flushed may be lost",
                kStopLimit.count());
     _exit(EXIT_FAILURE);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/sleep.h"
 
 namespace farblk {
 namespace {
@@ -158,7 +159,7 @@ void UpstreamLink::lose_connection() {
 void UpstreamLink::reconnect() {
   connector_ = std::jthread([this, weak = weak_from_this()](const std::stop_token& stop) {
     // Also before the first attempt, so that a server that drops us at once is not hammered.
-    while (std::this_thread::sleep_for(kUpstreamRetryPause), !stop.stop_requested()) {
+    while (sleep_unless_stopped(kUpstreamRetryPause, stop)) {
       try {
         loop_.post([weak, connection = std::make_shared<UpstreamConnection>(uri_, stop)] {
           if (const auto self = weak.lock()) self->adopt(connection);

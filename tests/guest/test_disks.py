@@ -1,4 +1,4 @@
-"""Storage that needs root: real devices, and filesystems that are full or cannot punch holes."""
+"""Disks that need the guest: over RDMA, real devices, filesystems that are full or lack holes."""
 import os
 import subprocess
 
@@ -7,6 +7,7 @@ import pytest
 
 from daemon_tools import both_ways, error_of, get, serve
 from harness import KIB, MIB, read_at, wait_for
+from rdma_rig import ADDRESS, run_gtest
 
 
 def loop_device(lab, image, *options):
@@ -28,6 +29,10 @@ def image_in(folder, size):
     (folder / "image").touch()
     os.truncate(folder / "image", size)
     return folder / "image"
+
+
+def test_the_disk_contract_holds_over_rdma(lab):
+    run_gtest(lab, "contract_test", "*/remote", FARBLK_TEST_LISTEN=f"rdma://{ADDRESS}:0")
 
 
 @both_ways

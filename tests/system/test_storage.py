@@ -119,6 +119,19 @@ def test_a_start_waits_for_a_lock_that_was_left_behind(lab):
     daemon.wait_until_ready()
 
 
+def test_a_slow_start_does_not_use_up_the_grace_period(lab):
+    with lab.image().open() as image:
+        daemon = lab.daemon("--export", f"disk={image.name}", "--claim-grace", "3")
+        mapping = lab.map("disk", daemon.uri, "--session", "s1")
+        mapping.signal(signal.SIGSTOP)
+        daemon.kill()
+        fcntl.flock(image, fcntl.LOCK_EX)
+        daemon.start(wait=False)
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.wait(3.5)
+    assert get(lab, daemon.wait_until_ready(), "exports/disk/claims/s1/state") == "grace"
+
+
 def test_a_start_waits_for_a_killed_daemon_that_still_writes(lab):
     storage = FaultyStorage(lab)
     arguments = ["--export", f"disk={storage.as_file()},id=x", "--control", lab.path("control"),
@@ -139,14 +152,14 @@ def test_a_start_waits_for_a_killed_daemon_that_still_writes(lab):
 
 def test_a_released_claim_stops_the_direct_writer_for_good(lab):
     daemon, uri = serve(lab, "direct", lab.image())
-    old = lab.connect(uri)
+    old, sibling = lab.connect(uri), lab.connect(uri)
     old.pwrite(b"old", 0)
     assert get(lab, daemon, "exports/disk/claims/nbd/address") == "127.0.0.1"
     put(lab, daemon, "exports/disk/release_claim", "1")
     wait_for(lambda: error_of(old.pwrite, b"old", 0) == "EPERM", "the eviction")
     new = lab.connect(uri)
     new.pwrite(b"new", 0)
-    assert error_of(old.pwrite, b"old", 0) == "EPERM"
+    assert error_of(old.pwrite, b"old", 0) == error_of(sibling.pwrite, b"old", 0) == "EPERM"
     assert old.pread(3, 0) == b"new"
 
 
