@@ -15,6 +15,7 @@ ClientOptions for_block_service(ClientOptions options) {
 BlockClient::BlockClient(EventLoop& loop, ClientOptions options,
                          std::function<void(const PathEvent&)> on_path, std::size_t arena_size)
     : loop_(loop),
+      outage_limit_(options.outage_limit),
       start_call_(loop, [this] { start_call(); }),
       client_(loop, for_block_service(std::move(options)), events(std::move(on_path))),
       reply_buffer_(client_.allocate(kExtensionReplySize)),

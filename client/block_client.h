@@ -43,6 +43,8 @@ class BlockClient {
   bool has_session() const { return has_session_; }
   bool is_past_outage_limit() const { return outage_expired_ && !client_.is_connected(); }
 
+  bool has_waited_too_long(TimePoint since) const { return loop_.has_passed(outage_limit_, since); }
+
   // Once there is a session. The error is EOPNOTSUPP for a kernel server.
   using ListDone = std::function<void(int error, std::vector<ExportListing>)>;
   void list(ListDone done);
@@ -72,6 +74,7 @@ class BlockClient {
   void list_from(std::vector<ExportListing> found, ListDone done);
 
   EventLoop& loop_;
+  std::chrono::milliseconds outage_limit_;
   bool has_session_ = false;
   bool outage_expired_ = false;
   List<Member> members_;

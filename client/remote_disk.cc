@@ -18,6 +18,20 @@ std::string_view fix_for_open_error(int error) {
   return {};
 }
 
+void send_close(BlockClient& client, std::uint32_t device, bool keep_claim = false) {
+  const rnbd::NumberMessage message{{keep_claim ? rnbd::kCloseKeepingClaim : rnbd::kClose}, device};
+  client.call(wire_bytes(message), 0, [](int, ConstBytes) {});
+}
+
+std::optional<std::uint32_t> opened_device(ConstBytes answer, bool from_kernel) {
+  if (from_kernel) {
+    const auto reply = wire_load<rnbd::OpenReply>(answer);
+    return reply ? std::optional<std::uint32_t>(reply->device) : std::nullopt;
+  }
+  const auto reply = decode<OpenReply>(answer);
+  return reply && reply->error == 0 ? std::optional(reply->device) : std::nullopt;
+}
+
 }  // namespace
 
 RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
@@ -29,9 +43,11 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
       io_(client, !evidence().clean,
           [this] { block(Error(ENOTCONN, action(), "the server has closed it", kResumeFix)); }),
-      changed_(client.loop(), [this] {
-        if (options_.changed) options_.changed();
-      }) {
+      changed_(client.loop(),
+               [this] {
+                 if (options_.changed) options_.changed();
+               }),
+      open_again_(client.loop(), [this] { open(); }) {
   if (options_.export_name.size() > kMaxNameSize) {
     throw Error(ENAMETOOLONG, action(), "its name is over 254 bytes");
   }
@@ -67,8 +83,7 @@ void RemoteDisk::open() {
   if (!client_.session().peer().is_farblk) {
     rnbd::Open message{.mode = mode};
     std::ranges::copy(options_.export_name, message.name.begin());
-    call(wire_bytes(message), sizeof(rnbd::OpenReply),
-         [this](int error, ConstBytes reply) { on_open_answer(error, reply, true); });
+    send_open(wire_bytes(message), sizeof(rnbd::OpenReply), true);
     return;
   }
   const OpenRequest request{.mode = mode,
@@ -82,8 +97,31 @@ void RemoteDisk::open() {
                                          .cache_epoch = evidence().cache_epoch,
                                          .was_writable = evidence().writable,
                                          .generation = evidence().generation}};
-  call(encode(request), kExtensionReplySize,
-       [this](int error, ConstBytes reply) { on_open_answer(error, reply, false); });
+  send_open(encode(request), kExtensionReplySize, false);
+}
+
+void RemoteDisk::send_open(ConstBytes message, std::size_t reply_size, bool to_kernel) {
+  client_.call(message, reply_size,
+               [this, &client = client_, alive = std::weak_ptr(alive_), to_kernel](
+                   int error, ConstBytes reply) {
+                 if (!alive.expired()) on_open_answer(error, reply, to_kernel);
+                 if (!client.has_session() || (!alive.expired() && state_ == State::open)) return;
+                 // The session may live on for other disks, and would hold this one for ever.
+                 if (const auto unused = opened_device(reply, to_kernel))
+                   send_close(client, *unused);
+               });
+}
+
+// A disk in use waits as in an outage. Whoever maps a new one would sooner hear the reason.
+bool RemoteDisk::try_again_later() {
+  constexpr std::chrono::milliseconds kPause{100}, kPatienceAtFirst{2000};
+  if (!put_off_since_) put_off_since_ = client_.loop().now();
+  if (evidence().opened ? client_.has_waited_too_long(*put_off_since_)
+                        : client_.loop().has_passed(kPatienceAtFirst, *put_off_since_)) {
+    return false;
+  }
+  open_again_.start(kPause);
+  return true;
 }
 
 void RemoteDisk::on_open_answer(int error, ConstBytes bytes, bool from_kernel) {
@@ -107,6 +145,8 @@ void RemoteDisk::on_open_answer(int error, ConstBytes bytes, bool from_kernel) {
                            reply.geometry.block_size > client_.session().limits().max_io_size)) {
     reply = refused_open(EPROTO, "the server describes it with impossible sizes");
   }
+  if (reply.error == EAGAIN && !overriding_ && try_again_later()) return;
+  put_off_since_.reset();
   if (reply.error != 0) {
     block(Error(reply.error, action(), printable(reply.reason),
                 evidence().opened ? kResumeFix : fix_for_open_error(reply.error)));
@@ -142,8 +182,6 @@ OpenReply RemoteDisk::read_kernel_reply(ConstBytes bytes, RemoteDevice& device) 
   } else {
     return reply;
   }
-  const rnbd::NumberMessage message{{rnbd::kClose}, kernel.device};
-  call(wire_bytes(message), 0, [](int, ConstBytes) {});
   return refused_open(ESTALE, why);
 }
 
@@ -252,8 +290,7 @@ void RemoteDisk::query_size() {
 void RemoteDisk::resize(const Evidence& fresh) {
   if (fresh.size < geometry_.size || !is_plausible({.size = fresh.size})) {
     // Close it, so that resume() opens it afresh.
-    const rnbd::NumberMessage message{{rnbd::kCloseKeepingClaim}, device_.id};
-    call(wire_bytes(message), 0, [](int, ConstBytes) {});
+    send_close(client_, device_.id, true);
     block(Error(ESTALE, action(),
                 fmt::format("its size has gone from {} to {} bytes", geometry_.size, fresh.size),
                 kResumeFix));

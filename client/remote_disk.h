@@ -72,6 +72,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void call(ConstBytes message, std::size_t reply_size, BlockClient::Reply done);
   void set_state(State state);
   void open();
+  void send_open(ConstBytes message, std::size_t reply_size, bool to_kernel);
+  bool try_again_later();
   void on_open_answer(int error, ConstBytes bytes, bool from_kernel);
   OpenReply read_kernel_reply(ConstBytes bytes, RemoteDevice& device);
   void adopt(const OpenReply& reply, const RemoteDevice& device);
@@ -101,6 +103,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   Closing closing_;
   RemoteIo io_;
   Task changed_;
+  std::optional<TimePoint> put_off_since_;  // The server has been answering "try again".
+  Timer open_again_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // For answers that outlive us.
 };
 

@@ -110,7 +110,7 @@ void RemoteIo::pump() {
     }
     const auto slot = client_.take_slot();
     if (!slot) return;
-    send(unsent_.empty() ? cut_piece(uncut_.front()) : *unsent_.pop_front(), *slot);
+    send(unsent_.empty() ? cut_piece(uncut_.front()) : take_unsent(), *slot);
   }
 }
 
@@ -119,6 +119,7 @@ RemoteIo::Piece& RemoteIo::cut_piece(Job& job) {
   Piece& piece = pieces_.take();
   piece.job = &job;
   piece.start = job.cut;
+  piece.first_lost.reset();
   piece.length = job.flushing ? 0 : std::min(io.length - job.cut, longest_piece(io));
   if (job.cut == 0 && !job.flushing) {
     job.flush_after =
@@ -128,6 +129,22 @@ RemoteIo::Piece& RemoteIo::cut_piece(Job& job) {
   ++job.pieces;
   // The extents of the first piece are answer enough.
   if (job.flushing || job.cut == io.length || io.kind == IoKind::extents) job.unlink();
+  return piece;
+}
+
+// The server may have come back with smaller slots.
+RemoteIo::Piece& RemoteIo::take_unsent() {
+  Piece& piece = *unsent_.pop_front();
+  const std::uint64_t longest = longest_piece(*piece.job->io);
+  if (piece.length <= longest || longest == 0) return piece;
+  Piece& rest = pieces_.take();
+  rest.job = piece.job;
+  rest.start = piece.start + longest;
+  rest.length = piece.length - longest;
+  rest.first_lost = piece.first_lost;
+  ++piece.job->pieces;
+  unsent_.push_front(rest);
+  piece.length = longest;
   return piece;
 }
 
@@ -183,7 +200,10 @@ void RemoteIo::ask_for_extents(Piece& piece, const rnbd::IoMessage& message) {
 
 void RemoteIo::on_answer(Piece& piece, int status) {
   const Job& job = *piece.job;
-  if (status == ECONNRESET && mode_ == Mode::holding) {
+  // A network that lets sessions connect but carries no data is an outage too.
+  const bool is_overdue = piece.first_lost && client_.has_waited_too_long(*piece.first_lost);
+  if (status == ECONNRESET && mode_ == Mode::holding && !is_overdue) {
+    if (!piece.first_lost) piece.first_lost = client_.loop().now();
     unsent_.push_back(piece);
     return;
   }

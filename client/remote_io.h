@@ -49,13 +49,15 @@ class RemoteIo {
     Job* job = nullptr;
     std::uint64_t start = 0;  // Within the Io.
     std::uint32_t length = 0;
-    std::uint64_t writes_covered = 0;  // For a flush.
+    std::uint64_t writes_covered = 0;     // For a flush.
+    std::optional<TimePoint> first_lost;  // With a session.
   };
 
   bool writes_zeroes_by_hand(const Io& io) const;
   std::uint64_t longest_piece(const Io& io) const;
   std::optional<int> result_without_server(const Io& io) const;
   Piece& cut_piece(Job& job);
+  Piece& take_unsent();
   void send(Piece& piece, Slot slot);
   void ask_for_extents(Piece& piece, const rnbd::IoMessage& message);
   void on_answer(Piece& piece, int status);

@@ -28,6 +28,10 @@ class EventLoop : public Loop {
 
   // As of the start of this turn.
   TimePoint now() const { return now_; }
+  // In milliseconds, so that a `limit` which means "for ever" cannot overflow.
+  bool has_passed(std::chrono::milliseconds limit, TimePoint since) const {
+    return std::chrono::floor<std::chrono::milliseconds>(now_ - since) > limit;
+  }
   virtual bool is_this_thread() const = 0;
   // Unpredictable, except in the simulation.
   virtual Uuid random_uuid() = 0;

@@ -153,7 +153,7 @@ int BlockSession::open(Request request, OpenRequest wanted, bool from_kernel) {
   if (wanted.mode > AccessMode::migration) return EINVAL;
   // A repeat, after a failover or a kernel's reconnect.
   for (const auto& [id, device] : devices_) {
-    if (!device.closing && device.owner == wanted.owner &&
+    if (!device.closing && device.owner == wanted.owner && device.run == wanted.run &&
         device.opened.requested_name == wanted.name) {
       answer_open(request, device, from_kernel);
       return 0;
@@ -219,6 +219,7 @@ void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAtte
                        .requested_name = name,
                        .mode = read_only ? AccessMode::read_only : attempt.request.mode},
             .owner = attempt.request.owner,
+            .run = attempt.request.run,
             .reply = std::move(outcome.reply),
             .ticket = outcome.ticket,
             .disk = std::move(disk)};

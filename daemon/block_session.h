@@ -27,6 +27,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   struct Device {
     OpenedExport opened;
     Uuid owner{};
+    std::uint64_t run = 0;
     OpenReply reply;
     std::uint64_t ticket = 0;
     std::unique_ptr<Disk> disk;

@@ -23,8 +23,19 @@ Claims::Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::str
       disk_id_(std::move(disk_id)),
       cache_id_(std::move(cache_id)),
       grace_(grace),
-      cache_epoch_(loop.random_uuid()) {
-  if (const auto record = store_.load(record_name())) load(*record);
+      cache_epoch_(loop.random_uuid()),
+      grace_ends_(loop, [this] { note_change(); }) {
+  if (const auto record = store_.load(record_name())) load_epoch(*record);
+}
+
+void Claims::take_over() {
+  if (keeps_record_) return;
+  if (const auto record = store_.load(record_name())) {
+    load_epoch(*record);
+    load_writers(*record);
+  }
+  keeps_record_ = true;
+  watch_grace();
 }
 
 bool Claims::holds(const Writer& writer) const {
@@ -121,7 +132,7 @@ ClaimResult Claims::grant(ClaimRequest& request) {
   } catch (const Error& error) {
     log::error("disk {}: {}", disk_id_, error.what());
     writers_ = before;
-    return {EIO, "the server cannot store its claim; see its log"};
+    return {EAGAIN, "the server cannot store its claim; see its log"};
   }
   return {.ticket = own->ticket, .generation = own->generation};
 }
@@ -141,13 +152,27 @@ void Claims::detach(std::uint64_t ticket, bool given_up) {
   if (leaver.transient || leaver.revoked || (given_up && writers_.size() > 1)) {
     writers_.erase(writers_.begin() + (&leaver - writers_.data()));
   }
+  note_change();
+  serve_waiters();
+}
+
+// The end of a grace period is stored too, or a restart would bring the claim back to life.
+void Claims::watch_grace() {
+  TimePoint next = TimePoint::max();
+  for (const Writer& writer : writers_) {
+    if (writer.ticket == 0 && holds(writer)) next = std::min(next, writer.held_until);
+  }
+  next == TimePoint::max() ? grace_ends_.cancel() : grace_ends_.start(next - loop_.now());
+}
+
+void Claims::note_change() {
+  watch_grace();
   try {
     save();
   } catch (const Error& error) {
     log::warning("disk {}: after a restart, an old claim will be held again: {}", disk_id_,
                  error.what());
   }
-  serve_waiters();
 }
 
 void Claims::release_all() {
@@ -161,6 +186,7 @@ void Claims::renew_grace() {
   for (Writer& writer : writers_) {
     if (writer.held_until != TimePoint::min()) writer.held_until = loop_.now() + grace_;
   }
+  watch_grace();
 }
 
 std::vector<ClaimInfo> Claims::holders() const {
@@ -176,6 +202,7 @@ void Claims::mark_clean() {
 }
 
 void Claims::save(bool clean) {
+  if (!keeps_record_) return;
   StateRecord record;
   record.set("disk", disk_id_);
   record.set("cache", cache_id_);
@@ -203,11 +230,14 @@ void Claims::save(bool clean) {
   stored_text_ = std::move(text);
 }
 
-void Claims::load(const StateRecord& record) {
+void Claims::load_epoch(const StateRecord& record) {
   if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
-  if (record.number("clean") != 0 || record.text("cache") == cache_id_) {
-    cache_epoch_ = record.uuid("cache-epoch");
-  }
+  const bool nothing_was_lost = record.number("clean") != 0 || record.text("cache") == cache_id_;
+  cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
+}
+
+void Claims::load_writers(const StateRecord& record) {
+  writers_.clear();
   last_generation_ = record.number("generation");
   for (std::uint64_t index = 0; index < record.number("writers"); ++index) {
     const std::string prefix = fmt::format("writer.{}.", index);

@@ -33,7 +33,7 @@ struct ClaimRequest {
 
 struct ClaimResult {
   // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
-  // restarted; or why the state could not be stored.
+  // restarted; EAGAIN: the claim could not be stored.
   int error = 0;
   std::string reason;
   std::uint64_t ticket = 0;  // For detach.
@@ -49,9 +49,11 @@ struct ClaimInfo {
 // One per volume. All calls but cache_epoch() belong on `loop`, which may block on the store.
 class Claims {
  public:
-  // Throws if the stored record is damaged.
+  // Both throw if the stored record is damaged.
   Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::string cache_id,
          Duration grace);
+  // For when the disk's write lock is ours. Until then another daemon may keep the record.
+  void take_over();
 
   // `done` runs once any earlier session of the owner has drained, and the claim is stored.
   void acquire(ClaimRequest request, std::function<void(const ClaimResult&)> done);
@@ -92,7 +94,10 @@ class Claims {
   bool evict_predecessors(const Uuid& owner);
   ClaimResult grant(ClaimRequest& request);
   void serve_waiters();
-  void load(const StateRecord& record);
+  void watch_grace();
+  void note_change();
+  void load_epoch(const StateRecord& record);
+  void load_writers(const StateRecord& record);
   void save(bool clean = false);
   std::string record_name() const;
 
@@ -105,6 +110,8 @@ class Claims {
   std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
   std::vector<Waiter> waiters_;
   std::string stored_text_;
+  bool keeps_record_ = false;
+  Timer grace_ends_;
 };
 
 }  // namespace farblk

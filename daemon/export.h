@@ -19,7 +19,15 @@ class Volume {
   Volume(EventLoop& control, StateStore& store, std::shared_ptr<Storage> storage, Duration grace)
       : storage_(std::move(storage)),
         syncs_(store, storage_->id()),
-        claims_(control, store, storage_->id(), storage_->cache_id(), grace) {}
+        claims_(control, store, storage_->id(), storage_->cache_id(), grace) {
+    if (!storage_->geometry().read_only) claims_.take_over();
+  }
+
+  // Once storage that was read-only is writable: another daemon may have written meanwhile.
+  void take_over_state() {
+    syncs_.load_error();
+    claims_.take_over();
+  }
 
   // A view for one loop that keeps promise 1. The volume must outlive it.
   std::unique_ptr<Disk> open(EventLoop& loop) {
@@ -53,7 +61,8 @@ struct Export {
 // The exports as a peer may see them. Any thread; find() may block, so it is kept off the workers.
 class ExportCatalog {
  public:
-  // Null if there is none, or the peer is not allowed: the two must look the same.
+  // Null if there is none, or the peer is not allowed: the two must look the same. Throws if it
+  // is there for the peer, but cannot be opened just now.
   virtual std::shared_ptr<const Export> find(const std::string& name, const Peer& peer,
                                              const std::string& session_name) = 0;
   virtual std::vector<std::shared_ptr<const Export>> list(const Peer& peer) = 0;

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "core/text.h"
+
 namespace farblk {
 namespace {
 
@@ -55,7 +57,8 @@ void open_export(ExportCatalog& catalog, OpenAttempt attempt,
   try {
     outcome.offer = catalog.find(request.name, attempt.peers.front(), attempt.session_name);
   } catch (const Error& error) {
-    done(failed_open(EIO, error.what()));
+    done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
+                                         errno_text(error.code()))));
     return;
   }
   if (!outcome.offer || !allows_all(catalog, *outcome.offer, attempt.peers)) {

@@ -40,6 +40,12 @@ SearchFolder split_search_path(const std::string& path) {
   return {path.substr(0, slash + 1), path.substr(slash + 1)};
 }
 
+// Such as the lock of a daemon that was just killed.
+bool may_pass(const Error& error) {
+  const int code = error.code();
+  return code == EBUSY || code == EMFILE || code == ENFILE || code == ENOMEM;
+}
+
 bool is_one_path_component(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find('/') == std::string_view::npos;
 }
@@ -114,7 +120,10 @@ void ExportTable::remove(const std::string& name) {
 
 void ExportTable::forget_unused() {
   const std::lock_guard lock(mutex_);
-  std::erase_if(found_, [](const Entry& entry) { return entry.offer.use_count() == 1; });
+  // A claim's grace period runs only while its volume is open.
+  std::erase_if(found_, [](const Entry& entry) {
+    return entry.offer.use_count() == 1 && entry.offer->volume->claims().holders().empty();
+  });
 }
 
 std::vector<ExportTable::Entry> ExportTable::entries() const {
@@ -142,6 +151,7 @@ std::shared_ptr<const Export> ExportTable::find(const std::string& name, const P
     return search(name, peer, session_name);
   } catch (const Error& error) {
     log::warning("cannot serve {}: {}", peer.address, error.what());
+    if (may_pass(error)) throw;
     return nullptr;
   }
 }

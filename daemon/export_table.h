@@ -32,7 +32,7 @@ class ExportTable final : public ExportCatalog {
   // Both throw.
   void add(const ExportSpec& spec);
   void remove(const std::string& name);
-  // Forgets the exports under the search path that nobody has open.
+  // Forgets the exports under the search path that nobody has open or holds.
   void forget_unused();
 
   std::vector<Entry> entries() const;

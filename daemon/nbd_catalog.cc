@@ -9,7 +9,11 @@ std::vector<std::string> NbdCatalog::list(const Peer& peer) {
 }
 
 std::shared_ptr<const Export> NbdCatalog::look_up(const std::string& name, const Peer& peer) {
-  if (!name.empty()) return exports_.find(name, peer, "");
+  try {
+    if (!name.empty()) return exports_.find(name, peer, "");
+  } catch (const Error&) {
+    return nullptr;  // It is in the log, and NBD has no way to say "later".
+  }
   const auto visible = exports_.list(peer);
   return visible.size() == 1 ? visible.front() : nullptr;
 }
@@ -28,16 +32,15 @@ std::optional<nbd::Offer> NbdCatalog::find(const std::string& name, const Peer& 
   Geometry geometry = offer->volume->storage().geometry();
   geometry.read_only = offer->read_only;
   const auto writer = offer->read_only ? nullptr : writer_for(*offer);
-  return nbd::Offer{
-      .name = offer->name,
-      .geometry = geometry,
-      .storage = offer->volume.get(),
-      .open = [offer, writer, peer](EventLoop& loop) -> std::shared_ptr<Disk> {
-        if (writer) return writer->open(loop, offer, peer);
-        // The deleter keeps the volume alive for as long as its view.
-        return {offer->open(loop).release(), [offer](Disk* disk) { delete disk; }};
-      },
-      .is_allowed = [this, offer, peer] { return exports_.allows(*offer, peer); }};
+  return nbd::Offer{.name = offer->name,
+                    .geometry = geometry,
+                    .storage = offer->volume.get(),
+                    .open = [offer, writer, peer](EventLoop& loop) -> std::shared_ptr<Disk> {
+                      if (writer) return writer->open(loop, offer, peer);
+                      // The deleter keeps the volume alive for as long as its view.
+                      return {offer->open(loop).release(), [offer](Disk* disk) { delete disk; }};
+                    },
+                    .is_allowed = [this, offer, peer] { return exports_.allows(*offer, peer); }};
 }
 
 }  // namespace farblk

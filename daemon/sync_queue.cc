@@ -102,7 +102,12 @@ class SyncQueue::DurableDisk final : public Disk {
 
 SyncQueue::SyncQueue(StateStore& store, std::string disk_id)
     : store_(store), disk_id_(std::move(disk_id)) {
-  const auto stored = store_.load(record_name());
+  load_error();
+}
+
+void SyncQueue::load_error() {
+  const std::lock_guard lock(record_mutex_);
+  const auto stored = error_ == 0 ? store_.load(record_name()) : std::nullopt;
   if (!stored) return;
   const std::uint64_t code = stored->number("errno");
   if (code == 0 || code > kMaxStatus) stored->reject("its error number is out of range");

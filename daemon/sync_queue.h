@@ -16,8 +16,9 @@ namespace farblk {
 // One per volume, shared by all threads. It outlives its disks.
 class SyncQueue {
  public:
-  // Throws if the record of an earlier failure is damaged.
+  // Both throw if the record of an earlier failure is damaged.
   SyncQueue(StateStore& store, std::string disk_id);
+  void load_error();
 
   // Wraps one loop's view of the storage, so that its flushes and FUA go through this queue.
   std::unique_ptr<Disk> make_durable(EventLoop& loop, std::unique_ptr<Disk> view);

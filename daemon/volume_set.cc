@@ -61,7 +61,10 @@ std::shared_ptr<Volume> VolumeSet::share(const std::string& key, const ExportSpe
   if (const auto found = members_.find(key); found != members_.end()) {
     Member& member = *found->second;
     check_agreement(member, spec);
-    if (!spec.read_only) storage_of(*member.volume).make_writable();
+    if (!spec.read_only) {
+      storage_of(*member.volume).make_writable();
+      member.volume->take_over_state();
+    }
     if (member.stage == Member::Stage::flushing) member.stage = Member::Stage::flushing_in_vain;
     if (member.stage == Member::Stage::flushed) member.stage = Member::Stage::in_use;
     return member.volume;
@@ -156,8 +159,9 @@ void VolumeSet::settle() {
     return entry.second->stage == Member::Stage::flushed;
   };
   if (!all_flushed_) {
-    std::erase_if(members_,
-                  [&](const auto& entry) { return is_flushed(entry) && entry.second->is_unused(); });
+    std::erase_if(members_, [&](const auto& entry) {
+      return is_flushed(entry) && entry.second->is_unused();
+    });
   } else if (std::ranges::all_of(members_, is_flushed)) {
     std::exchange(all_flushed_, {})(
         std::ranges::all_of(members_, [](const auto& entry) { return entry.second->error == 0; }));

@@ -124,7 +124,7 @@ int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Byt
   }
 
   state->stage = SlotState::Stage::submitted;
-  state->is_retry = false;
+  state->first_stranded.reset();
   state->done = std::move(done);
   state->header.assign(header.begin(), header.end());
   state->request = {
@@ -141,7 +141,7 @@ bool ClientSession::dispatch(SlotState& slot) {
   if (slot.path == nullptr) return false;
   slot.unlink();
   count_request(slot.path->stats(), slot.request);
-  if (slot.is_retry) ++slot.path->stats().failovers;
+  if (slot.first_stranded) ++slot.path->stats().failovers;
   slot.path->link()->submit(slot.request);
   return true;
 }
@@ -163,14 +163,17 @@ void ClientSession::on_response(ClientPath& path, const LinkResponse& response) 
   done(response.status);
 }
 
+void ClientSession::fail(SlotState& slot, int error) {
+  slot.unlink();
+  notify([done = std::move(slot.done), error] { done(error); });
+  free_slot(slot);
+}
+
 // Only while nothing is in flight on a link.
 void ClientSession::fail_all(int error) {
   for (Fence& fence : fences_) fence.abandoned = true;
   for (SlotState& slot : slots_) {
-    if (slot.stage != SlotState::Stage::submitted) continue;
-    slot.unlink();
-    notify([done = std::move(slot.done), error] { done(error); });
-    free_slot(slot);
+    if (slot.stage == SlotState::Stage::submitted) fail(slot, error);
   }
 }
 
@@ -319,7 +322,8 @@ void ClientSession::on_path_down(ClientPath& path) {
   for (SlotState& slot : slots_) {
     if (slot.path != &path) continue;
     slot.path = nullptr;
-    slot.is_retry = true;
+    if (!slot.first_stranded) slot.first_stranded = loop_.now();
+    slot.is_overdue = loop_.has_passed(options_.outage_limit, *slot.first_stranded);
     fence.stranded.push_back(slot);
   }
   if (!closed_) pursue(fence);
@@ -368,7 +372,9 @@ void ClientSession::drop_probe(Fence& fence) {
 void ClientSession::on_fenced(const Incarnation& incarnation) {
   const auto fence = std::ranges::find(fences_, incarnation, &Fence::incarnation);
   if (fence == fences_.end()) return;
-  waiting_.splice(fence->stranded);
+  while (SlotState* slot = fence->stranded.pop_front()) {
+    slot->is_overdue ? fail(*slot, ETIMEDOUT) : waiting_.push_back(*slot);
+  }
   drop_probe(*fence);
   fences_.erase(fence);
   dispatch_waiting();

@@ -63,7 +63,8 @@ class ClientSession {
     std::vector<std::byte> header;
     Completion done;
     ClientPath* path = nullptr;  // While in flight.
-    bool is_retry = false;
+    std::optional<TimePoint> first_stranded;
+    bool is_overdue = false;  // Path after path has failed under it, beyond the outage limit.
   };
 
   // A failed connection whose requests the server may still carry out.
@@ -80,6 +81,7 @@ class ClientSession {
   void free_slot(SlotState& slot);
   bool dispatch(SlotState& slot);
   void dispatch_waiting();
+  void fail(SlotState& slot, int error);
   void fail_all(int error);
   void adopt_server(const Welcome& welcome, const Peer& peer);
   void pursue(Fence& fence);

@@ -208,19 +208,19 @@ void ServerSession::on_request(ServerPath& path, const LinkRequest& request) {
   fresh.header.assign(request.header.begin(), request.header.end());
   fresh.request = request;
   fresh.request.header = fresh.header;
-  if (slots_[request.slot] == nullptr) {
-    serve(fresh);
-    return;
-  }
   // A kernel client retries in the same slot without a fence, which proves that it has given up
   // the path of the original, and of any earlier retry.
   constexpr std::string_view kWhy = "the client has moved its requests to another path";
-  slots_[request.slot]->path->fail(kWhy);
   for (const RequestState& earlier : parked_) {
     if (earlier.request.slot != request.slot) continue;
     earlier.path->fail(kWhy);
     break;
   }
+  if (slots_[request.slot] == nullptr) {
+    serve(fresh);
+    return;
+  }
+  slots_[request.slot]->path->fail(kWhy);
   parked_.push_back(fresh);
 }
 

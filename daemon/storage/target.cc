@@ -36,7 +36,8 @@ Target Target::beneath(const std::string& folder, const std::string& subfolder,
     path.append(path.ends_with('/') ? "" : "/").append(step);
     const open_how how{.flags = O_PATH | O_CLOEXEC,
                        .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
-    handle.reset(static_cast<int>(syscall(SYS_openat2, handle.get(), step.c_str(), &how, sizeof how)));
+    handle.reset(
+        static_cast<int>(syscall(SYS_openat2, handle.get(), step.c_str(), &how, sizeof how)));
     if (!handle && errno == EXDEV) {
       throw Error(EXDEV, "cannot open " + printable(path), "it leads out of the search path");
     }

@@ -14,7 +14,8 @@ class Target {
  public:
   // Both throw unless it is a regular file or a block device.
   static Target at(const std::string& path);
-  // `name` within `subfolder`, if any, within `folder`. No symbolic link or ".." leads out of either.
+  // `name` within `subfolder`, if any, within `folder`. No symbolic link or ".." leads out of
+  // either.
   static Target beneath(const std::string& folder, const std::string& subfolder,
                         const std::string& name);
   Target copy() const;

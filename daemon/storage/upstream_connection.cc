@@ -98,7 +98,8 @@ Start UpstreamConnection::start(Io& io, std::uint64_t progress, nbd_extent_callb
   const std::uint64_t range = std::min(rest, kMaxCommandRange);
   switch (io.kind) {
     case IoKind::read:
-      return issued(nbd_aio_pread(nbd, io.data + progress, payload, offset, completion, 0), payload);
+      return issued(nbd_aio_pread(nbd, io.data + progress, payload, offset, completion, 0),
+                    payload);
     case IoKind::write:
       return issued(nbd_aio_pwrite(nbd, io.data + progress, payload, offset, completion, 0),
                     payload);
@@ -128,8 +129,8 @@ Start UpstreamConnection::start_zero(const Io& io, std::uint64_t progress,
     return {Start::Outcome::finished, rest, ENOTSUP};
   }
   if (nbd_can_zero(handle()) == 1) {
-    const std::uint32_t flags = (io.no_hole ? LIBNBD_CMD_FLAG_NO_HOLE : 0) |
-                                (io.fast_only ? LIBNBD_CMD_FLAG_FAST_ZERO : 0);
+    const std::uint32_t flags =
+        (io.no_hole ? LIBNBD_CMD_FLAG_NO_HOLE : 0) | (io.fast_only ? LIBNBD_CMD_FLAG_FAST_ZERO : 0);
     const std::uint64_t range = std::min(rest, kMaxCommandRange);
     return issued(nbd_aio_zero(handle(), range, offset, completion, flags), range);
   }

@@ -189,9 +189,10 @@ void UpstreamLink::adopt(std::shared_ptr<UpstreamConnection> connection) {
 }
 
 void UpstreamLink::set_fault(std::string why) {
-  log::error("{}: {}; its I/O fails until you check the disk and write 1 to the export's "
-             "clear_sync_error",
-             uri_, why);
+  log::error(
+      "{}: {}; its I/O fails until you check the disk and write 1 to the export's "
+      "clear_sync_error",
+      uri_, why);
   const std::lock_guard lock(fault_mutex_);
   fault_ = std::move(why);
 }

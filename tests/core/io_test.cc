@@ -1,5 +1,6 @@
 // The arena and the stream, against simple models.
 #include <gtest/gtest.h>
+#include <algorithm>
 
 #include <random>
 

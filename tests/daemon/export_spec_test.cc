@@ -46,8 +46,8 @@ TEST(AccessRule, RefusesWhatItCannotRead) {
 }
 
 TEST(ExportSpec, ReadsEveryOption) {
-  const ExportSpec expected{"vm", "/srv/a,b=c.img", true, true, true, "x=1",
-                            {AccessRule("::1"), AccessRule("psk:k")}};
+  const ExportSpec expected{
+      "vm", "/srv/a,b=c.img", true, true, true, "x=1", {AccessRule("::1"), AccessRule("psk:k")}};
   EXPECT_EQ(ExportSpec::parse("vm=/srv/a,,b=c.img,ro,shared,direct,id=x=1,allow=::1,allow=psk:k"),
             expected);
 }

@@ -16,9 +16,9 @@ def hang_up(end):
 class Direction:
     """Moves bytes one way. While `held`, it keeps them, and keeps the news of a close too."""
 
-    def __init__(self, source, sink, held, delay=lambda: 0):
+    def __init__(self, source, sink, held, inspect):
         self.held, self.received, self.kept = held, 0, bytearray()
-        self._source, self._sink, self._delay, self._closed = source, sink, delay, False
+        self._source, self._sink, self._inspect, self._closed = source, sink, inspect, False
         self._lock = threading.Lock()
         self.thread = threading.Thread(target=self._pump, daemon=True)
         self.thread.start()
@@ -29,8 +29,7 @@ class Direction:
                 data = self._source.recv(1 << 18)
             except OSError:
                 data = b""
-            if seconds := self._delay():
-                time.sleep(seconds)
+            self._inspect(self, data)
             with self._lock:
                 self.received += len(data)
                 self.kept += data
@@ -52,12 +51,21 @@ class Direction:
 
 
 class Connection:
-    def __init__(self, client, server, held, delay):
-        self.client, self.server = client, server
+    def __init__(self, client, server, held, proxy):
+        self.client, self.server, self._proxy = client, server, proxy
         for end in client, server:
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.requests = Direction(client, server, held)
-        self.replies = Direction(server, client, held, delay)
+        self.requests = Direction(client, server, held, self._on_request)
+        self.replies = Direction(server, client, held, self._on_reply)
+
+    def _on_request(self, direction, data):
+        if self._proxy.poison and self._proxy.poison in data:
+            direction.held = True
+            self.cut() if self._proxy.server_notices else hang_up(self.client)
+
+    def _on_reply(self, _direction, _data):
+        if self._proxy.delay:
+            time.sleep(self._proxy.delay)
 
     def cut(self):
         hang_up(self.client)
@@ -75,6 +83,7 @@ class Proxy:
     def __init__(self, lab, target):
         self.target = target
         self.delay = 0  # Seconds by which replies are late.
+        self.poison, self.server_notices = None, True
         self._connections, self._arrivals = [], "pass"
         self._lock = threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -99,7 +108,7 @@ class Proxy:
             with contextlib.suppress(ConnectionError):
                 server = socket.create_connection((target.hostname, target.port))
                 held = self._arrivals == "hold"
-                self._connections.append(Connection(client, server, held, lambda: self.delay))
+                self._connections.append(Connection(client, server, held, self))
                 return
         client.close()
 
@@ -139,6 +148,10 @@ class Proxy:
     def strand(self):
         """After `hold`: the client sees a close, and may reconnect. The server sees nothing."""
         self._change("pass", lambda connection: hang_up(connection.client))
+
+    def choke_on(self, poison, server_notices):
+        """Breaks any connection at a request with these bytes, as a wrong MTU would."""
+        self.poison, self.server_notices = poison, server_notices
 
     def release(self):
         """Delivers all that was held, however late."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import FARBLK, KIB, MIB, SOURCE, Server, error_of, read_at, wait_for
+from harness import FARBLK, FARBLKD, KIB, MIB, SOURCE, Server, error_of, read_at, wait_for
 from proxy import Proxy
 from tls_files import key_file
 
@@ -263,14 +263,15 @@ def test_the_manual_has_every_command_and_option(lab):
 
 
 def test_bash_completes_commands_options_mappings_and_attributes(lab, daemon):
-    def complete(line):
+    def complete(line, program=FARBLK):
         script = (f"source {SOURCE}/packaging/completion.bash; COMP_LINE=$1; COMP_POINT=${{#1}}; "
-                  f'_farblk {FARBLK}; echo "${{COMPREPLY[@]}}"')
-        return lab.run("bash", "-c", script, "-", f"farblk {line}").output.split()
+                  f'_farblk {program}; echo "${{COMPREPLY[@]}}"')
+        return lab.run("bash", "-c", script, "-", f"{program.name} {line}").output.split()
 
     control = "--control " + lab.map("disk", daemon.uri, "--session", "s1").control
     assert complete("st") == ["status"]
     assert complete("map --outa") == ["--outage-limit"]
+    assert complete("--queue", FARBLKD) == ["--queue-depth"]
     assert complete("map --policy min-l") == ["min-latency"]
     assert complete(f"unmap {control} ") == ["disk"]
     assert complete(f"get {control} rt") == ["rtrs-client/"]

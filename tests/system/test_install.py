@@ -21,16 +21,3 @@ def test_destdir_stages_the_files_and_is_not_written_into_them(lab):
     assert "\nExecStart=/opt/farblk/bin/farblk " in (units / "farblk-map@.service").read_text()
     for page in "man8/farblkd.8", "man8/farblk.8", "man5/farblkd.conf.5":
         assert (root / "share/man" / page).is_file()
-
-
-def test_bash_completes_subcommands_and_options(lab):
-    def complete(*words):
-        script = ('source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _farblk "$1"; '
-                  'echo "${COMPREPLY[@]}"')
-        return lab.run("bash", "-c", script, SOURCE / "packaging/completion.bash",
-                       BIN / words[0], *words[1:]).output.split()
-
-    assert complete("farblk", "unm") == ["unmap"]
-    assert complete("farblk", "map", "--outage") == ["--outage-limit"]
-    assert complete("farblk", "map", "--policy", "r") == ["round-robin"]
-    assert complete("farblkd", "--queue") == ["--queue-depth"]

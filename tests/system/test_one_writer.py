@@ -160,3 +160,39 @@ def test_direct_nbd_clients_claim_at_their_first_write(lab):
     onlooker.pwrite(SECOND, 0)
     lab.connect(daemon.uri_of("nbd")).pwrite(SECOND, 0)
     assert try_to_map(lab, "disk", daemon.uri_of("tcp")).status == 1
+
+
+def test_a_restart_does_not_revive_a_claim_that_has_lapsed(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", *SHORT_GRACE)
+    path = Proxy(lab, daemon.uri)
+    source = write_through(lab, lab.map("disk", path.uri), FIRST)
+    target = lab.map("disk", daemon.uri, "--migration")
+    path.cut()
+    claims = ["get", "exports/disk/claims", "--control", daemon.control]
+    wait_for(lambda: len(lab.farblk(*claims).output.split()) == 1, "the source's claim to lapse")
+    write_through(lab, target, SECOND)
+
+    daemon.argv[daemon.argv.index("--claim-grace") + 1] = "600"
+    daemon.restart()
+    path.heal()
+    assert error_of(source.pwrite, FIRST, 0) == errno.EIO
+    assert read_at(image, 0, len(SECOND)) == SECOND
+
+
+def test_an_export_that_becomes_writable_learns_who_holds_it(lab):
+    image, state = lab.image(), ["--state-dir", lab.path("state"), "--claim-grace", "600"]
+    onlooker = lab.daemon("--export", f"look={image},ro", *state)
+    first = lab.daemon("--export", f"disk={image}", *state)
+    write_through(lab, lab.map("disk", first.uri, "--session", "the-holder"), FIRST)
+    first.kill()
+    lab.farblk("set", "add_export", f"disk={image}", "--control", onlooker.control)
+    second = try_to_map(lab, "disk", onlooker.uri)
+    assert second.status == 1 and "the-holder" in second.log
+
+
+def test_a_disk_under_the_search_path_is_free_again_after_its_writer_dies(lab):
+    lab.image(name="disk")
+    daemon = lab.daemon("--search-path", lab.dir, "--claim-grace", "2.5")
+    lab.map("disk", daemon.uri).kill()
+    write_through(lab, map_once_free(lab, daemon.uri), SECOND)

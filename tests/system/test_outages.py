@@ -1,5 +1,6 @@
 """Promises 1 and 3: outages are pauses, and a disk's own errors are not outages."""
 import errno
+import fcntl
 
 import pytest
 
@@ -111,3 +112,42 @@ def test_a_failed_sync_fails_every_later_flush_even_after_a_restart(lab, storage
     assert error_of(disk.flush) == errno.EIO
     daemon.restart()
     assert error_of(disk.flush) == errno.EIO
+
+
+def test_io_waits_while_a_disk_under_the_search_path_is_still_locked(lab):
+    image = lab.image(name="disk")
+    daemon = lab.daemon("--search-path", lab.dir)
+    disk = lab.connect(lab.map("disk", daemon.uri).uri)
+    daemon.kill()
+    with image.open("rb") as last_write:
+        fcntl.flock(last_write, fcntl.LOCK_EX)
+        write = Pending(disk, BLOCK)
+        daemon.start().wait_for_log("it is locked")
+        assert not write.is_answered()
+    write.wait()
+    assert read_at(image, 0, len(BLOCK)) == BLOCK
+
+
+def test_io_in_flight_survives_a_restart_with_smaller_slots(lab):
+    image, data = lab.image(), bytes(range(251)) * KIB
+    daemon = lab.daemon("--export", f"disk={image}")
+    path = Proxy(lab, daemon.uri)
+    disk = lab.connect(lab.map("disk", path.uri).uri)
+    path.hold()
+    write = Pending(disk, data)
+    wait_for(lambda: len(path.held) > len(data), "the write to be on its way")
+    daemon.argv += ["--max-io-size", "16K"]
+    daemon.restart()
+    path.heal()
+    write.wait()
+    assert read_at(image, 0, len(data)) == data
+
+
+@pytest.mark.parametrize("server_notices", [True, False], ids=["session-lost", "session-kept"])
+def test_a_path_that_connects_but_carries_no_data_is_an_outage(lab, server_notices):
+    daemon = lab.daemon("--export", f"disk={lab.image()}")
+    path = Proxy(lab, daemon.uri)
+    path.choke_on(BLOCK, server_notices)
+    disk = lab.connect(lab.map("disk", path.uri, "--outage-limit", "1").uri)
+    assert error_of(disk.pwrite, BLOCK, 0) == errno.EIO
+    assert disk.pread(len(BLOCK), 0) == bytes(len(BLOCK))

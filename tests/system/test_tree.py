@@ -219,6 +219,21 @@ def test_unmapping_in_an_outage_spares_the_shared_session_and_frees_the_disk_lat
         lab.connect(map_device(name)).pwrite(BLOCK, 0)
 
 
+def test_an_open_that_is_abandoned_leaves_no_claim_in_a_shared_session(lab):
+    daemon = lab.daemon("--export", f"a={lab.image()}", "--export", f"b={lab.image()}")
+    path, agent = Proxy(lab, daemon.uri), start_agent(lab)
+    tree, words = Tree(lab, agent), f"sessname=s path={path.uri} device_path="
+    tree.set(f"{CONTROL}/map_device", f"{words}a nbd={nbd_socket(lab)}")
+    path.hold()
+    lab.spawn(FARBLK, "set", f"{CONTROL}/map_device", f"{words}b nbd={nbd_socket(lab)}",
+              "--control", agent.control)
+    wait_for(lambda: "b@s" in tree.names(f"{CONTROL}/devices"), "the open to be on its way")
+    tree.run("unmap", "b", "--force")
+    path.release()
+    daemon.wait_for_log("closed export b")
+    assert Tree(lab, daemon).names("exports/b/claims") == []
+
+
 def test_the_mounted_tree_serves_scripts_written_for_the_kernel(lab, mapped):
     prefix = lab.dir / "sys"
     prefix.mkdir()
