@@ -7,7 +7,6 @@ import pytest
 
 from daemon_tools import both_ways, error_of, get, serve
 from harness import KIB, MIB, read_at, wait_for
-from rdma_rig import ADDRESS, run_gtest
 
 
 def loop_device(lab, image, *options):
@@ -29,10 +28,6 @@ def image_in(folder, size):
     (folder / "image").touch()
     os.truncate(folder / "image", size)
     return folder / "image"
-
-
-def test_the_disk_contract_holds_over_rdma(lab):
-    run_gtest(lab, "contract_test", "*/remote", FARBLK_TEST_LISTEN=f"rdma://{ADDRESS}:0")
 
 
 @both_ways

@@ -55,6 +55,7 @@ void Path::use_device(ibv_context* device) {
     throw Error(EOPNOTSUPP, std::string("cannot use ") + ibv_get_device_name(device->device),
                 "iWARP has no RDMA write with immediate data", "use InfiniBand, RoCE or tcp://");
   }
+  path_reaper();  // Now, since there may be no descriptors left when it is needed.
   domain.reset(made(ibv_alloc_pd(device), "cannot create an RDMA protection domain"));
   completion_channel.reset(
       made(ibv_create_comp_channel(device), "cannot create an RDMA completion channel"));
