@@ -30,11 +30,13 @@ void EventLoop::run_due_timers() {
 void EventLoop::run_tasks() {
   // Bounded, so that tasks which schedule each other cannot keep the loop from its I/O.
   constexpr int kMaxRounds = 8;
+  tasks_.splice(put_off_);
   for (int round = 0; round < kMaxRounds && !tasks_.empty(); ++round) {
     List<Task> due;
     due.splice(tasks_);
     while (Task* task = due.pop_front()) task->work_();
   }
+  put_off_.splice(being_put_off_);
   if (!disposed_.empty()) std::exchange(disposed_, {}).clear();
 }
 

@@ -45,7 +45,7 @@ class EventLoop : public Loop {
   void set_now(TimePoint now) { now_ = now; }
   void run_due_timers();
   void run_tasks();
-  bool has_tasks() const { return !tasks_.empty() || !disposed_.empty(); }
+  bool has_tasks() const { return !tasks_.empty() || !put_off_.empty() || !disposed_.empty(); }
   TimePoint next_deadline() const;  // TimePoint::max() if there is none.
   // For a derived destructor: what is dropped here may still need the derived loop.
   void drop_pending_work();
@@ -57,6 +57,7 @@ class EventLoop : public Loop {
 
   TimePoint now_;
   List<Task> tasks_;
+  List<Task> being_put_off_, put_off_;  // In this turn, and in the last.
   Timers timers_;
   std::map<std::uint64_t, std::unique_ptr<Timer>> one_shots_;
   std::uint64_t one_shots_made_ = 0;
@@ -71,6 +72,11 @@ class Task : public ListNode {
 
   void schedule() {
     if (!is_linked()) loop_.tasks_.push_back(*this);
+  }
+  // After the next turn's I/O, and after the tasks that its completions schedule.
+  void schedule_next_turn() {
+    unlink();
+    loop_.being_put_off_.push_back(*this);
   }
   void cancel() { unlink(); }
 

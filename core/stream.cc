@@ -164,7 +164,7 @@ void Stream::on_receive_done(int result) {
     ciphertext_ended_ = result == 0;
   } else if (result > 0) {
     take_received(result);
-    handler_.on_input();
+    if (!wake_.is_linked()) handler_.on_input();  // Else its turn is still to come.
   } else if (result == 0) {
     input_ended_ = true;
     handler_.on_closed(0);

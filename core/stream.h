@@ -25,6 +25,10 @@ class Stream {
  public:
   static constexpr std::size_t kInputCapacity = 128 << 10;
 
+  // A handler takes requests for about this many bytes and then yields. The peer can then start on
+  // the first answers, the data is sent while the CPU still caches it, and others get their turn.
+  static constexpr std::size_t kSharePerTurn = 128 << 10;
+
   // Called from the loop, never from inside a call to the stream. A handler may close() the
   // stream from any of them, but destroy it only from on_closed.
   class Handler {
@@ -54,6 +58,8 @@ class Stream {
   bool is_receiving() const { return !target_.empty(); }
   // Has on_input() called again, for a handler that had to leave input unconsumed.
   void wake() { wake_.schedule(); }
+  // The same, but not before the next turn, for a handler that has had its share of this one.
+  void yield() { wake_.schedule_next_turn(); }
 
   void write(ConstBytes bytes);  // Copies them.
   // `bytes` are on loan until sent_bytes() reaches the written_bytes() of just after this call.

@@ -1,6 +1,7 @@
 #include "core/uring_loop.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
@@ -166,9 +167,12 @@ io_uring_sqe* UringLoop::next_entry() {
 }
 
 void UringLoop::turn(TimePoint latest) {
-  const bool has_work = has_tasks() || !completed_.empty();
-  enter(has_work ? now() : std::min(latest, next_deadline()));
-  set_now(std::chrono::steady_clock::now());
+  if (has_tasks() || !completed_.empty()) {
+    enter(now());
+    set_now(std::chrono::steady_clock::now());
+  } else {
+    wait(std::min(latest, next_deadline()));
+  }
   reap();
   // Only those reaped so far: a callback that fills the ring reaps more.
   List<Operation> due;
@@ -177,6 +181,37 @@ void UringLoop::turn(TimePoint latest) {
   // After the I/O, so that a timeout never overtakes the answer that it waits for.
   run_due_timers();
   run_tasks();
+}
+
+void UringLoop::wait(TimePoint deadline) {
+  const TimePoint began = std::chrono::steady_clock::now();
+  const TimePoint poll_until = std::min(deadline, polling_.poll_until(began));
+  if (poll_until <= began || !poll(poll_until)) enter(deadline);
+  set_now(std::chrono::steady_clock::now());
+  polling_.on_waited(now() - began);
+}
+
+// Returns whether something has completed.
+bool UringLoop::poll(TimePoint until) {
+  io_uring* ring = ring_.get();
+  if (io_uring_sq_ready(ring) > 0) enter(now());
+  TimePoint time = std::chrono::steady_clock::now();
+  TimePoint next_yield = time;
+  while (io_uring_cq_ready(ring) == 0) {
+    if (time >= until) return false;
+    const TimePoint before = time;
+    // The kernel has completions that it posts only when it is entered.
+    if ((IO_URING_READ_ONCE(*ring->sq.kflags) & (IORING_SQ_TASKRUN | IORING_SQ_CQ_OVERFLOW)) != 0) {
+      enter(now());
+    } else if (time >= next_yield) {
+      sched_yield();
+      time = std::chrono::steady_clock::now();
+      polling_.on_yielded(before, time);
+      next_yield = time + PollingPolicy::kYieldInterval;
+    }
+    time = std::chrono::steady_clock::now();
+  }
+  return true;
 }
 
 void UringLoop::enter(TimePoint deadline) {

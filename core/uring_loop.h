@@ -11,6 +11,7 @@
 #include "core/check.h"
 #include "core/event_loop.h"
 #include "core/fd.h"
+#include "core/polling.h"
 
 namespace farblk {
 
@@ -70,6 +71,9 @@ class UringLoop final : public EventLoop {
   bool is_this_thread() const override;
   Uuid random_uuid() override;
 
+  // The longest that it polls before it sleeps, while it is busy. From the loop's thread.
+  void set_poll_limit(Duration limit) { polling_.set_limit(limit); }
+
   // Runs turns until `condition` holds or `limit` has passed, and says whether it holds.
   bool run_until(const std::function<bool()>& condition, Duration limit);
 
@@ -90,6 +94,8 @@ class UringLoop final : public EventLoop {
 
   io_uring_sqe* next_entry();
   void turn(TimePoint latest);
+  void wait(TimePoint deadline);
+  bool poll(TimePoint until);
   void enter(TimePoint deadline);
   void reap();
   void wait_for_cancellation(Operation& operation);
@@ -97,6 +103,7 @@ class UringLoop final : public EventLoop {
   void run_posted();
 
   Ring ring_;
+  PollingPolicy polling_;
   List<Operation> completed_;
   std::atomic<std::thread::id> thread_ = std::this_thread::get_id();
   std::atomic<bool> stopping_ = false;

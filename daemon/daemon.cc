@@ -20,10 +20,12 @@ unsigned default_thread_count() {
   return std::clamp(CPU_COUNT(&usable), 1, kMostDefaultThreads);
 }
 
-std::vector<std::unique_ptr<Worker>> start_workers(unsigned count) {
+std::vector<std::unique_ptr<Worker>> start_workers(unsigned count, Duration poll_limit) {
   std::vector<std::unique_ptr<Worker>> workers(count != 0 ? count : default_thread_count());
   for (std::size_t i = 0; i < workers.size(); ++i) {
     workers[i] = std::make_unique<Worker>(fmt::format("farblkd-{}", i));
+    UringLoop& loop = UringLoop::of(workers[i]->loop());
+    loop.post([&loop, poll_limit] { loop.set_poll_limit(poll_limit); });
   }
   return workers;
 }
@@ -38,7 +40,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
                                                        : settings_.control_socket,
                       [this](tree::Directory& root) { list_daemon(root, *this); }),
       state_(settings_.state_folder.empty() ? default_state_folder() : settings_.state_folder),
-      workers_(start_workers(settings_.threads)),
+      workers_(start_workers(settings_.threads, settings_.poll_limit)),
       volumes_(control, state_,
                {settings_.claim_grace, settings_.upstream_outage_limit, worker_loops()}),
       exports_(volumes_),

@@ -144,6 +144,7 @@ class SettingsReader {
           std::identity());
     fixed("metrics", "HOST:PORT", "serve Prometheus metrics", s.metrics, to_metrics_address);
     count("threads", "worker threads (default: one per CPU, up to 8)", s.threads, 256);
+    fixed("poll-us", "N", kPollHelp, s.poll_limit, to_poll_limit);
     count("queue-depth", "slots per session (default: 128)", s.sessions.limits.queue_depth, 4096);
     fixed("max-io-size", "SIZE", "data per slot (default: 128K)", s.sessions.limits.max_io_size,
           to_io_size);

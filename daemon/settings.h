@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/polling.h"
 #include "core/uri.h"
 #include "daemon/export_spec.h"
 #include "farblk/server.h"
@@ -33,6 +34,7 @@ struct Settings {
   std::optional<Uri> metrics;
   std::string control_socket, state_folder;  // Empty for the default.
   unsigned threads = 0;                      // 0 for the default.
+  Duration poll_limit = PollingPolicy::kDefaultLimit;
   Duration claim_grace = std::chrono::seconds(15);
   Duration upstream_outage_limit = std::chrono::seconds(600);
   ServerOptions sessions;

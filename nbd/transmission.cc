@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr int kRequestsPerRound = 128;
+constexpr std::size_t kLeastWork = 1024;  // What any request counts as, in bytes read.
 constexpr std::size_t kMaxUnsentCopies = 1 << 20;
 constexpr std::size_t kMaxExtents = 1024;
 
@@ -62,7 +62,8 @@ void Transmission::on_input() {
   Geometry geometry = setup_.disk->geometry();
   geometry.read_only = geometry.read_only || setup_.read_only;
 
-  for (int i = 0; i < kRequestsPerRound; ++i) {
+  work_taken_ = 0;
+  while (work_taken_ < Stream::kSharePerTurn) {
     if (!is_reading()) return;
     if (!take_payload() || stream_.input().size() < sizeof(RequestHeader)) {
       on_input_exhausted();
@@ -73,7 +74,7 @@ void Transmission::on_input() {
       return;
     }
   }
-  stream_.wake();
+  stream_.yield();
 }
 
 // Returns whether the next bytes are a request's header.
@@ -108,6 +109,7 @@ bool Transmission::take_request(const Geometry& geometry) {
     requests_.give_back(request);
     return false;
   }
+  work_taken_ += std::max(request.kind == IoKind::read ? request.buffer.size() : 0, kLeastWork);
   request.owner = this;
   request.cookie = header.cookie;
   stream_.consume(sizeof header);

@@ -97,6 +97,7 @@ class Transmission final : private Stream::Handler {
   std::size_t bytes_to_skip_ = 0;  // Its payload, if it is refused.
   List<Request> held_, sending_;
   std::size_t started_ = 0, started_writes_ = 0;
+  std::size_t work_taken_ = 0;  // In this turn.
   unsigned quiet_ticks_ = 0;  // Since the socket last moved.
 
   Stream stream_;

@@ -174,6 +174,10 @@ std::uint64_t to_number(std::string_view text, std::uint64_t least, std::uint64_
   reject_value(text, fmt::format("a number from {} to {}", least, most));
 }
 
+std::chrono::microseconds to_poll_limit(std::string_view text) {
+  return std::chrono::microseconds(to_number(text, 0, 10'000));
+}
+
 std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t most) {
   const auto size = parse_size(text);
   if (size && *size >= least && *size <= most) return *size;

@@ -55,4 +55,9 @@ std::uint64_t to_number(std::string_view text, std::uint64_t least, std::uint64_
 std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t most);
 std::chrono::milliseconds to_duration(std::string_view text);
 
+// Both programs' --poll-us.
+inline constexpr const char* kPollHelp =
+    "microseconds that a busy thread polls before it sleeps; 0 saves CPU (default: 100)";
+std::chrono::microseconds to_poll_limit(std::string_view text);
+
 }  // namespace farblk

@@ -14,7 +14,13 @@ struct MapRequest {
   MappingOptions mapping;
   bool read_only = false, migration = false;
   std::string control, config;
+  Duration poll_limit = PollingPolicy::kDefaultLimit;
 };
+
+void add_poll_option(Options& options, Duration& limit) {
+  options.value("poll-us", "N", kPollHelp,
+                [&limit](const std::string& text) { limit = to_poll_limit(text); });
+}
 
 void add_map_options(Options& options, MapRequest& request) {
   MappingOptions& mapping = request.mapping;
@@ -41,6 +47,7 @@ void add_map_options(Options& options, MapRequest& request) {
       .text("control", "SOCKET", "the control socket (default: named after the mapping)",
             request.control);
   add_session_options(options, mapping.session);
+  add_poll_option(options, request.poll_limit);
 }
 
 void read_mapping_file(Options& options, MapRequest& request) {
@@ -97,6 +104,7 @@ int run_map(Invocation& call) {
   if (request.control.empty()) request.control = default_control_socket("map-" + mapping.name);
 
   UringLoop loop;
+  loop.set_poll_limit(request.poll_limit);
   Agent agent(loop, request.control, mapping.session, Agent::Lifetime::while_mapped);
   agent.map(mapping, [](const Error*) {});  // The agent logs a failure, and it becomes our status.
   return agent.run();
@@ -107,10 +115,13 @@ int run_agent(Invocation& call) {
   std::string control;
   call.options().text("control", "SOCKET", "the control socket (default: agent.sock)", control);
   add_session_options(call.options(), defaults);
+  Duration poll_limit = PollingPolicy::kDefaultLimit;
+  add_poll_option(call.options(), poll_limit);
   call.parse(0, 0);
   if (control.empty()) control = default_control_socket("agent");
 
   UringLoop loop;
+  loop.set_poll_limit(poll_limit);
   Agent agent(loop, control, defaults, Agent::Lifetime::until_signalled);
   print(control + "\n");
   return agent.run();

@@ -106,6 +106,39 @@ TEST(Stream, CarriesEveryByteInOrder) {
   EXPECT_TRUE(reader.received == sent);
 }
 
+TEST(Loop, ATaskThatYieldsRunsAfterTheNextTurnsOtherWork) {
+  UringLoop loop;
+  std::string order;
+  Task other(loop, [&] { order += 'o'; });
+  Timer next_turn(loop, [&] { other.schedule(); });
+  Task yielding(loop, [&] { order += 'y'; });
+  Task first(loop, [&] {
+    yielding.schedule_next_turn();
+    next_turn.start({});
+  });
+  first.schedule();
+  ASSERT_TRUE(loop.run_until([&] { return order.size() == 2; }, std::chrono::seconds(60)));
+  EXPECT_EQ(order, "oy");
+}
+
+TEST(PollingPolicy, PollsOnlyWhileWaitsAreShortAndTheCpuIsSpare) {
+  using namespace std::chrono_literals;
+  const TimePoint now = TimePoint() + 1h;
+  PollingPolicy policy;
+  policy.on_waited(1us);
+  EXPECT_EQ(policy.poll_until(now), now) << "it is off by default";
+  policy.set_limit(100us);
+  policy.on_waited(150us);
+  EXPECT_EQ(policy.poll_until(now), now + 100us);
+  policy.on_yielded(now - 20us, now);
+  EXPECT_EQ(policy.poll_until(now), now + 100us);
+  policy.on_yielded(now - 3ms, now);
+  EXPECT_EQ(policy.poll_until(now), now);
+  EXPECT_EQ(policy.poll_until(now + 1s), now + 1s + 100us);
+  policy.on_waited(1ms);
+  EXPECT_EQ(policy.poll_until(now + 1s), now + 1s);
+}
+
 TEST(Loop, WorkRunsOnceAndCancelledWorkNever) {
   UringLoop loop;
   std::string order;

@@ -23,6 +23,10 @@ CmId make_cm_id(rdma_event_channel* channel, int family) {
   return CmId(id);
 }
 
+void close_removed_devices() {
+  if (ibv_context** devices = rdma_get_devices(nullptr)) rdma_free_devices(devices);
+}
+
 std::optional<CmEvent> next_cm_event(rdma_event_channel* channel) {
   rdma_cm_event* event = nullptr;
   if (rdma_get_cm_event(channel, &event) != 0) return std::nullopt;

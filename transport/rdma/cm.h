@@ -25,6 +25,8 @@ struct CmEvent {
 
 CmChannel open_cm_channel(std::string_view action);
 CmId make_cm_id(rdma_event_channel* channel, int family);
+// librdmacm keeps a device open until it next lists them, and removing a software one waits for it.
+void close_removed_devices();
 std::optional<CmEvent> next_cm_event(rdma_event_channel* channel);
 // What an event means to a connection that did not expect it.
 Error error_of(const CmEvent& event);

@@ -76,6 +76,7 @@ class CmClientLink final : public RdmaClientLink {
   }
 
   void try_next_destination(int code) {
+    if (code == ENODEV) close_removed_devices();
     if (destinations_.size() == 1 || connections_made() > 0) throw no_route(code);
     destinations_.erase(destinations_.begin());
     endpoint().path().ids.pop_back();

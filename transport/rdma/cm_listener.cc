@@ -169,6 +169,7 @@ int CmListener::try_to_listen() {
 }
 
 void CmListener::listen_again() {
+  close_removed_devices();
   try {
     if (try_to_listen() == 0) {
       log::info("listening on {} again", uri_.to_string());

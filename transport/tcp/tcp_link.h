@@ -96,9 +96,12 @@ class TcpLink : public Interface, protected Stream::Handler {
 
   void on_input() override {
     ++info_.arrivals;
+    work_taken_ = 0;
     while (is_open() && !stream_->is_receiving()) {
       if (std::exchange(expects_data_, false)) {
         on_data();
+      } else if (work_taken_ >= Stream::kSharePerTurn) {
+        return stream_->yield();
       } else if (!take_frame()) {
         return;
       }
@@ -136,6 +139,7 @@ class TcpLink : public Interface, protected Stream::Handler {
       return false;
     }
     stream_->consume(frame.size());
+    if (type == FrameType::read) work_taken_ += frame.header.length;
     if (names_slot) {
       on_frame(frame);
     } else if (type == FrameType::heartbeat) {
@@ -151,6 +155,7 @@ class TcpLink : public Interface, protected Stream::Handler {
   }
 
   LinkEvents& events_;
+  std::size_t work_taken_ = 0;  // In this turn.
   bool expects_data_ = false;
   bool waits_for_send_ = false;
   std::array<std::uint64_t, static_cast<std::size_t>(FrameType::receiving) + 1> signal_marks_{};
