@@ -11,7 +11,7 @@ class PollingPolicy {
   // For the programs. A library's loop does not poll.
   static constexpr std::chrono::microseconds kDefaultLimit{100};
   // How often a polling thread offers its CPU to others.
-  static constexpr std::chrono::microseconds kYieldInterval{10};
+  static constexpr std::chrono::microseconds kYieldInterval{3};
 
   void set_limit(Duration limit) { limit_ = limit; }
 

@@ -98,7 +98,7 @@ class Transmission final : private Stream::Handler {
   List<Request> held_, sending_;
   std::size_t started_ = 0, started_writes_ = 0;
   std::size_t work_taken_ = 0;  // In this turn.
-  unsigned quiet_ticks_ = 0;  // Since the socket last moved.
+  unsigned quiet_ticks_ = 0;    // Since the socket last moved.
 
   Stream stream_;
   FdWatcher hang_up_watcher_;

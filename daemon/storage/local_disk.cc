@@ -5,6 +5,8 @@ namespace {
 
 // Copying more than this would hold up the loop's other clients.
 constexpr std::uint64_t kMaxCopyAtOnce = 1 << 20;
+// Copying this much takes longer than waking a kernel thread.
+constexpr std::uint64_t kLargeRead = 512 << 10;
 
 }  // namespace
 
@@ -18,6 +20,12 @@ LocalDisk::Route LocalDisk::route_for(const Io& io) const {
   if (io.kind == IoKind::read) return storage_.ring_reads_inline() ? Route::ring : Route::at_once;
   // The lane may hold the inode's lock, which a write needs.
   return storage_.slow_lane().is_idle() ? Route::at_once : Route::slow_lane;
+}
+
+// The loop also has to send what it reads, so it leaves every other large copy to a second CPU.
+bool LocalDisk::should_hand_off(const Io& read) {
+  if (read.length < kLargeRead || storage_.is_direct()) return false;
+  return handed_off_last_ = !handed_off_last_;
 }
 
 void LocalDisk::submit(Io& io) {
@@ -47,6 +55,7 @@ void LocalDisk::Transfer::enter_ring() {
     const auto rest = static_cast<unsigned>(io->length - progress);
     if (io->kind == IoKind::read) {
       io_uring_prep_read(entry, file, io->data + progress, rest, io->offset + progress);
+      if (disk.should_hand_off(*io)) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
     } else if (io->kind == IoKind::write) {
       io_uring_prep_write(entry, file, io->data + progress, rest, io->offset + progress);
     } else {

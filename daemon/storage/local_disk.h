@@ -29,9 +29,11 @@ class LocalDisk final : public Disk {
 
   enum class Route : std::uint8_t { ring, at_once, slow_lane };
   Route route_for(const Io& io) const;
+  bool should_hand_off(const Io& read);
 
   UringLoop& loop_;
   LocalStorage& storage_;
+  bool handed_off_last_ = false;
   Completer completer_;
   Pool<Transfer> transfers_;
 };

@@ -27,6 +27,7 @@ class LocalStorage final : public ManagedStorage {
   int file() const { return file_.get(); }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
+  bool is_direct() const { return direct_; }
   bool is_in_memory() const { return in_memory_; }
   bool ring_reads_inline() const { return ring_reads_inline_; }
 
