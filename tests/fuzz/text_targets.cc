@@ -103,8 +103,8 @@ std::vector<Target> text_targets() {
         encode_control_reply({.message = "m", .entries = {{.path = "a", .text = "1"}}})}},
       {"config",
        run_config,
-       {"\xef\xbb\xbflisten = tcp://[::1] ; why\r\n[export.vm1]\r\npath = \"/a b\"\r\nRead_Only = "
-        "yes\r\nallow = 192.0.2.0/24\r\n",
+       {"\xef\xbb\xbflisten = tcp://[::1] ; why\r\n[export.vm1]\r\npath = \"/a b\"\r\n",
+        "[export.a]\npath=/a\nRead_Only = yes\nallow = 192.0.2.0/24",
         "vm=/dev/x,ro,shared,direct,id=7,allow=2001:db8::/32,allow=psk:me", "/srv/%SESSNAME%,ro",
         "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},

@@ -1,6 +1,7 @@
 """The Debian package and its units, with systemd as PID 1. They follow docs/deployment.md."""
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -129,6 +130,32 @@ def test_socket_activation_the_watchdog_and_a_host_without_ipv6():
     assert show("farblkd", "NRestarts") == "0"
     kill_and_await_restart("farblkd", signal.SIGSTOP)
     assert "vm1" in exports("tcp://127.0.0.1")
+
+
+def walk_through():
+    """The README's three blocks of commands, with our addresses."""
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    section = readme.partition("## Two machines")[2].partition("\n## ")[0]
+    section = section.replace("192.0.2.1", SERVER).replace("192.0.2.2", CLIENT).replace("sudo ", "")
+    return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+
+
+def test_the_walk_through_of_the_readme():
+    on_the_server, on_the_client, in_another_terminal = walk_through()
+    sh("install -d -o nobody /srv/home")
+    as_a_user = "setpriv --reuid nobody --regid nogroup --clear-groups env -i HOME=/srv/home"
+    server = subprocess.Popen([*f"ip netns exec server {as_a_user}".split(), "PATH=/usr/sbin:/bin",
+                               "bash", "-ec", on_the_server], cwd="/srv/home")
+    try:
+        wait_for(lambda: sh("ip netns exec server ss -Hltn"), "the daemon to listen")
+        client = subprocess.Popen(["bash", "-ec", on_the_client], cwd="/")
+        wait_for(Path("/sys/block/nbd0/pid").exists, "the device")
+        assert "vm1" in sh("set -e\n" + in_another_terminal)
+        assert client.wait(60) == 0
+        sh("e2fsck -fn /srv/home/vm1.img")
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def prepare_for_a_shutdown_that_we_outlive():
