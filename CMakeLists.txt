@@ -30,6 +30,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_UNITY_BUILD)
 endif()
 if(FARBLK_SANITIZE)
   add_compile_options(-fsanitize=${FARBLK_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # This check opens a pipe, and so raises a false alarm in a process that is out of descriptors.
+  add_compile_options(-fno-sanitize=vptr)
   add_link_options(-fsanitize=${FARBLK_SANITIZE})
 endif()
 if(CMAKE_BUILD_TYPE MATCHES "^Rel")

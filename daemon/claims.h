@@ -62,6 +62,8 @@ class Claims {
   void detach(std::uint64_t ticket, bool given_up);
   // The operator's override: evicts every writer, none of which resumes by itself.
   void release_all();
+  // For an end without draining: those who still wait keep the volume, and so these claims, alive.
+  void drop_waiters() { waiters_.clear(); }
   // Starts the grace period of the stored claims anew, once their owners can reach us.
   void renew_grace();
   std::vector<ClaimInfo> holders() const;

@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION",
         help=f"any of {', '.join(SECTIONS)}; tcp for all but rdma (default: all)")
-    add("--rounds", type=int, default=3, help="turns of each contender (3)")
+    add("--rounds", type=int, default=5, help="turns of each contender (5)")
     add("--seconds", type=int, default=1, help="length of a turn (1)")
     add("--image-mib", type=int, default=256, help="size of the file (256)")
     add("--memory-dir", type=Path, default=Path("/dev/shm"), help="a folder in tmpfs (/dev/shm)")

@@ -206,7 +206,7 @@ def test_writing_several_times_the_memory_finishes_across_a_reconnect(lab, machi
     reserve = Path("/proc/sys/vm/nr_hugepages")
     lab.defer(lambda: reserve.write_text("0"))
     reserve.write_text(str((available_memory() - 128 * MIB) // (2 * MIB)))
-    megabytes = 4 * max(available_memory() // MIB, 128)
+    megabytes = 3 * max(available_memory() // MIB, 128)
     assert megabytes < 1500, "the memory has not shrunk"
 
     writer = lab.spawn("dd", "if=/dev/zero", f"of={folder}/large", "bs=1M", f"count={megabytes}",

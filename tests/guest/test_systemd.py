@@ -171,7 +171,7 @@ def prepare_for_a_shutdown_that_we_outlive():
     override("farblkd.service", "[Unit]\nDefaultDependencies=no\n"
                                 "[Service]\nNetworkNamespacePath=/run/netns/server\n")
     (UNITS / "network-test.service").write_text(
-        "[Unit]\nWants=network.target\nBefore=network.target\n"
+        "[Unit]\nDescription=The link\nWants=network.target\nBefore=network.target\n"
         "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=true\n"
         "ExecStop=ip link set client down\n")
 

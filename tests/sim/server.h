@@ -28,6 +28,8 @@ class SimServer final : ExportCatalog {
     server_.register_service(std::string(kBlockService), service_);
   }
 
+  ~SimServer() { volume().claims().drop_waiters(); }
+
   Volume& volume() { return *offer_->volume; }
 
   // As on SIGTERM: drain, flush, and record that nothing is unflushed.

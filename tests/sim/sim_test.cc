@@ -13,6 +13,12 @@
 namespace farblk::sim {
 namespace {
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr std::uint64_t kSeeds = 250;  // Each takes fifteen times as long there.
+#else
+constexpr std::uint64_t kSeeds = 1000;
+#endif
+
 std::optional<std::uint64_t> setting(const char* name) {
   const char* text = secure_getenv(name);
   return text != nullptr ? parse_number(text) : std::nullopt;
@@ -50,7 +56,7 @@ TEST_F(Simulation, KeepsThePromises) {
   std::cout << "first seed " << first << "\n" << std::flush;
   Outcome total;
   std::uint64_t seed = first;
-  for (; seed < first + 1000 || std::chrono::steady_clock::now() < end; ++seed) {
+  for (; seed < first + kSeeds || std::chrono::steady_clock::now() < end; ++seed) {
     const Outcome outcome = run_scenario(seed);
     ASSERT_EQ(outcome.violation, "") << "replay it with FARBLK_SIM_SEED=" << seed;
     total.reads += outcome.reads;

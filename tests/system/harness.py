@@ -259,12 +259,12 @@ class Lab:
             self._stop_all()
             for process in self._processes[:8] + self._processes[8:][-8:]:
                 self.report(process)
-            crashed = [process for process in self._processes if process.crashed()]
+            crashed = [process.transcript() for process in self._processes if process.crashed()]
         finally:
             for cleanup in reversed(self._cleanups):
                 cleanup()
             shutil.rmtree(self.dir, ignore_errors=True)
-        assert not crashed, "a crash or a sanitizer report:\n" + crashed[0].transcript()
+        assert not crashed, "a crash or a sanitizer report:\n" + crashed[0]
         assert not timed_out, "the scenario ran out of time"
 
     def report(self, process):
