@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from comparisons import SMALL_READS, SMALL_WRITES
@@ -12,7 +13,7 @@ from harness import Lab, Server
 from loads import Load, bench_command
 from report import Report, figure, median_of, with_spread
 from servers import EXPORT, Endpoint, QuietLab, listener, native
-from settings import MIB, Settings
+from settings import MIB, Settings, filesystem_of
 
 IDLE_SECONDS = 5
 
@@ -53,14 +54,15 @@ def start_for_many_sessions(lab: Lab, image: Path) -> Server:
 def cost(report: Report, settings: Settings) -> None:
     """Cost"""
     rows, sessions = [], 50
-    with settings.image(settings.memory_dir) as image:
-        for contender in listener(), native():
-            for load in SMALL_READS, SMALL_WRITES:
+    for folder in settings.memory_dir, settings.storage_dir:
+        with settings.image(folder) as image:
+            for contender, load in product((listener(), native()), (SMALL_READS, SMALL_WRITES)):
                 with QuietLab() as lab:
                     calls = system_calls_per_request(lab, contender.start(lab, image), load,
                                                      settings.seconds)
-                rows.append([f"System calls per {load.pattern} at depth 64: {contender.name}",
-                             calls])
+                rows.append([f"System calls per {load.pattern} at depth 64 on "
+                             f"{filesystem_of(folder)}: {contender.name}", calls])
+    with settings.image(settings.memory_dir) as image:
         with QuietLab() as lab:
             daemon = start_for_many_sessions(lab, image)
             alone = daemon.resident_bytes()
@@ -78,9 +80,10 @@ def cost(report: Report, settings: Settings) -> None:
         ["Each idle TCP session, resident KiB", figure(each / 1024)]])
 
 
-def measure_sessions(settings: Settings, image: Path, sessions: int) -> tuple[float, float, float]:
+def measure_sessions(settings: Settings, image: Path, sessions: int,
+                     depth: int) -> tuple[float, float, float]:
     """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB."""
-    load = replace(SMALL_READS, depth=8, options=("--sessions", str(sessions)))
+    load = replace(SMALL_READS, depth=depth, options=("--sessions", str(sessions)))
     with QuietLab() as lab:
         daemon = start_for_many_sessions(lab, image)
         run = lab.run(*bench_command(Endpoint(daemon.uri, []), load, settings.seconds + 1))
@@ -92,14 +95,19 @@ def measure_sessions(settings: Settings, image: Path, sessions: int) -> tuple[fl
 
 def scale(report: Report, settings: Settings) -> None:
     """Scale"""
+    for depth in 1, 8:
+        scale_at(report, settings, depth)
+
+
+def scale_at(report: Report, settings: Settings, depth: int) -> None:
     results: dict[int, list[tuple[float, float, float]]] = {10: [], 100: [], 1000: []}
     with settings.image(settings.memory_dir) as image:
         for _ in range(settings.rounds):
             for sessions, runs in results.items():
-                runs.append(measure_sessions(settings, image, sessions))
+                runs.append(measure_sessions(settings, image, sessions, depth))
     iops = {count: statistics.median(run[0] for run in runs) for count, runs in results.items()}
     report.table(
-        "4 KiB random read, depth 8 in each session",
+        f"4 KiB random read, depth {depth} in each session",
         ["Sessions", "Total IOPS (range)", "vs 10", "Connecting all, ms", "Daemon's peak MiB"],
         ([str(count), with_spread([run[0] for run in runs]), f"{iops[count] / iops[10]:.2f}x",
           median_of(run[1] for run in runs), median_of(run[2] for run in runs)]
