@@ -22,7 +22,9 @@ from settings import Settings, filesystem_of  # noqa: E402
 def rdma(report: Report, settings: Settings) -> None:
     """RDMA"""
     command = [str(TESTS / "guest/bench"), *settings.rdma_options]
-    report.add(subprocess.check_output(command, text=True).strip())
+    run = subprocess.run(command, text=True, stdout=subprocess.PIPE)
+    report.add(run.stdout.strip())  # The guest's errors are in there too.
+    run.check_returncode()
 
 
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {

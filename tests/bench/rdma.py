@@ -148,9 +148,9 @@ def compare(report: Report, contenders: list[Series], options: argparse.Namespac
 def path_counters(lab: Lab, program: Server) -> list[int]:
     """Requests, work requests and doorbells, summed over the program's paths."""
     tree = lab.farblk("tree", "--control", program.control).output
-    requests = re.findall(r"^ *rdma = (\d+) \d+ (\d+)", tree, re.MULTILINE)
+    requests = re.findall(r"/stats/rdma = (\d+) \d+ (\d+)", tree)
     return [sum(int(reads) + int(writes) for reads, writes in requests),
-            *(sum(map(int, re.findall(rf"^ *{name} = (\d+)", tree, re.MULTILINE)))
+            *(sum(map(int, re.findall(rf"/stats/{name} = (\d+)", tree)))
               for name in ("work_requests", "doorbells"))]
 
 
