@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -16,14 +17,18 @@
 namespace farblk::cli {
 namespace {
 
-const Programs& mounted_programs() {
-  return *static_cast<const Programs*>(fuse_get_context()->private_data);
-}
+struct MountedTree {
+  const Programs& programs;
+  std::mutex mutex;
+  // For each open file, what was read at the last offset 0, so that a value cannot change between
+  // two reads of it. Owned here, because FUSE does not release what is open at the unmount.
+  std::map<std::uint64_t, std::string> snapshots;
+  std::uint64_t files_opened = 0;
+};
 
-// What was read at the last offset 0, so that a value cannot change between two reads of it.
-std::string& snapshot_of(const fuse_file_info& file) {
-  return *reinterpret_cast<std::string*>(file.fh);
-}
+MountedTree& mounted_tree() { return *static_cast<MountedTree*>(fuse_get_context()->private_data); }
+
+const Programs& mounted_programs() { return mounted_tree().programs; }
 
 // A caller sees only an errno value, so the sentence goes to the log.
 template <class Work>
@@ -76,24 +81,25 @@ int fuse_list(const char* path, void* listing, fuse_fill_dir_t add, off_t, fuse_
 int fuse_open_file(const char* path, fuse_file_info* file) {
   return as_fuse_result([&] {
     if ((file->flags & O_ACCMODE) != O_RDONLY && kind_at(path) == tree::Kind::value) return -EACCES;
-    file->fh = reinterpret_cast<std::uintptr_t>(new std::string);
+    const std::lock_guard lock(mounted_tree().mutex);
+    file->fh = ++mounted_tree().files_opened;
     return 0;
   });
 }
 
 int fuse_release_file(const char*, fuse_file_info* file) {
-  delete &snapshot_of(*file);
+  const std::lock_guard lock(mounted_tree().mutex);
+  mounted_tree().snapshots.erase(file->fh);
   return 0;
 }
 
 int fuse_read_file(const char* path, char* buffer, std::size_t size, off_t offset,
                    fuse_file_info* file) {
   return as_fuse_result([&] {
-    static std::mutex mutex;  // Threads of one reader may share a descriptor.
     const std::string fresh =
         offset == 0 ? mounted_programs().read_one(path, 0).entries.front().text + "\n" : "";
-    const std::lock_guard lock(mutex);
-    std::string& text = snapshot_of(*file);
+    const std::lock_guard lock(mounted_tree().mutex);
+    std::string& text = mounted_tree().snapshots[file->fh];
     if (offset == 0) text = fresh;
     return static_cast<int>(text.copy(buffer, size, std::min<std::size_t>(offset, text.size())));
   });
@@ -144,11 +150,12 @@ int run_mount(Invocation& call) {
   programs.read("", 0);
 
   const fuse_operations operations = tree_operations();
+  MountedTree served{programs};
   fuse_args arguments{};
   fuse_opt_add_arg(&arguments, "farblk");
   fuse_opt_add_arg(&arguments, "-ofsname=farblk,subtype=farblk");
   const std::unique_ptr<fuse, decltype(&fuse_destroy)> filesystem(
-      fuse_new(&arguments, &operations, sizeof operations, &programs), fuse_destroy);
+      fuse_new(&arguments, &operations, sizeof operations, &served), fuse_destroy);
   fuse_opt_free_args(&arguments);
   if (!filesystem || fuse_mount(filesystem.get(), folder.c_str()) != 0) {
     throw Error(EIO, action, "FUSE refused", "install fuse3, and check that you may use /dev/fuse");
