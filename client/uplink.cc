@@ -127,7 +127,7 @@ void Uplink::log_first_failure(PathState& state) {
 std::string default_session_name(std::string_view purpose, const Uuid& owner) {
   const std::string host = local_hostname();
   std::string name = fmt::format("{}-{}-{}", host.substr(0, host.find('.')), purpose.substr(0, 64),
-                                 to_hex(ConstBytes(owner).first(4)));
+                                 to_hex(ConstBytes(owner).first(8)));
   std::ranges::replace_if(
       name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-'; }, '_');
   return name;

@@ -19,7 +19,7 @@ std::string default_session_name(EventLoop& loop) {
   std::string host = local_hostname();
   std::ranges::replace_if(host, [](char c) { return c == '.' || c == '/'; }, '-');
   const Uuid random = loop.random_uuid();
-  return host + "-" + to_hex(std::span(random).first(4));
+  return host + "-" + to_hex(std::span(random).first(8));
 }
 
 ClientOptions completed(ClientOptions options, EventLoop& loop) {
