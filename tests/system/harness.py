@@ -140,6 +140,11 @@ class Process:
     def signal(self, number):
         self._child.send_signal(number)
 
+    def freeze(self):
+        """Returns only once every thread has stopped: until then, one may still answer."""
+        self.signal(signal.SIGSTOP)
+        wait_for(lambda: os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG), "it to stop")
+
     def stop(self):
         """Sends SIGTERM and returns the exit status."""
         self.signal(signal.SIGTERM)

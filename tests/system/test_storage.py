@@ -123,7 +123,7 @@ def test_a_slow_start_does_not_use_up_the_grace_period(lab):
     with lab.image().open() as image:
         daemon = lab.daemon("--export", f"disk={image.name}", "--claim-grace", "3")
         mapping = lab.map("disk", daemon.uri, "--session", "s1")
-        mapping.signal(signal.SIGSTOP)
+        mapping.freeze()
         daemon.kill()
         fcntl.flock(image, fcntl.LOCK_EX)
         daemon.start(wait=False)

@@ -1,6 +1,5 @@
 """Any NBD server as storage."""
 import os
-import signal
 
 import pytest
 
@@ -75,7 +74,7 @@ def test_what_was_in_flight_is_sent_again_after_a_clean_loss(lab, upstream, way)
     disk = lab.connect(uri)
     disk.pwrite(b"one", 0)
     disk.flush()
-    upstream.server.signal(signal.SIGSTOP)
+    upstream.server.freeze()
     write = disk.aio_pwrite(b"two", 3)
     wait_for(lambda: get(lab, daemon, "exports/disk/stats/in_flight") == "1", "the write")
     upstream.server.kill()
