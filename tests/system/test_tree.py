@@ -257,6 +257,7 @@ def test_the_mounted_tree_serves_scripts_written_for_the_kernel(lab, mapped):
         assert failure.value.errno == code, attribute
 
     mapped.mapping.restart()
+    assert (prefix / MAPPING / "state").read_text() == "open\n"
     held = os.open(prefix / MAPPING / "state", os.O_RDONLY)  # Still open at the unmount.
     assert os.read(held, 2) + os.read(held, 100) == b"open\n"
     assert mount.stop() == 0
