@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(farblk VERSION 0.1.0 LANGUAGES CXX)
 
 option(FARBLK_TESTS "Build the tests" ON)
+option(FARBLK_WERROR "Fail the build at any warning: for developers and CI" OFF)
 set(FARBLK_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -21,7 +22,10 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 
-add_compile_options(-Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(FARBLK_WERROR)
+  add_compile_options(-Werror)
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # g++ 12 reports it falsely inside std::string.
 endif()

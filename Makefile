@@ -5,12 +5,14 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 # Compiling several sources as one saves most of the time spent on headers.
 UNITY ?= ON
+# ON for developers and CI. A warning from a newer compiler must not stop a user's build.
+WERROR ?= OFF
 SOAK_SECONDS ?= 600
 FUZZ_SECONDS ?= 300
 
 CCACHE := $(shell command -v ccache)
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY) \
-	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE)
+	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DFARBLK_WERROR=$(WERROR)
 RELEASE = $(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=RelWithDebInfo $(CMAKE_FLAGS)
 SANITIZED = $(CONFIGURE) -DCMAKE_CXX_FLAGS='-O0 -g1' -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
 CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)

@@ -1,6 +1,6 @@
 #include "client/client_tree.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "client/agent.h"
 #include "client/kernel_syntax.h"

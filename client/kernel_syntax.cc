@@ -1,6 +1,6 @@
 #include "client/kernel_syntax.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

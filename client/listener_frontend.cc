@@ -1,6 +1,6 @@
 #include "client/listener_frontend.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/log.h"
 #include "core/socket.h"

@@ -1,7 +1,7 @@
 // Logging from any thread. Every line is made printable, and each call site is rate-limited.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "farblk/error.h"
 

@@ -1,7 +1,7 @@
 #include "core/state_file.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <isa-l/crc64.h>
 #include <sys/stat.h>
 

@@ -1,6 +1,6 @@
 #include "core/tls_credentials.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gnutls/gnutls.h>
 #include <gnutls/x509.h>
 #include <sys/stat.h>

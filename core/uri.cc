@@ -1,6 +1,6 @@
 #include "core/uri.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 #include "daemon/access_rule.h"
 
 #include <arpa/inet.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <optional>

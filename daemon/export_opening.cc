@@ -1,6 +1,6 @@
 #include "daemon/export_opening.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "daemon/export_spec.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/text.h"
 #include "core/uri.h"

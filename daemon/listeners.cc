@@ -1,6 +1,6 @@
 #include "daemon/listeners.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/un.h>
 #include <systemd/sd-daemon.h>
 

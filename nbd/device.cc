@@ -1,7 +1,7 @@
 #include "nbd/device.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <glob.h>
 #include <linux/capability.h>
 #include <linux/nbd-netlink.h>

@@ -1,7 +1,7 @@
 #include "sysfs-like-config/lock_file.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 

@@ -1,6 +1,6 @@
 #include "sysfs-like-config/options.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>

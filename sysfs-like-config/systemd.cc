@@ -1,6 +1,6 @@
 #include "sysfs-like-config/systemd.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <systemd/sd-daemon.h>
 
 #include "core/text.h"

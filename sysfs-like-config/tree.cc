@@ -1,6 +1,6 @@
 #include "sysfs-like-config/tree.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>

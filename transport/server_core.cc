@@ -1,6 +1,6 @@
 #include "transport/server_core.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // The subcommands that read or write attributes: tree, get, set, unmap and resume.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

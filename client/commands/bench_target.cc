@@ -1,6 +1,6 @@
 #include "client/commands/bench_target.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/text.h"
 #include "nbd/load_client.h"

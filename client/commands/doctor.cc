@@ -1,5 +1,5 @@
 // farblk doctor: what this machine lacks, and how to get it.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <linux/capability.h>
 #include <sys/resource.h>
 

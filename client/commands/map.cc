@@ -1,5 +1,5 @@
 // farblk map and farblk agent.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "client/agent.h"
 #include "client/commands/session_options.h"

@@ -1,6 +1,6 @@
 #include "client/commands/programs.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <optional>
 

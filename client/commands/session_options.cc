@@ -1,6 +1,6 @@
 #include "client/commands/session_options.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "client/kernel_syntax.h"
 #include "core/uri.h"

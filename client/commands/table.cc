@@ -1,6 +1,6 @@
 #include "client/commands/table.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "daemon/storage/upstream_connection.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 

@@ -13,7 +13,7 @@
 #include "sysfs-like-config/control_protocol.h"
 #include "tests/fuzz/targets.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace farblk::fuzz {
 namespace {

@@ -1,6 +1,6 @@
 #include "tests/sim/scenario.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "core/log.h"
 #include "tests/sim/server.h"

@@ -1,6 +1,6 @@
 #include "tests/sim/user.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

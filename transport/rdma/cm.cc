@@ -1,7 +1,7 @@
 #include "transport/rdma/cm.h"
 
 #include <arpa/inet.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <infiniband/ib.h>
 
 #include "core/text.h"

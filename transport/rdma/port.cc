@@ -1,7 +1,7 @@
 #include "transport/rdma/port.h"
 
 #include <arpa/inet.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 #include "transport/rdma/verbs.h"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 
 #include "core/system.h"
