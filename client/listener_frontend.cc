@@ -26,19 +26,24 @@ ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& optio
     : uri_(parse_listener_uri(options.nbd_uri)),
       tls_(options.tls),
       server_(loop, *this, {.tls = tls_}),
-      listener_(listen_on(uri_, SOMAXCONN)),
       socket_file_(uri_.value("socket")),
       announce_(loop, [this] { ready_(nullptr); }) {
-  uri_ = bound_uri(uri_, listener_.get());
-  if (!wants_tls(uri_) && !SocketAddress::local_of(listener_.get()).is_local()) {
-    log::warning("mapping {}: whoever can reach {} can use the disk; nbds:// asks for a key",
-                 options.mapping_name, uri_.to_string());
-  }
+  listen_on_each_address(uri_, [&](const Uri& one) {
+    const int socket = listeners_.emplace_back(listen_on(one, SOMAXCONN)).get();
+    const Uri bound = bound_uri(one, socket);
+    if (!wants_tls(bound) && !SocketAddress::local_of(socket).is_local()) {
+      log::warning("mapping {}: whoever can reach {} can use the disk; nbds:// asks for a key",
+                   options.mapping_name, bound.to_string());
+    }
+    return bound.port;
+  });
+  uri_ = bound_uri(uri_, listeners_.front().get());
 }
 
 void ListenerFrontend::start(nbd::Offer offer, std::function<void(const Error*)> ready) {
   offer_ = std::move(offer);
-  server_.adopt_listener(std::move(listener_), uri_);
+  for (Fd& listener : std::exchange(listeners_, {}))
+    server_.adopt_listener(std::move(listener), uri_);
   ready_ = std::move(ready);
   announce_.schedule();
 }
@@ -58,7 +63,7 @@ std::string ListenerFrontend::usage() const {
 
 void ListenerFrontend::stop(Ending ending, std::function<void()> stopped) {
   announce_.cancel();
-  listener_.reset();
+  listeners_.clear();
   remove_socket_file();
   if (ending == Ending::forced_unmap) server_.drop_clients();
   server_.shutdown(std::move(stopped));

@@ -30,7 +30,7 @@ class ListenerFrontend final : public Frontend, private nbd::Catalog {
   TlsOptions tls_;
   nbd::Offer offer_;
   nbd::Server server_;
-  Fd listener_;
+  std::vector<Fd> listeners_;  // One for each address of the host, until start().
   std::string socket_file_;
   std::function<void(const Error*)> ready_;
   Task announce_;

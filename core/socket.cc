@@ -11,8 +11,10 @@
 #include <chrono>
 #include <cstring>
 #include <memory>
+#include <set>
 #include <thread>
 
+#include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -170,6 +172,31 @@ Fd listen_on(const Uri& uri, int backlog) {
   throw Error(code, "cannot listen on " + uri.to_string(), {}, listen_fix(code));
 }
 
+void listen_on_each_address(const Uri& uri,
+                            const std::function<std::uint16_t(const Uri&)>& listen) {
+  if (uri.is_unix() || is_numeric_host(uri.host)) {
+    listen(uri);
+    return;
+  }
+  Uri numeric = uri;
+  std::set<std::string> hosts;  // A hosts file may name one address twice.
+  std::vector<Error> missing;
+  for (const SocketAddress& address : resolve(uri.host, uri.port)) {
+    numeric.host = address.host();
+    try {
+      if (hosts.insert(numeric.host).second) numeric.port = listen(numeric);
+    } catch (const Error& error) {
+      const int code = error.code();
+      if (code != EAFNOSUPPORT && code != EADDRNOTAVAIL && code != ENODEV) throw;
+      missing.push_back(error);
+    }
+  }
+  if (missing.size() == hosts.size()) throw Error(missing.front());
+  for (const Error& error : missing) {
+    log::warning("leaving out one address of {}: {}", uri.host, error.what());
+  }
+}
+
 Uri bound_uri(Uri uri, int socket) {
   if (uri.is_unix()) return uri;
   const SocketAddress address = SocketAddress::local_of(socket);
@@ -179,5 +206,16 @@ Uri bound_uri(Uri uri, int socket) {
 }
 
 void disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+
+std::uint64_t acknowledged_bytes(int socket) {
+  // glibc's tcp_info ends before these, and <linux/tcp.h> clashes with glibc's header.
+  struct {
+    std::array<std::byte, 120> earlier_fields;
+    std::uint64_t bytes_acked;
+  } info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info.bytes_acked;
+}
 
 }  // namespace farblk

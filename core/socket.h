@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -40,8 +41,13 @@ int clamp_backlog(int backlog);
 // A TCP or Unix listener. Takes over the port or socket file of a process that was just killed,
 // and leaves a live one alone.
 Fd listen_on(const Uri& uri, int backlog);
+// Calls `listen`, which returns the port that it got, with `uri` for each address of its host, all
+// on one port. An address that this machine lacks is a warning, unless it lacks them all.
+void listen_on_each_address(const Uri& uri, const std::function<std::uint16_t(const Uri&)>& listen);
 // `uri` with the port that the socket has.
 Uri bound_uri(Uri uri, int socket);
 void disable_nagle(int socket);
+// How much of what was sent on a TCP socket the peer's kernel has confirmed.
+std::uint64_t acknowledged_bytes(int socket);
 
 }  // namespace farblk

@@ -99,16 +99,28 @@ Listeners::Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>&
     add(uri, std::move(rest.socket));
   }
   if (uris_.empty()) add(Uri::parse(kDefaultListener), Fd());
+  // Last, since scripts take the first lines of our output for the listeners in their order.
+  uris_.insert(uris_.end(), further_uris_.begin(), further_uris_.end());
 }
 
 void Listeners::add(const Uri& uri, Fd inherited) {
-  if (uri.is_nbd()) {
-    const Uri bound = inherited ? nbd_.adopt_listener(std::move(inherited), uri) : nbd_.listen(uri);
-    uris_.push_back(bound.to_string());
-  } else {
-    for_sessions_.push_back(sessions_.listen(uri.to_string(), {.socket = inherited.release()}));
-    uris_.push_back(for_sessions_.back().uri());
+  if (inherited) {
+    uris_.push_back(listen(uri, std::move(inherited)));
+    return;
   }
+  listen_on_each_address(uri, [this, is_first = true](const Uri& one) mutable {
+    auto& list = std::exchange(is_first, false) ? uris_ : further_uris_;
+    return Uri::parse(list.emplace_back(listen(one, Fd()))).port;
+  });
+}
+
+std::string Listeners::listen(const Uri& uri, Fd inherited) {
+  if (uri.is_nbd()) {
+    return (inherited ? nbd_.adopt_listener(std::move(inherited), uri) : nbd_.listen(uri))
+        .to_string();
+  }
+  for_sessions_.push_back(sessions_.listen(uri.to_string(), {.socket = inherited.release()}));
+  return for_sessions_.back().uri();
 }
 
 std::vector<std::string> Listeners::open_to_strangers() const {

@@ -22,11 +22,13 @@ class Listeners {
 
  private:
   void add(const Uri& uri, Fd inherited);
+  std::string listen(const Uri& uri, Fd inherited);
 
   Server& sessions_;
   nbd::Server& nbd_;
   std::vector<Listener> for_sessions_;  // The NBD server keeps its own.
   std::vector<std::string> uris_;
+  std::vector<std::string> further_uris_;  // Of hosts with several addresses.
 };
 
 }  // namespace farblk

@@ -72,11 +72,22 @@ void ClientPath::connect() {
   ++incarnation_.count;
   timer_.start(session_.options().connect_timeout);
   try {
-    link_ = session_.dial(uri_, incarnation_, !session_.is_connected(), *this);
+    link_ = session_.dial(uri_, incarnation_, !session_.is_connected(), first_address_, *this);
     for (const Bytes memory : session_.memory()) link_->add_memory(memory);
   } catch (const Error& error) {
     on_failed(error);
   }
+}
+
+// An attempt has failed only once each of the host's addresses has.
+bool ClientPath::try_another_address() {
+  if (state_ != State::connecting || !link_) return false;
+  ++first_address_;
+  if (++addresses_failed_ >= link_->info().host_addresses) return false;
+  drop_link();
+  state_ = State::waiting;
+  timer_.start({});
+  return true;
 }
 
 void ClientPath::drop_link() {
@@ -90,6 +101,7 @@ void ClientPath::drop_link() {
 void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refusal) {
   const bool had_link = is_up();
   drop_link();
+  addresses_failed_ = 0;
   if (!had_link) {
     ++failed_attempts_;
     if (was_up_) ++info_.stats.failed_reconnects;
@@ -189,6 +201,8 @@ void ClientPath::on_heartbeat_answered() {
 
 void ClientPath::on_control(ConstBytes message) { session_.on_control(*this, message); }
 
-void ClientPath::on_failed(const Error& error) { go_down(error.code(), error.what()); }
+void ClientPath::on_failed(const Error& error) {
+  if (!try_another_address()) go_down(error.code(), error.what());
+}
 
 }  // namespace farblk

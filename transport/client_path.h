@@ -28,6 +28,7 @@ class ClientPath final : ClientLinkEvents {
   Duration latency() const { return info_.latency; }
   std::uint32_t id() const { return info_.id; }
   const Uri& uri() const { return uri_; }
+  std::size_t first_address() const { return first_address_; }
   const Peer& peer() const { return info_.peer; }
   const Incarnation& incarnation() const { return incarnation_; }
   ClientLink* link() const { return link_.get(); }  // Null while it is down.
@@ -39,6 +40,7 @@ class ClientPath final : ClientLinkEvents {
 
   void on_timer();
   void connect();
+  bool try_another_address();
   void drop_link();
   void go_down(int error, std::string why, std::optional<Refusal> refusal = {});
   void report(PathEvent::Kind kind, int error = 0, std::optional<Refusal> refusal = {});
@@ -61,6 +63,8 @@ class ClientPath final : ClientLinkEvents {
   bool timeout_extended_ = false;
   bool was_up_ = false;
   int failed_attempts_ = 0;
+  std::size_t first_address_ = 0;     // Of the host's. It stays on the one that worked.
+  std::size_t addresses_failed_ = 0;  // In this attempt.
   Duration pause_{};
   std::optional<TimePoint> heartbeat_sent_;
   std::uint64_t arrivals_seen_ = 0;

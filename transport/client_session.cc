@@ -238,7 +238,8 @@ std::vector<PathInfo> ClientSession::path_infos() const {
 }
 
 std::unique_ptr<ClientLink> ClientSession::dial(const Uri& uri, const Incarnation& incarnation,
-                                                bool may_create, ClientLinkEvents& events) {
+                                                bool may_create, std::size_t first_address,
+                                                ClientLinkEvents& events) {
   const Hello hello{.features = options_.checksum ? kFeatureChecksum : 0,
                     .session = id_,
                     .incarnation = incarnation,
@@ -248,7 +249,8 @@ std::unique_ptr<ClientLink> ClientSession::dial(const Uri& uri, const Incarnatio
                     .service = options_.service,
                     .hostname = local_hostname(),
                     .private_data = options_.private_data};
-  return network().dial(loop_, uri, {.hello = hello, .tls = options_.tls}, events);
+  return network().dial(
+      loop_, uri, {.hello = hello, .tls = options_.tls, .first_address = first_address}, events);
 }
 
 std::optional<Refusal> ClientSession::objection_to(const Welcome& welcome) const {
@@ -276,8 +278,12 @@ void ClientSession::on_path_up(ClientPath& path, const Welcome& welcome) {
                            welcome.limits != server_.limits)) {
     adopt_server(welcome, path.peer());
   }
-  // A kernel accepts a path only once its earlier connection has drained. A farblk server makes a
-  // session anew only once all of the old one has.
+  // This connection was made after its path failed, so its Welcome is newer than the server that
+  // owes that path's fence. A server makes a session anew only once the old one has drained.
+  std::erase_if(dormant_fences_, [&](const Fence& fence) {
+    return fence.incarnation.path == path.incarnation().path;
+  });
+  // A kernel accepts a path only once its earlier connection has drained.
   for (auto next = fences_.begin(); next != fences_.end();) {
     Fence& fence = *next++;
     if (is_kernel && fence.incarnation.path == path.incarnation().path) {
@@ -297,10 +303,7 @@ void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
     notify(&ClientEvents::session_lost);
     fail_all(ECONNRESET);
   }
-  if (welcome.version != 0) {
-    for (Fence& fence : fences_) drop_probe(fence);
-    fences_.clear();
-  }
+  switch_fences_to(welcome.epoch);
   last_lost_use_ = last_use_;
   slots_ = std::vector<SlotState>(welcome.limits.queue_depth);
   free_slots_.clear();
@@ -319,6 +322,7 @@ void ClientSession::on_path_down(ClientPath& path) {
   if (std::exchange(path.stats().in_flight, 0) == 0) return;
   Fence& fence = fences_.emplace_back();
   fence.incarnation = path.incarnation();
+  fence.epoch = server_.epoch;
   for (SlotState& slot : slots_) {
     if (slot.path != &path) continue;
     slot.path = nullptr;
@@ -330,6 +334,18 @@ void ClientSession::on_path_down(ClientPath& path) {
 }
 
 // Fences: promise 2.
+
+void ClientSession::switch_fences_to(const Uuid& epoch) {
+  dormant_fences_.splice(dormant_fences_.end(), fences_);
+  for (auto next = dormant_fences_.begin(); next != dormant_fences_.end();) {
+    const auto fence = next++;
+    if (fence->epoch == epoch) {
+      fences_.splice(fences_.end(), dormant_fences_, fence);
+    } else {
+      drop_probe(*fence);
+    }
+  }
+}
 
 void ClientSession::pursue(Fence& fence) {
   if (!peer_.is_farblk) {
@@ -355,7 +371,9 @@ void ClientSession::probe_kernel(Fence& fence) {
   const Incarnation dead = fence.incarnation;
   try {
     fence.probe = std::make_shared<KernelProbe>(
-        [&](ClientLinkEvents& events) { return dial(live->uri(), dead, false, events); },
+        [&](ClientLinkEvents& events) {
+          return dial(live->uri(), dead, false, live->first_address(), events);
+        },
         [this, dead] { on_fenced(dead); });
   } catch (const Error& error) {
     log::at(options_.peer_log_level, "session {}: cannot ask about a failed path: {}", name(),

@@ -45,7 +45,7 @@ class ClientSession {
   const ClientOptions& options() const { return options_; }
   const std::vector<Bytes>& memory() const { return memory_; }
   std::unique_ptr<ClientLink> dial(const Uri& uri, const Incarnation& incarnation, bool may_create,
-                                   ClientLinkEvents& events);
+                                   std::size_t first_address, ClientLinkEvents& events);
   std::optional<Refusal> objection_to(const Welcome& welcome) const;
   void on_path_up(ClientPath& path, const Welcome& welcome);
   void on_path_down(ClientPath& path);
@@ -70,6 +70,7 @@ class ClientSession {
   // A failed connection whose requests the server may still carry out.
   struct Fence {
     Incarnation incarnation;
+    Uuid epoch{};  // Of the server that had the connection, and so owes the fence.
     List<SlotState> stranded;
     // They were failed instead of kept, so the application may write to the same places again.
     bool abandoned = false;
@@ -84,6 +85,7 @@ class ClientSession {
   void fail(SlotState& slot, int error);
   void fail_all(int error);
   void adopt_server(const Welcome& welcome, const Peer& peer);
+  void switch_fences_to(const Uuid& epoch);
   void pursue(Fence& fence);
   void probe_kernel(Fence& fence);
   void drop_probe(Fence& fence);
@@ -120,7 +122,10 @@ class ClientSession {
   std::uint64_t last_lost_use_ = 0;  // Slots up to this use went with a lost session.
   bool slot_wanted_ = false;
   List<SlotState> waiting_;
-  std::list<Fence> fences_;
+  std::list<Fence> fences_;  // Those that the current server owes.
+  // Those of other servers. A Welcome may be older than one that came before it, so hearing from
+  // one server is no proof that another has gone.
+  std::list<Fence> dormant_fences_;
 
   std::vector<std::unique_ptr<ClientPath>> paths_;
   std::uint32_t last_path_id_ = 0;

@@ -42,7 +42,8 @@ struct LinkInfo {
   std::shared_ptr<const TlsProof> peer_proof;  // On a server, if there is an identity.
   std::string device;
   std::uint32_t device_port = 0;
-  std::uint64_t arrivals = 0;  // Grows whenever anything arrives, even part of a request.
+  std::size_t host_addresses = 1;  // Client: how many the host has, once one is being tried.
+  std::uint64_t arrivals = 0;      // Grows whenever anything arrives, even part of a request.
   std::uint64_t work_requests = 0, doorbells = 0;
 };
 
@@ -110,6 +111,9 @@ class ServerLink : public Link {
  public:
   // Allowed from on_request. All of one turn leave together.
   virtual void respond(const LinkResponse& response) = 0;
+  // Whether the peer has accepted data since the last call. On a slow link, a heartbeat may wait
+  // behind that data for longer than any timeout.
+  virtual bool has_delivered() { return false; }
 };
 
 // A connection that has said hello. It belongs to no loop, so it can go to a worker. At most one
@@ -149,6 +153,7 @@ struct ListenParameters {
 struct DialParameters {
   Hello hello;
   TlsOptions tls;
+  std::size_t first_address = 0;  // Of a host with several; it counts round and round them.
 };
 
 class Network {

@@ -1,3 +1,4 @@
+#include "core/socket.h"
 #include "transport/link.h"
 #include "transport/rdma/rdma_network.h"
 #include "transport/tcp/tcp_network.h"
@@ -12,6 +13,12 @@ Network& network_for(const Uri& uri) {
               "use tcp://, tls://, rdma:// or verbs://");
 }
 
+// One listener for each address of a host.
+struct ListenerGroup final : LinkListener {
+  Uri uri() const override { return members.front()->uri(); }
+  std::vector<std::unique_ptr<LinkListener>> members;
+};
+
 class RealNetwork final : public Network {
  public:
   void check(const Uri& uri, const TlsOptions& tls) const override {
@@ -24,7 +31,13 @@ class RealNetwork final : public Network {
   }
   std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
                                        const ListenParameters& parameters) override {
-    return network_for(uri).listen(loop, uri, parameters);
+    Network& network = network_for(uri);
+    if (parameters.socket >= 0) return network.listen(loop, uri, parameters);
+    auto group = std::make_unique<ListenerGroup>();
+    listen_on_each_address(uri, [&](const Uri& one) {
+      return group->members.emplace_back(network.listen(loop, one, parameters))->uri().port;
+    });
+    return group;
   }
 };
 

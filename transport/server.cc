@@ -8,6 +8,7 @@
 namespace farblk {
 
 const std::string& Session::name() const { return session_->name(); }
+Uuid Session::id() const { return session_->id(); }
 const Peer& Session::peer() const { return session_->peer(); }
 Limits Session::limits() const { return session_->options().limits; }
 Loop& Session::loop() const { return session_->loop(); }

@@ -30,6 +30,7 @@ ServerSession::ServerSession(EventLoop& loop, std::shared_ptr<const ServerOption
       options_(std::move(options)),
       service_(service),
       ended_(std::move(ended)),
+      id_(first.hello().session),
       name_(first.hello().session_name),
       private_data_(first.hello().private_data),
       peer_(first.peer()),

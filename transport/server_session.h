@@ -30,6 +30,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
 
   // For Session, which documents them.
   const std::string& name() const { return name_; }
+  const Uuid& id() const { return id_; }
   const Peer& peer() const { return peer_; }
   const std::string& private_data() const { return private_data_; }
   bool is_open() const { return stage_ == Stage::open; }
@@ -68,6 +69,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
   std::shared_ptr<const ServerOptions> options_;
   Service& service_;
   std::function<void()> ended_;
+  Uuid id_;
   std::string name_, private_data_;
   Peer peer_;
   Uuid epoch_{};

@@ -25,6 +25,7 @@ class FARBLK_API Session {
   explicit Session(std::shared_ptr<ServerSession> session) : session_(std::move(session)) {}
 
   const std::string& name() const;
+  Uuid id() const;           // Chosen by the client, which keeps it when it reconnects.
   const Peer& peer() const;  // Of the path that created the session.
   Limits limits() const;
   Loop& loop() const;

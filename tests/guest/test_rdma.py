@@ -2,10 +2,11 @@
 import os
 import re
 import resource
+import socket
 
 import pytest
 
-from harness import FARBLKD, KIB, MIB, read_at, wait_for
+from harness import FARBLKD, KIB, MIB, PATIENCE, read_at, wait_for
 from rdma_rig import ADDRESS, PATIENT, check_filesystem, exercise_filesystem, run_gtest, shell
 
 BOTH_LINKS = pytest.mark.parametrize("scheme", ["rdma", "verbs"])
@@ -118,6 +119,18 @@ def test_a_misbehaving_client_disturbs_nobody(lab):
     assert scratch.read_bytes()[4 * KIB:] == bytes(MIB - 4 * KIB)
     wait_for(lambda: daemon.descriptors() <= descriptors, "the daemon to let go of the clients")
     assert daemon.resident_bytes() - memory < 64 * MIB
+
+
+@BOTH_LINKS
+def test_silent_connections_lock_nobody_out(lab, scheme):
+    _, daemon = serve(lab, f"{scheme}://{ADDRESS}:0", "--max-handshakes", "2",
+                      "--handshake-timeout", "600")
+    if scheme == "rdma":
+        run_gtest(lab, "rdma_test", "CrowdedListener.*", FARBLK_TEST_URI=daemon.uri)
+        return
+    silent = [socket.create_connection((ADDRESS, daemon.port), PATIENCE) for _ in range(3)]
+    lab.map("disk", daemon.uri, *PATIENT)
+    assert silent[0].recv(1) == b""
 
 
 @BOTH_LINKS

@@ -68,6 +68,14 @@ class MisbehavingClient : public testing::Test {
   std::list<RawClient> clients_;
 };
 
+// The daemon allows two unfinished handshakes, and waits for them for longer than any test.
+using CrowdedListener = MisbehavingClient;
+TEST_F(CrowdedListener, DropsTheOldestHandshake) {
+  for (int i = 0; i < 3; ++i) ASSERT_TRUE(client().connect(0));
+  EXPECT_TRUE(clients_.front().is_dropped());
+  EXPECT_FALSE(joined().slots.empty());
+}
+
 TEST_F(MisbehavingClient, BadConnectRequestsAreRejectedWithAReason) {
   for (const std::size_t size : {0, 20, 56}) {
     EXPECT_FALSE(client().connect(garbage(size)));

@@ -133,6 +133,10 @@ class Proxy:
         """The bytes from clients that are being kept back."""
         return b"".join(bytes(connection.requests.kept) for connection in self._connections)
 
+    @property
+    def held_replies(self):
+        return b"".join(bytes(connection.replies.kept) for connection in self._connections)
+
     def wait_for_traffic(self, amount):
         goal = self.sent + amount
         wait_for(lambda: self.sent >= goal, "traffic on the path")
@@ -145,9 +149,14 @@ class Proxy:
 
     blackhole = hold  # The two differ in how they end: with `release`, or with `heal`.
 
-    def strand(self):
+    def strand(self, arrivals="pass"):
         """After `hold`: the client sees a close, and may reconnect. The server sees nothing."""
-        self._change("pass", lambda connection: hang_up(connection.client))
+        self._change(arrivals, lambda connection: hang_up(connection.client))
+
+    def let_requests_through(self):
+        """After `hold`: only the replies stay back."""
+        wait_for(lambda: self.held, "a request")
+        self._change("hold", lambda connection: connection.requests.release())
 
     def choke_on(self, poison, server_notices):
         """Breaks any connection at a request with these bytes, as a wrong MTU would."""

@@ -78,10 +78,10 @@ class Session(Peer):
         super().__init__(uri)
         self.socket.sendall(hello(name))
         self.receive(8)
-        kind, _, body, _ = self._next_frame()
+        kind, _, body, _ = self.next_frame()
         self.refusal = body if kind == REFUSAL else None
 
-    def _next_frame(self):
+    def next_frame(self):
         kind, _, body_size, _, status, length, _, _ = FRAME.unpack(self.receive(FRAME.size))
         return kind, status, self.receive(body_size), self.receive(length)
 
@@ -89,7 +89,7 @@ class Session(Peer):
         """Returns the status and the data."""
         payload = b"!" * length if kind == WRITE else b""
         self.socket.sendall(frame(kind, message, length=length) + payload)
-        while (answer := self._next_frame())[0] != RESPONSE:
+        while (answer := self.next_frame())[0] != RESPONSE:
             pass
         return answer[1], answer[3]
 

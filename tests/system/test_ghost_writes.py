@@ -157,3 +157,33 @@ def test_a_restarted_daemon_waits_for_its_predecessors_write(lab, storage):
     disk.pwrite(NEW, 0)
     disk.flush()
     assert read_at(storage.image, 0, len(NEW)) == NEW
+
+
+def test_a_dead_daemons_late_welcome_does_not_end_its_successors_fence(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", "--path-timeout", "600")
+    late, other = Proxy(lab, daemon.uri), Proxy(lab, daemon.uri)
+    late.hold()
+    mapping = lab.map("disk", [late.uri, other.uri], "--connect-timeout", "600")
+    disk = lab.connect(mapping.uri)
+    late.let_requests_through()
+    wait_for(lambda: late.held_replies, "the Welcome to be on its way")
+    daemon.restart()
+    disk.pwrite(bytes(512), 0)
+
+    other.hold()
+    write = Pending(disk, OLD)
+    wait_for(lambda: OLD in other.held, "the write to be on its way")
+    losses = mapping.log.count(f"{other.uri} is down")
+    other.strand(arrivals="refuse")
+    wait_for(lambda: mapping.log.count(f"{other.uri} is down") > losses, "the path to fail")
+    late.release()
+    write.wait()
+    disk.pwrite(NEW, 0)
+    disk.flush()
+
+    other.release()
+    wait_for(lambda: lab.farblk("status", "--control", mapping.control).output.count(" 2/2 "),
+             "both paths")
+    assert daemon.stop() == 0
+    assert read_at(image, 0, len(NEW)) == NEW

@@ -33,23 +33,29 @@ Path::Pointer path_with_cm_channel(const Uri& uri) {
 // Opens the connections one after another, then asks for the server's slots.
 class CmClientLink final : public RdmaClientLink {
  public:
-  CmClientLink(UringLoop& loop, const Uri& uri, Hello hello, ClientLinkEvents& events)
+  CmClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+               ClientLinkEvents& events)
       : RdmaClientLink(loop, path_with_cm_channel(uri), events),
         action_("cannot connect to " + uri.to_string()),
-        hello_(std::move(hello)),
+        hello_(parameters.hello),
         source_(source_address(uri)) {
     if (uri.query.contains("gid")) {
       destinations_ = {gid_address(uri.host, uri.port)};
       resolve_address();
       return;
     }
-    resolver_.emplace(loop, uri.host, uri.port, [this](auto addresses, const Error* error) {
-      endpoint().guard([&] {
-        if (error != nullptr) throw Error(*error);
-        destinations_ = std::move(addresses);
-        resolve_address();
-      });
-    });
+    resolver_.emplace(loop, uri.host, uri.port,
+                      [this, first = parameters.first_address](auto addresses, const Error* error) {
+                        endpoint().guard([&] {
+                          if (error != nullptr) throw Error(*error);
+                          destinations_ = std::move(addresses);
+                          const std::size_t count = endpoint().info().host_addresses =
+                              destinations_.size();
+                          std::ranges::rotate(
+                              destinations_, destinations_.begin() + std::ptrdiff_t(first % count));
+                          resolve_address();
+                        });
+                      });
   }
 
  private:
@@ -119,7 +125,9 @@ class CmClientLink final : public RdmaClientLink {
     rdma_conn_param parameters = connection_parameters(wire_bytes(request));
     if (rdma_connect(id, &parameters) != 0) throw Error(errno, action_);
     if (number > 0) return;
+    const std::size_t host_addresses = endpoint().info().host_addresses;
     endpoint().info() = describe(id);
+    endpoint().info().host_addresses = host_addresses;
     events().on_resolved();
   }
 
@@ -201,9 +209,9 @@ void check_cm_uri(const Uri& uri) {
   if (uri.query.contains("gid")) gid_address(uri.host, uri.port);
 }
 
-std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri, const Hello& hello,
-                                    ClientLinkEvents& events) {
-  return std::make_unique<CmClientLink>(loop, uri, hello, events);
+std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri,
+                                    const DialParameters& parameters, ClientLinkEvents& events) {
+  return std::make_unique<CmClientLink>(loop, uri, parameters, events);
 }
 
 }  // namespace farblk::rdma

@@ -7,8 +7,8 @@
 namespace farblk::rdma {
 
 void check_cm_uri(const Uri& uri);
-std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri, const Hello& hello,
-                                    ClientLinkEvents& events);
+std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri,
+                                    const DialParameters& parameters, ClientLinkEvents& events);
 std::unique_ptr<LinkListener> listen_cm(UringLoop& loop, const Uri& uri,
                                         const ListenParameters& parameters);
 

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <poll.h>
 
+#include <algorithm>
 #include <map>
 #include <thread>
 
@@ -33,6 +34,7 @@ class CmListener final : public LinkListener {
   void on_connect_request(CmId id, ConstBytes private_data);
   std::optional<Refusal> admit(CmId& id, const rtrs::ConnectRequest& request);
   std::optional<Refusal> screen(const rtrs::ConnectRequest& request, const std::string& peer) const;
+  void make_room_for(const Key& key);
   void forget(const Key& key);
 
   UringLoop& loop_;
@@ -42,6 +44,7 @@ class CmListener final : public LinkListener {
   CmChannel channel_;
   CmId id_;
   std::map<Key, std::shared_ptr<Handshake>> handshakes_;
+  std::uint64_t handshakes_begun_ = 0;
   std::size_t unfinished_connections_ = 0;
   Timer listen_again_;
   FdWatcher watcher_;
@@ -53,6 +56,7 @@ class CmListener::Handshake final : private Endpoint::Handler {
   Handshake(CmListener& listener, Key key, rdma_cm_id* id, const rtrs::ConnectRequest& request)
       : listener_(listener),
         key_(std::move(key)),
+        number_(listener.handshakes_begun_++),
         known_(rtrs::hello_of(request)),
         expected_(request.connections),
         endpoint_(listener.loop_, Path::create(), describe(id), *this),
@@ -64,6 +68,7 @@ class CmListener::Handshake final : private Endpoint::Handler {
     deadline_.start(listener.parameters_.server.handshake_timeout);
   }
 
+  std::uint64_t number() const { return number_; }
   std::size_t connections() const { return connections_; }
 
   bool expects(rdma_cm_id* id, const rtrs::ConnectRequest& request) const {
@@ -118,6 +123,7 @@ class CmListener::Handshake final : private Endpoint::Handler {
 
   CmListener& listener_;
   Key key_;
+  std::uint64_t number_;
   Hello known_;
   std::size_t expected_;
   std::size_t connections_ = 0;
@@ -214,13 +220,7 @@ std::optional<Refusal> CmListener::screen(const rtrs::ConnectRequest& request,
     return Refusal{RefusalCode::out_of_resources,
                    fmt::format("a path may have {} connections", options.max_connections_per_path)};
   }
-  const bool is_new = request.connection == 0;
-  if ((is_new && handshakes_.size() >= options.max_handshakes) ||
-      unfinished_connections_ >=
-          std::size_t{options.max_handshakes} + options.max_connections_per_path) {
-    return Refusal{RefusalCode::out_of_resources, "too many handshakes are unfinished"};
-  }
-  if (!is_new || !parameters_.precheck) return std::nullopt;
+  if (request.connection != 0 || !parameters_.precheck) return std::nullopt;
   return parameters_.precheck(rtrs::hello_of(request), peer);
 }
 
@@ -229,6 +229,7 @@ std::optional<Refusal> CmListener::admit(CmId& id, const rtrs::ConnectRequest& r
   if (auto refusal = screen(request, peer)) return refusal;
   const Key key(peer, request.session, request.path, request.attempt);
   try {
+    if (request.connection == 0 || handshakes_.contains(key)) make_room_for(key);
     auto found = handshakes_.find(key);
     if (found == handshakes_.end() && request.connection == 0) {
       found = handshakes_.emplace(key, std::make_shared<Handshake>(*this, key, id.get(), request))
@@ -245,6 +246,23 @@ std::optional<Refusal> CmListener::admit(CmId& id, const rtrs::ConnectRequest& r
     if (id && rdma_migrate_id(id.get(), channel_.get()) != 0) id.reset();
     forget(key);
     return Refusal{RefusalCode::out_of_resources, error.what()};
+  }
+}
+
+// The oldest handshakes go, so that silent connections cannot lock a prompt client out.
+void CmListener::make_room_for(const Key& key) {
+  const ServerOptions& options = parameters_.server;
+  const std::size_t most_connections =
+      std::size_t{options.max_handshakes} + options.max_connections_per_path;
+  const auto others = [&] { return handshakes_.size() - handshakes_.count(key); };
+  while (others() > 0 &&
+         (others() >= options.max_handshakes || unfinished_connections_ >= most_connections)) {
+    const auto oldest = std::ranges::min_element(handshakes_, {}, [&](const auto& entry) {
+      return entry.first == key ? UINT64_MAX : entry.second->number();
+    });
+    log::at(options.peer_log_level, "dropped RDMA client {}: too many handshakes are unfinished",
+            std::get<std::string>(oldest->first));
+    forget(Key(oldest->first));
   }
 }
 

@@ -16,7 +16,7 @@ class RdmaNetwork final : public Network {
                                    const DialParameters& parameters,
                                    ClientLinkEvents& events) override {
     return (is_by_hand(uri) ? rdma::dial_verbs : rdma::dial_cm)(UringLoop::of(loop), uri,
-                                                                parameters.hello, events);
+                                                                parameters, events);
   }
 
   std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,

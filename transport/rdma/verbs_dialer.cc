@@ -12,16 +12,20 @@ constexpr std::uint32_t kAssumedQueueDepth = 512;
 
 class VerbsClientLink final : public RdmaClientLink {
  public:
-  VerbsClientLink(UringLoop& loop, const Uri& uri, Hello hello, ClientLinkEvents& events)
+  VerbsClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+                  ClientLinkEvents& events)
       : RdmaClientLink(loop, Path::create(), events),
         uri_(uri),
-        offer_{.hello = std::move(hello)},
+        offer_{.hello = parameters.hello},
         reader_(loop, [this](ConstBytes frame, const Error* error) {
           step(error, [&] { on_reply(frame); });
         }) {
-    dialer_.emplace(loop, uri, [this](Fd socket, const Error* error) {
-      step(error, [&] { send_offer(std::move(socket)); });
-    });
+    dialer_.emplace(
+        loop, uri,
+        [this](Fd socket, const Error* error) {
+          step(error, [&] { send_offer(std::move(socket)); });
+        },
+        parameters.first_address);
   }
 
   void close() override {
@@ -42,6 +46,7 @@ class VerbsClientLink final : public RdmaClientLink {
   void send_offer(Fd socket) {
     socket_ = std::move(socket);
     LinkInfo& link = endpoint().info();
+    link.host_addresses = dialer_->address_count();
     link.local_address = SocketAddress::local_of(socket_.get()).host();
     link.peer_address = SocketAddress::peer_of(socket_.get()).host();
     port_ = choose_port(uri_, link.local_address);
@@ -108,10 +113,10 @@ void check_verbs_uri(const Uri& uri) {
   check_port_options(uri);
 }
 
-std::unique_ptr<ClientLink> dial_verbs(UringLoop& loop, const Uri& uri, const Hello& hello,
-                                       ClientLinkEvents& events) {
+std::unique_ptr<ClientLink> dial_verbs(UringLoop& loop, const Uri& uri,
+                                       const DialParameters& parameters, ClientLinkEvents& events) {
   check_any_device("cannot connect to " + uri.to_string());
-  return std::make_unique<VerbsClientLink>(loop, uri, hello, events);
+  return std::make_unique<VerbsClientLink>(loop, uri, parameters, events);
 }
 
 }  // namespace farblk::rdma

@@ -114,10 +114,10 @@ class VerbsListener final : public LinkListener {
   };
 
   void on_accepted(Fd socket) {
+    // The oldest goes, so that silent connections cannot lock a prompt client out.
     if (exchanges_.size() >= parameters_.server.max_handshakes) {
-      refuse(std::move(socket),
-             {RefusalCode::out_of_resources, "too many handshakes are unfinished"});
-      return;
+      const Error crowded(EUSERS, "the handshake was dropped", "too many are unfinished");
+      finish(exchanges_.begin(), {}, &crowded);
     }
     const auto position = exchanges_.emplace(exchanges_.end());
     *position = std::make_shared<Exchange>(*this, std::move(socket), position);

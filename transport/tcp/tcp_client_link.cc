@@ -6,15 +6,16 @@ namespace farblk {
 
 TcpClientLink::TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
                              ClientLinkEvents& events)
-    : TcpLink(events), loop_(loop), parameters_(std::move(parameters)), client_events_(events) {
+    : TcpLink(loop, events), parameters_(std::move(parameters)), client_events_(events) {
   if (uri.scheme == "tls") {
     // Read for each attempt, so that a changed key needs no restart.
     tls_ = std::make_shared<TlsSession>(
         std::make_shared<TlsCredentials>(parameters_.tls, TlsCredentials::Role::client), uri.user,
         uri.host);
   }
-  dialer_.emplace(loop, uri,
-                  [this](Fd socket, const Error* error) { on_dialed(std::move(socket), error); });
+  dialer_.emplace(
+      loop, uri, [this](Fd socket, const Error* error) { on_dialed(std::move(socket), error); },
+      parameters_.first_address);
 }
 
 void TcpClientLink::close() {
@@ -27,8 +28,9 @@ void TcpClientLink::on_dialed(Fd socket, const Error* error) {
     fail(*error);
     return;
   }
-  dialer_.reset();
   info_ = describe_socket(socket.get());
+  info_.host_addresses = dialer_->address_count();
+  dialer_.reset();
   try {
     stream_.emplace(loop_, Connection{.socket = std::move(socket), .tls = std::move(tls_)},
                     static_cast<Handler&>(*this));
@@ -83,6 +85,7 @@ void TcpClientLink::submit(const LinkRequest& request) {
                .address = is_write ? 0 : reinterpret_cast<std::uintptr_t>(request.data.data())},
               request.header);
   if (is_write) stream_->write_borrowed(request.data);
+  last_sign_of_life_ = loop_.now();
   slots_[request.slot] = {.in_flight = true,
                           .read_target = is_write ? Bytes() : request.data,
                           .mark = stream_->written_bytes()};

@@ -27,7 +27,6 @@ class TcpClientLink final : public TcpLink<ClientLink> {
   void on_data() override;
   std::uint64_t loan_mark(std::uint32_t slot) const override;
 
-  UringLoop& loop_;
   DialParameters parameters_;
   ClientLinkEvents& client_events_;
   std::shared_ptr<TlsSession> tls_;  // Until the stream takes it.

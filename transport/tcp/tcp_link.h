@@ -62,7 +62,8 @@ class TcpLink : public Interface, protected Stream::Handler {
   }
 
  protected:
-  explicit TcpLink(LinkEvents& events) : events_(events) {}
+  TcpLink(UringLoop& loop, LinkEvents& events)
+      : loop_(loop), last_sign_of_life_(loop.now()), events_(events) {}
 
   bool is_open() const { return stream_ && stream_->is_open(); }
 
@@ -96,6 +97,12 @@ class TcpLink : public Interface, protected Stream::Handler {
 
   void on_input() override {
     ++info_.arrivals;
+    // On a slow link, the peer's heartbeat waits behind its data for longer than it will wait.
+    constexpr std::chrono::milliseconds kLongestQuiet{100};
+    if (stream_->is_receiving() && loop_.now() - last_sign_of_life_ > kLongestQuiet) {
+      last_sign_of_life_ = loop_.now();
+      send_signal(FrameType::receiving);
+    }
     work_taken_ = 0;
     while (is_open() && !stream_->is_receiving()) {
       if (std::exchange(expects_data_, false)) {
@@ -121,6 +128,8 @@ class TcpLink : public Interface, protected Stream::Handler {
                     : Error(error, "connection lost"));
   }
 
+  UringLoop& loop_;
+  TimePoint last_sign_of_life_;  // That we gave.
   LinkInfo info_;
   std::optional<Stream> stream_;
 

@@ -6,12 +6,10 @@ namespace farblk {
 
 TcpServerLink::TcpServerLink(UringLoop& loop, Connection connection, LinkInfo info,
                              const Welcome& welcome, ServerLinkEvents& events)
-    : TcpLink(events),
-      loop_(loop),
+    : TcpLink(loop, events),
       server_events_(events),
       limits_(welcome.limits),
       slots_(limits_.queue_depth),
-      last_sign_of_life_(loop.now()),
       report_setup_error_(loop, [this] { fail(*setup_error_); }) {
   info_ = std::move(info);
   try {
@@ -32,14 +30,12 @@ std::uint64_t TcpServerLink::loan_mark(std::uint32_t slot) const {
   return slot < slots_.size() ? slots_[slot].mark : 0;
 }
 
-void TcpServerLink::on_input() {
-  // On a slow link, the client's heartbeat waits behind its data for longer than it will wait.
-  constexpr std::chrono::milliseconds kLongestQuiet{100};
-  if (stream_->is_receiving() && loop_.now() - last_sign_of_life_ > kLongestQuiet) {
-    last_sign_of_life_ = loop_.now();
-    send_signal(FrameType::receiving);
-  }
-  TcpLink::on_input();
+bool TcpServerLink::has_delivered() {
+  // The kernel of a frozen client would go on accepting our heartbeats for days.
+  constexpr std::uint64_t kMoreThanAHeartbeat = 256;
+  if (!is_open()) return false;
+  const std::uint64_t total = acknowledged_bytes(stream_->socket());
+  return total >= std::exchange(bytes_delivered_, total) + kMoreThanAHeartbeat;
 }
 
 void TcpServerLink::on_frame(const Frame& frame) {

@@ -11,6 +11,7 @@ class TcpServerLink final : public TcpLink<ServerLink> {
   ~TcpServerLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
 
   void respond(const LinkResponse& response) override;
+  bool has_delivered() override;
   void trim() override;
 
  private:
@@ -20,13 +21,11 @@ class TcpServerLink final : public TcpLink<ServerLink> {
     std::uint64_t mark = 0;
   };
 
-  void on_input() override;
   void on_frame(const Frame& frame) override;
   void on_data() override;
   std::uint64_t loan_mark(std::uint32_t slot) const override;
   Bytes slot_memory(std::uint32_t slot, std::size_t length) const;
 
-  UringLoop& loop_;
   ServerLinkEvents& server_events_;
   Limits limits_;
   std::optional<Region> memory_;  // Only what a request touches is resident.
@@ -34,7 +33,7 @@ class TcpServerLink final : public TcpLink<ServerLink> {
   std::uint32_t busy_slots_ = 0;
   LinkRequest arriving_;
   std::array<std::byte, kMaxHeaderSize> arriving_header_{};
-  TimePoint last_sign_of_life_;
+  std::uint64_t bytes_delivered_ = 0;
   std::optional<Error> setup_error_;
   Task report_setup_error_;
 };
