@@ -1,5 +1,8 @@
 #include "core/stream.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -38,7 +41,7 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
       receive_(loop, [this](int result) { on_receive_done(result); }),
       send_(loop, [this](int result) { on_send_done(result); }) {
   FARBLK_CHECK(end_ <= kInputCapacity);
-  std::ranges::copy(connection.unread, buffer_.bytes().begin());
+  std::ranges::copy(connection.unread, buffer_->bytes().begin());
   if (end_ > 0) wake();
   pump_.schedule();
 }
@@ -81,7 +84,7 @@ void Stream::write_borrowed(ConstBytes bytes) {
 }
 
 void Stream::close() {
-  if (tls_ && is_open() && !failed_) send_last_ciphertext();
+  if (tls_ && is_open() && !failed_ && !discards_output_) send_last_ciphertext();
   receive_.cancel();
   send_.cancel();
   target_ = {};
@@ -110,13 +113,45 @@ void Stream::trim() {
     take_received(count);
     wake();
   } else {
-    discard_pages(buffer_.bytes());
+    discard_pages(buffer_->bytes());
     pump_.schedule();
   }
 }
 
+void Stream::discard_output() {
+  discards_output_ = true;
+  send_.cancel();
+  pump_.schedule();
+}
+
+void Stream::drop_unsent() {
+  filling_ = {};
+  sending_ = {};
+  next_piece_ = 0;
+  sent_bytes_ = written_bytes_;
+  pump_.schedule();
+  handler_.on_sent();
+}
+
+void Stream::make_room_for_the_rest() {
+  if (!is_open()) return;
+  // What arrives from here on is either counted below, or lands in the new buffer.
+  if (const int count = receive_.cancel().value_or(0); count > 0) {
+    tls_ ? tls_->add_input(count) : take_received(count);
+  }
+  int in_socket = 0;
+  ioctl(socket(), SIOCINQ, &in_socket);
+  // With room to spare for what TLS holds, and to see the end.
+  auto larger = std::make_unique<Region>(input().size() + in_socket + 2 * kInputCapacity);
+  std::ranges::copy(input(), larger->bytes().begin());
+  end_ -= std::exchange(begin_, 0);
+  buffer_ = std::move(larger);
+  wake();
+}
+
 void Stream::pump() {
   if (!is_open() || failed_) return;
+  if (discards_output_ && unsent_bytes() != 0) return drop_unsent();
   if (tls_) {
     pump_tls();
     return;
@@ -127,14 +162,14 @@ void Stream::pump() {
 
 void Stream::compact_input() {
   if (begin_ == 0) return;
-  std::memmove(buffer_.bytes().data(), input().data(), input().size());
+  std::memmove(buffer_->bytes().data(), input().data(), input().size());
   end_ -= std::exchange(begin_, 0);
 }
 
 void Stream::start_receive() {
   compact_input();
-  std::byte* buffer = buffer_.bytes().data();
-  std::size_t room = kInputCapacity - end_;
+  std::byte* buffer = buffer_->bytes().data();
+  std::size_t room = capacity() - end_;
   if (room == 0) return;
   if (std::exchange(expect_large_payload_, false) || target_.size() >= kLargePayload) {
     room = std::min(room, kHeaderReadAhead);
@@ -159,6 +194,10 @@ void Stream::take_received(std::size_t count) {
 
 void Stream::on_receive_done(int result) {
   pump_.schedule();
+  if (result < 0 && !should_retry(result) && outlasts_failures_) {
+    discard_output();
+    result = 0;
+  }
   if (tls_ && result >= 0) {
     tls_->add_input(result);
     ciphertext_ended_ = result == 0;
@@ -207,7 +246,7 @@ void Stream::start_send() {
 void Stream::on_send_done(int result) {
   pump_.schedule();
   if (result < 0) {
-    if (!should_retry(result)) fail(-result);
+    if (!should_retry(result)) outlasts_failures_ ? discard_output() : fail(-result);
     return;
   }
   if (tls_) {

@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <memory>
 #include <vector>
 
 #include "core/memory.h"
@@ -50,7 +51,7 @@ class Stream {
   ~Stream() { close(); }
 
   // Receiving goes on while there is room, so leaving input unconsumed is the back-pressure.
-  ConstBytes input() const { return {buffer_.bytes().data() + begin_, end_ - begin_}; }
+  ConstBytes input() const { return {buffer_->bytes().data() + begin_, end_ - begin_}; }
   void consume(std::size_t count) { begin_ += count; }
   // Directs the next bytes to `target`; large amounts go there without a copy. Returns whether it
   // is full already. If not, it is on loan, and input() is empty, while is_receiving().
@@ -67,6 +68,14 @@ class Stream {
   std::uint64_t written_bytes() const { return written_bytes_; }
   std::uint64_t sent_bytes() const { return sent_bytes_; }
   std::uint64_t unsent_bytes() const { return written_bytes_ - sent_bytes_; }
+
+  // From now on, and also once sending has failed, what is written counts as sent at once.
+  void discard_output();
+  // For a peer whose last words matter. A broken connection then only discards the output: all that
+  // had arrived is still delivered, and ends with on_closed(0).
+  void outlast_failures() { outlasts_failures_ = true; }
+  // For a peer that has stopped sending: makes room in input() for all that is still to be read.
+  void make_room_for_the_rest();
 
   // From now on the connection is encrypted, and what is in input() counts as ciphertext. Nothing
   // may be unsent or on loan. Writes wait for the handshake, whose end calls on_input(). A failure
@@ -92,7 +101,9 @@ class Stream {
     std::vector<iovec> pieces;
   };
 
+  std::size_t capacity() const { return buffer_->bytes().size(); }
   void pump();
+  void drop_unsent();
   void start_receive();
   void take_received(std::size_t count);
   void on_receive_done(int result);
@@ -117,8 +128,9 @@ class Stream {
   Fd socket_;
   bool input_ended_ = false;
   bool failed_ = false;
+  bool outlasts_failures_ = false, discards_output_ = false;
 
-  Region buffer_{kInputCapacity};
+  std::unique_ptr<Region> buffer_ = std::make_unique<Region>(kInputCapacity);
   std::size_t begin_ = 0, end_ = 0;
   Bytes target_;
   bool expect_large_payload_ = false;

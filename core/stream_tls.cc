@@ -30,10 +30,10 @@ std::string Stream::tls_problem() const { return tls_ ? tls_->problem() : ""; }
 void Stream::pump_tls() {
   const bool was_handshaking = tls_->state() == TlsSession::State::handshaking;
   const bool has_news = decrypt_input() || (was_handshaking && tls_->can_write());
-  if (!send_.is_active()) send_ciphertext();
+  if (!send_.is_active() && !discards_output_) send_ciphertext();
   if (!receive_.is_active() && !ciphertext_ended_) receive_ciphertext();
 
-  const bool has_room = is_receiving() || end_ < kInputCapacity;
+  const bool has_room = is_receiving() || end_ < capacity();
   if (has_news) {
     pump_.schedule();
     handler_.on_input();
@@ -51,9 +51,9 @@ void Stream::pump_tls() {
 bool Stream::decrypt_input() {
   compact_input();
   bool arrived = false;
-  while (is_receiving() || end_ < kInputCapacity) {
+  while (is_receiving() || end_ < capacity()) {
     const std::size_t count =
-        tls_->decrypt(is_receiving() ? target_ : buffer_.bytes().subspan(end_));
+        tls_->decrypt(is_receiving() ? target_ : buffer_->bytes().subspan(end_));
     if (count == 0) break;
     arrived = true;
     if (!is_receiving()) {

@@ -49,7 +49,7 @@ void Lane::check_for_hang_ups(const WriteGate* gate) {
   while (poll(sockets.data(), sockets.size(), 0) < 0 && errno == EINTR) {
   }
   for (std::size_t i = 0; i < sockets.size(); ++i) {
-    if (sockets[i].revents != 0) candidates[i]->on_hang_up(sockets[i].revents);
+    if (sockets[i].revents != 0) candidates[i]->on_hang_up();
   }
 }
 

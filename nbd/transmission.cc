@@ -46,16 +46,25 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
       pass_(*setup_.gate, setup_.gate_opened),
       buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),
-      hang_up_watcher_(loop, [this](int events) { on_hang_up(events); }),
+      hang_up_watcher_(loop, [this](int) { on_hang_up(); }),
       settle_(loop, [this] { settle(); }),
       tick_(loop, [this] { on_tick(); }),
       hang_up_limit_(loop, [this] { drop(); }),
       shutdown_limit_(loop, [this] { finish(); }),
       linger_(loop, [this] { settle(); }) {
+  stream_.outlast_failures();
   hang_up_watcher_.watch(socket(), POLLRDHUP);
 }
 
 void Transmission::on_input() {
+  if (phase_ == Phase::hung_up) {
+    if (!input_ended_) return;
+    if (!rest_ends_in_goodbye()) return drop();
+    says_goodbye_ = true;
+    phase_ = Phase::serving;
+    hang_up_limit_.cancel();
+    start_held_writes();
+  }
   if (stream_.unsent_bytes() == 0) quiet_ticks_ = 0;  // Else only reading its answers counts.
   if (!tick_.is_running()) tick_.start(kTick);
   stalled_ = false;
@@ -162,6 +171,17 @@ void Transmission::on_input_exhausted() {
   }
 }
 
+bool Transmission::rest_ends_in_goodbye() const {
+  const ConstBytes rest = stream_.input();
+  for (std::size_t at = bytes_to_skip_; fits(at, sizeof(RequestHeader), rest.size());) {
+    const auto header = from_wire<RequestHeader>(rest.subspan(at));
+    if (header.magic != kRequestMagic) return false;
+    if (header.is(Command::disconnect)) return true;
+    at += sizeof header + (header.is(Command::write) ? header.length.value() : 0);
+  }
+  return false;
+}
+
 void Transmission::dispatch(Request& request) {
   if (request.error != 0) {
     answer(request);
@@ -231,29 +251,32 @@ void Transmission::resume() {
 
 void Transmission::on_closed(int error) {
   input_ended_ = true;
-  on_hang_up(error == 0 ? POLLRDHUP : POLLERR);
+  if (error != 0 && !says_goodbye_) return drop();
+  on_hang_up();
   stream_.wake();
 }
 
-void Transmission::on_hang_up(int events) {
-  if ((events & (POLLHUP | POLLERR)) != 0) {
-    drop();
-  } else if (phase_ == Phase::serving) {
-    phase_ = Phase::hung_up;
-    block_other_writers();
-    hang_up_limit_.start(kHangUpLimit);
-  } else if (phase_ == Phase::finishing) {
-    block_other_writers();
-    settle_.schedule();
+void Transmission::on_hang_up() {
+  if (!stream_.is_open() || std::exchange(has_hung_up_, true)) return;
+  block_other_writers();
+  if (phase_ == Phase::finishing) {
+    says_goodbye_ ? settle_.schedule() : drop();
+    return;
+  }
+  phase_ = Phase::hung_up;
+  buffers_.stop_waiting();
+  hang_up_limit_.start(kHangUpLimit);
+  try {
+    stream_.make_room_for_the_rest();
+  } catch (const Error& error) {
+    expel(error.what());
   }
 }
 
 void Transmission::on_disconnect_request() {
+  says_goodbye_ = true;
   block_other_writers();
-  phase_ = Phase::serving;
-  hang_up_limit_.cancel();
   finish();
-  start_held_writes();
 }
 
 void Transmission::shut_down() {
@@ -297,7 +320,7 @@ void Transmission::settle() {
   if (started_writes_ == 0 && held_.empty()) pass_.unblock_others();
   if (started_ > 0 || !held_.empty()) return;
   if (phase_ == Phase::finishing && stream_.unsent_bytes() == 0) {
-    if (!input_ended_ && has_undelivered_bytes(socket())) {
+    if (!has_hung_up_ && has_undelivered_bytes(socket())) {
       linger_.start(kLingerStep);
     } else {
       drop();
@@ -313,8 +336,16 @@ void Transmission::on_tick() {
   if (!stream_.is_open()) return;
   ++quiet_ticks_;
   const bool waits_for_client = receiving_ != nullptr || stream_.unsent_bytes() > 0;
-  if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers &&
-      buffers_.are_needed_by_others()) {
+  if (says_goodbye_ && is_reading() && quiet_ticks_ >= kTicksOfDelayingTheEnd &&
+      stream_.unsent_bytes() > 0) {
+    stream_.discard_output();  // Its last requests still count, and other writers wait for them.
+    tick_.start(kTick);
+  } else if (says_goodbye_ && stalled_ && requests_.in_use() == 0 &&
+             quiet_ticks_ >= kTicksOfBlockingOthers) {
+    // Those who have the buffers may be waiting for this connection to end.
+    expel("it has left, and there is no room for its last requests");
+  } else if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers &&
+             buffers_.are_needed_by_others()) {
     expel("it has stalled while holding buffers that other clients need");
   } else if (phase_ == Phase::finishing && started_ == 0 && held_.empty() &&
              quiet_ticks_ >= kTicksOfDelayingTheEnd) {

@@ -30,8 +30,8 @@ class Transmission final : private Stream::Handler {
   // Writes wait for this, which says that older connections were checked for a hang-up.
   void admit_writes();
   void start_held_writes();
-  // `events` came from polling socket() for POLLRDHUP.
-  void on_hang_up(int events);
+  // Polling socket() for POLLRDHUP has found something.
+  void on_hang_up();
   // Finishes and answers the requests that have arrived, then closes.
   void shut_down();
   // Closes now, and forgets the requests that the disk does not have yet.
@@ -43,8 +43,8 @@ class Transmission final : private Stream::Handler {
  private:
   enum class Phase : std::uint8_t {
     serving,
-    // The client sends no more. What it did send is read, but its writes start only if it ends
-    // in a request to disconnect: otherwise it is dead, and may be resending them elsewhere.
+    // The client sends no more, and we are reading the rest. If that ends in a request to
+    // disconnect, it is served. Otherwise the client is dead, and may be resending it elsewhere.
     hung_up,
     finishing,  // Takes no more requests.
     closed,
@@ -68,6 +68,7 @@ class Transmission final : private Stream::Handler {
   bool has_room();
   bool attach_buffer(Request& request, bool one_extent);
   void on_input_exhausted();
+  bool rest_ends_in_goodbye() const;
   void on_disconnect_request();
   void dispatch(Request& request);
   bool may_write() { return admitted_ && phase_ != Phase::hung_up && pass_.may_write(); }
@@ -89,7 +90,9 @@ class Transmission final : private Stream::Handler {
   bool admitted_ = false;
   bool shutting_down_ = false;
   bool input_ended_ = false;
-  bool stalled_ = false;  // A request has arrived that there is no room for.
+  bool has_hung_up_ = false;
+  bool says_goodbye_ = false;  // A request to disconnect has arrived, perhaps behind others.
+  bool stalled_ = false;       // A request has arrived that there is no room for.
 
   Buffers buffers_;
   Pool<Request> requests_;

@@ -94,6 +94,34 @@ TEST_F(NbdReconnect, AClientThatSaysGoodbyeAndClosesItsHalfIsServedToTheEnd) {
   EXPECT_EQ(stored(0, 4), "last");
 }
 
+TEST_F(NbdReconnect, MoreWritesThanFitAtOnceLandBeforeThoseOfTheNextClient) {
+  constexpr std::size_t kWrites = 3000;
+  start();
+  RawClient old = open();
+  for (std::size_t i = 0; i < kWrites; ++i) old.send_write(i * 3, "old");
+  old.request(Command::disconnect, 0, 0);
+  old.socket.reset();
+
+  RawClient fresh = open();
+  fresh.send_write((kWrites - 1) * 3, "new");
+  slow->release();
+  EXPECT_EQ(fresh.answer(), 0);
+  EXPECT_EQ(slow->submitted, kWrites);
+  EXPECT_EQ(stored((kWrites - 2) * 3, 6), "oldnew");
+}
+
+TEST_F(NbdReconnect, AClientThatSaysGoodbyeAndNeverReadsHoldsNobodyUpForGood) {
+  start();
+  slow->release();
+  RawClient deaf = open();
+  deaf.request(Command::read, 0, kMaxTransfer);
+  deaf.send_write(0, "last");
+  deaf.request(Command::disconnect, 0, 0);
+  shutdown(deaf.socket.get(), SHUT_WR);
+  EXPECT_EQ(open().write(0, "n"), 0);
+  EXPECT_EQ(stored(0, 4), "nast");
+}
+
 TEST_F(NbdReconnect, NewWritesWaitForAThreadThatHasNotSeenTheHangUpYet) {
   Worker busy("busy");
   Worker idle("idle");
