@@ -15,8 +15,8 @@ namespace farblk {
 
 class BlockClient {
  public:
-  // Room for a request of the largest size and as much again in smaller ones.
-  static constexpr std::size_t kDefaultArenaSize = std::size_t{2} * kMaxTransfer;
+  // A request of the largest size is rare, and has it to itself.
+  static constexpr std::size_t kDefaultArenaSize = kMaxTransfer;
 
   // How a RemoteDisk follows the session.
   class Member : public ListNode {

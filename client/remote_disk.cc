@@ -152,6 +152,17 @@ void RemoteDisk::on_open_answer(int error, ConstBytes bytes, bool from_kernel) {
                 evidence().opened ? kResumeFix : fix_for_open_error(reply.error)));
     return;
   }
+  // Its users keep the sector size that they were told, so not even the operator can accept this.
+  const std::uint32_t told = std::max(evidence().block_size, options_.smallest_request);
+  if (evidence().opened && reply.geometry.block_size > told) {
+    block(Error(
+        ESTALE, action(),
+        fmt::format("its sectors have grown from {} to {} bytes, so smaller requests would fail",
+                    told, reply.geometry.block_size),
+        "export it as before, or with sector-size=, and run 'farblk resume'; or unmap it and map "
+        "it again"));
+    return;
+  }
   device.id = reply.device;
   adopt(reply, device);
 }
@@ -190,7 +201,7 @@ void RemoteDisk::adopt(const OpenReply& reply, const RemoteDevice& device) {
   fresh.opened = true;
   fresh.disk_id = reply.disk_id;
   fresh.size = reply.geometry.size;
-  fresh.block_size = reply.geometry.block_size;
+  fresh.block_size = std::max(reply.geometry.block_size, evidence().opened ? fresh.block_size : 1);
   fresh.writable = !reply.geometry.read_only && options_.mode != AccessMode::read_only;
   fresh.cache_epoch = reply.cache_epoch;
   fresh.generation = reply.generation;
@@ -202,6 +213,8 @@ void RemoteDisk::adopt(const OpenReply& reply, const RemoteDevice& device) {
   }
   if (std::exchange(overriding_, false)) io_.forget_unflushed_writes();
   geometry_ = reply.geometry;
+  geometry_.block_size = fresh.block_size;
+  geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
   geometry_.read_only = !fresh.writable;
   if (std::exchange(was_open_, true)) {
     log::info("export {}: resumed", options_.export_name);

@@ -14,6 +14,7 @@ namespace farblk {
 struct RemoteDiskOptions {
   std::string export_name;
   AccessMode mode = AccessMode::read_write;
+  std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
   Evidence evidence;
   // Stores the evidence durably, or throws. It is called before the I/O that depends on it, and
   // must be called once by the owner before the disk is made, so that `run` never repeats.

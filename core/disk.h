@@ -10,7 +10,9 @@
 
 namespace farblk {
 
-inline constexpr std::uint32_t kMaxTransfer = 32 << 20;  // The longest read or write.
+inline constexpr std::uint32_t kMaxTransfer = 64 << 20;  // The longest read or write.
+// The longest that NBD ends are told of, or are expected to take. Some never ask, and send more.
+inline constexpr std::uint32_t kUsualMaxTransfer = 32 << 20;
 
 struct Geometry {
   std::uint64_t size = 0;

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <isa-l/crc64.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -174,8 +173,7 @@ std::string to_file_name(std::string_view text) {
   constexpr std::size_t kLongest = 160;  // Leaves room for suffixes within NAME_MAX.
   std::string name = escape(text, "-_:");
   if (name.size() <= kLongest) return name;
-  const auto* data = reinterpret_cast<const unsigned char*>(text.data());
-  return fmt::format("{}~{:016x}", name.substr(0, kLongest), crc64_ecma_refl(0, data, text.size()));
+  return fmt::format("{}~{:016x}", name.substr(0, kLongest), crc64(bytes_of(text)));
 }
 
 }  // namespace farblk

@@ -15,6 +15,7 @@ class StateRecord {
  public:
   void set(const std::string& key, std::string value) { values_[key] = std::move(value); }
   void set(const std::string& key, std::uint64_t value) { set(key, std::to_string(value)); }
+  bool has(const std::string& key) const { return values_.contains(key); }
   // These throw if the key is missing or malformed.
   const std::string& text(const std::string& key) const;
   std::uint64_t number(const std::string& key) const;

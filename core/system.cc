@@ -1,10 +1,13 @@
 #include "core/system.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <isa-l/crc.h>
+#include <isa-l/crc64.h>
 #include <sys/random.h>
 #include <sys/utsname.h>
 
+#include <climits>
 #include <csignal>
 
 #include "core/check.h"
@@ -28,6 +31,10 @@ std::uint32_t crc32c(ConstBytes bytes, std::uint32_t previous) {
   // ISA-L only reads the buffer, though its signature says otherwise.
   auto* data = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data()));
   return ~crc32_iscsi(data, static_cast<int>(bytes.size()), ~previous);
+}
+
+std::uint64_t crc64(ConstBytes bytes) {
+  return crc64_ecma_refl(0, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
 }
 
 bool is_dying(std::uint64_t process) {
@@ -55,6 +62,23 @@ std::optional<std::string> read_file(const std::string& path, std::size_t limit)
   }
   errno = EFBIG;
   return std::nullopt;
+}
+
+std::string read_attribute(const std::string& path) {
+  return std::string(trim(read_file(path).value_or("")));
+}
+
+std::string read_link(const std::string& path) {
+  std::array<char, PATH_MAX> target{};
+  return readlink(path.c_str(), target.data(), target.size() - 1) < 0 ? "" : target.data();
+}
+
+std::vector<std::string> paths_matching(const std::string& pattern) {
+  glob_t found{};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
 }
 
 }  // namespace farblk

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "farblk/types.h"
 
@@ -11,11 +12,16 @@ namespace farblk {
 std::string local_hostname();
 Uuid random_uuid();
 std::uint32_t crc32c(ConstBytes bytes, std::uint32_t previous = 0);
+std::uint64_t crc64(ConstBytes bytes);
 
 // Whether the process was killed or is exiting. Disk I/O in flight can keep it so for long.
 bool is_dying(std::uint64_t process);
 
 // On failure, errno says why: EFBIG for a file over `limit`.
 std::optional<std::string> read_file(const std::string& path, std::size_t limit = 16 << 20);
+// A value in sysfs or procfs, without its line end. Empty if there is none.
+std::string read_attribute(const std::string& path);
+std::string read_link(const std::string& path);                       // Empty if it is none.
+std::vector<std::string> paths_matching(const std::string& pattern);  // As the shell has them.
 
 }  // namespace farblk

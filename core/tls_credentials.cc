@@ -1,12 +1,15 @@
 #include "core/tls_credentials.h"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <gnutls/gnutls.h>
 #include <gnutls/x509.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <ctime>
 
 #include "core/log.h"
 #include "core/system.h"
@@ -49,6 +52,63 @@ bool is_valid_client_chain(gnutls_certificate_credentials_t credentials,
   return gnutls_x509_trust_list_verify_crt2(authorities, list.data(), list.size(), &condition, 1, 0,
                                             &faults, nullptr) == 0 &&
          faults == 0;
+}
+
+std::string date_of(std::time_t time) {
+  std::tm parts{};
+  gmtime_r(&time, &parts);
+  return fmt::format("{:%Y-%m-%d %H:%M} UTC", parts);
+}
+
+struct Validity {
+  std::time_t from = 0, until = 0;
+};
+
+// Of each certificate in a file that has been loaded before.
+std::vector<Validity> validity_in(const std::string& path) {
+  std::string text = read_file(path).value_or("");
+  const gnutls_datum_t datum{reinterpret_cast<unsigned char*>(text.data()),
+                             static_cast<unsigned>(text.size())};
+  gnutls_x509_crt_t* list = nullptr;
+  unsigned count = 0;
+  std::vector<Validity> periods;
+  if (gnutls_x509_crt_list_import2(&list, &count, &datum, GNUTLS_X509_FMT_PEM, 0) < 0) return {};
+  for (auto* raw : std::span(list, count)) {
+    const Certificate owned(raw, gnutls_x509_crt_deinit);
+    periods.push_back(
+        {gnutls_x509_crt_get_activation_time(raw), gnutls_x509_crt_get_expiration_time(raw)});
+  }
+  gnutls_free(list);
+  return periods;
+}
+
+void check_dates(const std::string& path, const Validity& period) {
+  constexpr std::time_t kNotice = std::time_t{14} * 24 * 60 * 60;
+  const std::time_t now = std::time(nullptr);
+  const std::string action = "cannot use " + printable(path);
+  if (now > period.until) {
+    throw Error(EKEYEXPIRED, action,
+                "it expired on " + date_of(period.until) + ", so no client could connect",
+                "renew it");
+  }
+  if (now < period.from) {
+    throw Error(EKEYREJECTED, action, "it is not valid before " + date_of(period.from),
+                "check this machine's clock");
+  }
+  if (period.until - now < kNotice)
+    log::warning("{} expires on {}; renew it and reload", path, date_of(period.until));
+}
+
+// GnuTLS loads such files without a word, and only the clients see what is wrong.
+void check_server_dates(const std::string& authority, const std::string& own) {
+  if (const auto chain = validity_in(own); !chain.empty()) check_dates(own, chain.front());
+  // During a change of authority, the file may still hold the old one.
+  if (const auto all = validity_in(authority); !all.empty()) {
+    const std::time_t now = std::time(nullptr);
+    check_dates(authority, std::ranges::max(all, {}, [now](const Validity& one) {
+                  return std::pair(one.from <= now, one.until);
+                }));
+  }
 }
 
 std::string readable_file(const std::string& folder, const std::string& name) {
@@ -116,6 +176,7 @@ void TlsCredentials::load_certificates(const std::string& folder, Role role) {
   check_loaded(count == 0 ? GNUTLS_E_NO_CERTIFICATE_FOUND : count, authority);
   check_loaded(gnutls_certificate_set_x509_key_file(raw, own.c_str(), key.c_str(), kPem),
                own + " with " + key);
+  if (role == Role::server) check_server_dates(authority, own);
 
   if (access((folder + "/ca-crl.pem").c_str(), F_OK) != 0) return;
   const std::string revoked = readable_file(folder, "ca-crl.pem");

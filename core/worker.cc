@@ -12,8 +12,15 @@ Worker::Worker(const std::string& thread_name) : loop_(Loop::create()) {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &before);
-  thread_ = std::thread([this] { loop_->run(); });
+  std::error_code failure;
+  try {
+    thread_ = std::thread([this] { loop_->run(); });
+  } catch (const std::system_error& error) {
+    failure = error.code();
+  }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (failure)
+    throw Error(failure.value(), "cannot start a thread", {}, "raise the limit on tasks");
   pthread_setname_np(thread_.native_handle(), thread_name.substr(0, 15).c_str());
 
   // Until the loop runs, it counts as this thread's.

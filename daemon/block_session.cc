@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "core/system.h"
+#include "daemon/kernel_claimant.h"
 #include "daemon/rnbd_translation.h"
 
 namespace farblk {
@@ -20,15 +20,6 @@ void answer_with(Request request, ConstBytes reply) {
   }
   std::ranges::fill(std::ranges::copy(reply, room.begin()).out, room.end(), std::byte{0});
   resp_rdma(request, 0);
-}
-
-// A kernel client has no owner id, but it returns under the same names.
-Uuid kernel_owner(const std::string& session_name, const std::string& device_name) {
-  const std::string names = session_name + "/" + device_name;
-  Uuid owner{};
-  std::ranges::copy(Encoder()(std::hash<std::string>()(names))(crc32c(bytes_of(names))).take(),
-                    owner.begin());
-  return owner;
 }
 
 }  // namespace
@@ -168,11 +159,13 @@ int BlockSession::open(Request request, OpenRequest wanted, bool from_kernel) {
       if (const auto self = weak.lock()) work(*self);
     });
   };
+  const std::uint64_t mapping = from_kernel ? kernel_mapping(session_.id(), wanted.name) : 0;
   const OpenAttempt attempt{
       .request = std::move(wanted),
       .session_name = session_.name(),
       .peers = peers(),
       .from_kernel = from_kernel,
+      .kernel_mapping = mapping,
       .evict = [=] { on_this_loop([id](BlockSession& self) { self.start_closing(id); }); }};
   control_.post([=, &catalog = catalog_] {
     open_export(catalog, attempt, [=](OpenOutcome outcome) {
@@ -320,7 +313,7 @@ int BlockSession::list(Request request, std::uint32_t first) {
     std::vector<ExportListing> listings;
     for (const auto& offer : catalog.list(current.front())) {
       if (!allows_all(catalog, *offer, current)) continue;
-      const Geometry geometry = offer->volume->storage().geometry();
+      const Geometry geometry = offer->volume->geometry();
       listings.push_back(
           {offer->name, geometry.size, offer->read_only || geometry.read_only, offer->shared});
     }

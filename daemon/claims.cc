@@ -1,9 +1,9 @@
 #include "daemon/claims.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/log.h"
-#include "core/text.h"
 
 namespace farblk {
 namespace {
@@ -25,12 +25,12 @@ Claims::Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::str
       grace_(grace),
       cache_epoch_(loop.random_uuid()),
       grace_ends_(loop, [this] { note_change(); }) {
-  if (const auto record = store_.load(record_name())) load_epoch(*record);
+  if (const auto record = store_.load(record_name(disk_id_))) load_epoch(*record);
 }
 
 void Claims::take_over() {
   if (keeps_record_) return;
-  if (const auto record = store_.load(record_name())) {
+  if (const auto record = store_.load(record_name(disk_id_))) {
     load_epoch(*record);
     load_writers(*record);
   }
@@ -72,32 +72,75 @@ std::optional<ClaimResult> Claims::objection(const ClaimRequest& request) {
                                    describe_claimant(own->claimant) + ")"};
   }
   if (own != nullptr && own->revoked) own = nullptr;
-  const bool own_holds = own != nullptr && holds(*own);
+  const Writer* rival = rival_of(own, request.shared);
 
-  const Writer* other = nullptr;
-  std::size_t other_holders = 0;
-  for (const Writer& writer : writers_) {
-    if (&writer == own || writer.revoked) continue;
-    if (other == nullptr || holds(writer)) other = &writer;
-    if (holds(writer)) ++other_holders;
-  }
-  const bool undisturbed =
-      own != nullptr && own->generation == request.generation && (own_holds || other == nullptr);
-  if (request.generation && !undisturbed) {
+  const std::uint64_t mapping = request.claimant.kernel_mapping;
+  const bool kernel_returns =
+      mapping != 0 && own != nullptr && own->claimant.kernel_mapping == mapping;
+  const auto generation = kernel_returns ? own->generation : request.generation;
+  if (std::ranges::count(dismissed_, mapping) != 0 ||
+      (generation && !may_resume(request, *generation, own))) {
     return ClaimResult{
         ESTALE,
-        other != nullptr
-            ? "it has had another writer meanwhile (" + describe_claimant(other->claimant) + ")"
+        rival != nullptr
+            ? "it has had another writer meanwhile (" + describe_claimant(rival->claimant) + ")"
             : "it has had another writer meanwhile, or its claim was released"};
   }
-  if (own_holds || request.shared || other_holders <= (request.migration ? 1 : 0))
-    return std::nullopt;
-  std::string reason = "it is held by another writer (" + describe_claimant(other->claimant) + ")";
-  if (other->ticket == 0) {
-    const auto left = std::chrono::ceil<std::chrono::seconds>(other->held_until - loop_.now());
+  if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
+  std::string reason =
+      fmt::format("it is held by {} ({})",
+                  rival->shared ? "a writer that shares it under another name" : "another writer",
+                  describe_claimant(rival->claimant));
+  if (rival->ticket == 0) {
+    const auto left = std::chrono::ceil<std::chrono::seconds>(rival->held_until - loop_.now());
     reason += fmt::format(", which has lost its session and has {} s to return", left.count());
   }
   return ClaimResult{EBUSY, reason};
+}
+
+// Another writer that does not share with this one: one that holds the disk, if any does.
+const Claims::Writer* Claims::rival_of(const Writer* own, bool shared) const {
+  const Writer* rival = nullptr;
+  for (const Writer& writer : writers_) {
+    if (&writer == own || writer.revoked || (shared && writer.shared)) continue;
+    if (rival == nullptr || holds(writer)) rival = &writer;
+  }
+  return rival;
+}
+
+bool Claims::may_resume(const ClaimRequest& request, std::uint64_t generation,
+                        const Writer* own) const {
+  if (request.shared && shared_generation_ == generation) return true;
+  if (own == nullptr || own->generation != generation || own->shared) return false;
+  const Writer* rival = rival_of(own, false);
+  // A migration expects its source to write. A newcomer would have taken it off the record.
+  return holds(*own) || rival == nullptr || (request.migration && rival->generation < generation);
+}
+
+bool Claims::may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const {
+  if (request.shared || rival.shared) return false;
+  if (own != nullptr && holds(*own)) return true;  // The two are migrating already.
+  const auto other_holders = std::ranges::count_if(writers_, [&](const Writer& writer) {
+    return &writer != own && !writer.revoked && holds(writer);
+  });
+  const bool is_its_source = own != nullptr && rival.generation < own->generation;
+  return request.migration && other_holders == 1 && (!request.has_written || is_its_source);
+}
+
+// A farblk client learns from its generation that it has lost its place. A kernel client has none.
+void Claims::dismiss(const Writer& writer) {
+  constexpr std::size_t kRemembered = 64;
+  const std::uint64_t mapping = writer.claimant.kernel_mapping;
+  if (mapping == 0 || std::ranges::count(dismissed_, mapping) != 0) return;
+  if (dismissed_.size() >= kRemembered) dismissed_.erase(dismissed_.begin());
+  dismissed_.push_back(mapping);
+}
+
+void Claims::dismiss_where(const std::function<bool(const Writer&)>& condition) {
+  for (const Writer& writer : writers_) {
+    if (condition(writer)) dismiss(writer);
+  }
+  std::erase_if(writers_, condition);
 }
 
 // Returns whether a writer that must be gone first still has I/O in flight.
@@ -112,18 +155,25 @@ bool Claims::evict_predecessors(const Uuid& owner) {
 }
 
 ClaimResult Claims::grant(ClaimRequest& request) {
-  const std::vector<Writer> before = writers_;
+  const std::tuple before(writers_, shared_generation_, dismissed_);
   const Uuid owner = request.claimant.owner;
   if (const Writer* own = find(owner); own == nullptr || !holds(*own)) {
     // Whoever is away now cannot know what this one writes, and so may not resume.
-    std::erase_if(writers_, [&](const Writer& writer) {
-      return writer.ticket == 0 && writer.claimant.owner != owner;
-    });
+    dismiss_where(
+        [&](const Writer& writer) { return writer.ticket == 0 && writer.claimant.owner != owner; });
   }
   Writer* own = find(owner);
   if (own == nullptr) own = &writers_.emplace_back();
+  if (own->claimant.kernel_mapping != request.claimant.kernel_mapping) dismiss(*own);
+  own->shared = request.shared;
   own->transient = request.transient || request.shared;
-  if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
+  if (request.shared) {
+    if (!shared_generation_) shared_generation_ = ++last_generation_;
+    own->generation = *shared_generation_;
+  } else {
+    shared_generation_.reset();
+    if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
+  }
   own->claimant = std::move(request.claimant);
   own->ticket = ++last_ticket_;
   own->evict = std::move(request.evict);
@@ -131,7 +181,7 @@ ClaimResult Claims::grant(ClaimRequest& request) {
     save();
   } catch (const Error& error) {
     log::error("disk {}: {}", disk_id_, error.what());
-    writers_ = before;
+    std::tie(writers_, shared_generation_, dismissed_) = before;
     return {EAGAIN, "the server cannot store its claim; see its log"};
   }
   return {.ticket = own->ticket, .generation = own->generation};
@@ -142,11 +192,12 @@ void Claims::detach(std::uint64_t ticket, bool given_up) {
   if (ticket == 0 || writer == writers_.end()) return;
   // Those whose claim ran out while this one could write have lost their place.
   const Uuid owner = writer->claimant.owner;
-  std::erase_if(writers_, [&](const Writer& other) { return !holds(other); });
+  dismiss_where([&](const Writer& other) { return !holds(other); });
 
   Writer& leaver = *find(owner);
   leaver.ticket = 0;
   leaver.evict = nullptr;
+  if (given_up) leaver.claimant.kernel_mapping = 0;  // It may be mapped anew in the same session.
   leaver.held_until = given_up ? TimePoint::min() : loop_.now() + grace_;
   // A sole writer that gave up stays on record, so that it can resume if nobody else comes.
   if (leaver.transient || leaver.revoked || (given_up && writers_.size() > 1)) {
@@ -176,8 +227,12 @@ void Claims::note_change() {
 }
 
 void Claims::release_all() {
-  std::erase_if(writers_, [](const Writer& writer) { return writer.ticket == 0; });
-  for (Writer& writer : writers_) writer.revoked = true;
+  dismiss_where([](const Writer& writer) { return writer.ticket == 0; });
+  for (Writer& writer : writers_) {
+    writer.revoked = true;
+    dismiss(writer);
+  }
+  shared_generation_.reset();
   evict_predecessors({});
   save();
 }
@@ -196,63 +251,5 @@ std::vector<ClaimInfo> Claims::holders() const {
   }
   return infos;
 }
-
-void Claims::mark_clean() {
-  if (!stored_text_.empty()) save(true);  // Otherwise nobody has ever written.
-}
-
-void Claims::save(bool clean) {
-  if (!keeps_record_) return;
-  StateRecord record;
-  record.set("disk", disk_id_);
-  record.set("cache", cache_id_);
-  record.set("cache-epoch", to_hex(cache_epoch_));
-  record.set("clean", clean ? 1 : 0);
-  record.set("generation", last_generation_);
-  std::uint64_t count = 0;
-  for (const Writer& writer : writers_) {
-    if (writer.transient || writer.revoked) continue;
-    const std::string prefix = fmt::format("writer.{}.", count++);
-    record.set(prefix + "owner", to_hex(writer.claimant.owner));
-    record.set(prefix + "run", writer.claimant.run);
-    record.set(prefix + "hostname", writer.claimant.hostname);
-    record.set(prefix + "address", writer.claimant.address);
-    record.set(prefix + "session", writer.claimant.session);
-    record.set(prefix + "generation", writer.generation);
-    record.set(prefix + "held", holds(writer) ? 1 : 0);
-  }
-  record.set("writers", count);
-  // A reconnect usually changes nothing, and then does not wait for the disk.
-  std::string text = record.serialize();
-  if (text == stored_text_) return;
-  stored_text_ = "unknown";  // A failed save may have taken effect.
-  store_.save(record_name(), record);
-  stored_text_ = std::move(text);
-}
-
-void Claims::load_epoch(const StateRecord& record) {
-  if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
-  const bool nothing_was_lost = record.number("clean") != 0 || record.text("cache") == cache_id_;
-  cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
-}
-
-void Claims::load_writers(const StateRecord& record) {
-  writers_.clear();
-  last_generation_ = record.number("generation");
-  for (std::uint64_t index = 0; index < record.number("writers"); ++index) {
-    const std::string prefix = fmt::format("writer.{}.", index);
-    const bool held = record.number(prefix + "held") != 0;
-    writers_.push_back({.claimant = {.owner = record.uuid(prefix + "owner"),
-                                     .run = record.number(prefix + "run"),
-                                     .hostname = record.text(prefix + "hostname"),
-                                     .address = record.text(prefix + "address"),
-                                     .session = record.text(prefix + "session")},
-                        .generation = record.number(prefix + "generation"),
-                        .held_until = held ? loop_.now() + grace_ : TimePoint::min()});
-  }
-  stored_text_ = record.serialize();
-}
-
-std::string Claims::record_name() const { return to_file_name(disk_id_) + ".claims"; }
 
 }  // namespace farblk

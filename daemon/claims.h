@@ -16,12 +16,17 @@ struct Claimant {
   Uuid owner{};
   std::uint64_t run = 0;  // Counts the owner's restarts. A lower one never returns.
   std::string hostname, address, session;
+  // Not 0 for a kernel client. It cannot say that it resumes, so we recognise its mapping instead.
+  std::uint64_t kernel_mapping = 0;
 };
 
 struct ClaimRequest {
   Claimant claimant;
-  bool migration = false;  // May join one other writer.
-  bool shared = false;     // May join any number, and counts as such a writer itself.
+  // May join one other writer, but only at its first open. Once that one has gone, it is a writer
+  // like any other.
+  bool migration = false;
+  bool has_written = false;  // This is not the mapping's first open.
+  bool shared = false;       // May join any number of writers that also share, and no others.
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
@@ -74,6 +79,7 @@ class Claims {
   void mark_clean();
 
   EventLoop& loop() const { return loop_; }
+  static std::string record_name(const std::string& disk_id);
 
  private:
   struct Waiter {
@@ -83,6 +89,7 @@ class Claims {
   struct Writer {
     Claimant claimant;
     std::uint64_t generation = 0;
+    bool shared = false;
     bool transient = false;
     bool revoked = false;      // By an operator; it goes once it has drained.
     std::uint64_t ticket = 0;  // Not zero while attached.
@@ -93,6 +100,11 @@ class Claims {
   bool holds(const Writer& writer) const;
   Writer* find(const Uuid& owner);
   std::optional<ClaimResult> objection(const ClaimRequest& request);
+  const Writer* rival_of(const Writer* own, bool shared) const;
+  bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
+  bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
+  void dismiss(const Writer& writer);
+  void dismiss_where(const std::function<bool(const Writer&)>& condition);
   bool evict_predecessors(const Uuid& owner);
   ClaimResult grant(ClaimRequest& request);
   void serve_waiters();
@@ -101,7 +113,6 @@ class Claims {
   void load_epoch(const StateRecord& record);
   void load_writers(const StateRecord& record);
   void save(bool clean = false);
-  std::string record_name() const;
 
   EventLoop& loop_;
   StateStore& store_;
@@ -110,6 +121,10 @@ class Claims {
   Uuid cache_epoch_{};
   std::uint64_t last_generation_ = 0, last_ticket_ = 0;
   std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
+  // Writers that share have one generation together. It ends when the disk gets an exclusive writer
+  // or its claims are released.
+  std::optional<std::uint64_t> shared_generation_ = 0;
+  std::vector<std::uint64_t> dismissed_;  // Kernel mappings that may not return, oldest first.
   std::vector<Waiter> waiters_;
   std::string stored_text_;
   bool keeps_record_ = false;

@@ -6,7 +6,6 @@
 
 #include "core/log.h"
 #include "daemon/daemon_tree.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk {
 namespace {
@@ -35,11 +34,9 @@ std::vector<std::unique_ptr<Worker>> start_workers(unsigned count, Duration poll
 Daemon::Daemon(UringLoop& control, Settings settings)
     : control_(control),
       settings_(std::move(settings)),
-      control_server_(control,
-                      settings_.control_socket.empty() ? default_control_socket("farblkd")
-                                                       : settings_.control_socket,
+      control_server_(control, settings_.control_socket_or_default(),
                       [this](tree::Directory& root) { list_daemon(root, *this); }),
-      state_(settings_.state_folder.empty() ? default_state_folder() : settings_.state_folder),
+      state_(settings_.state_folder_or_default()),
       workers_(start_workers(settings_.threads, settings_.poll_limit)),
       volumes_(control, state_,
                {settings_.claim_grace, settings_.upstream_outage_limit, worker_loops()}),
@@ -144,6 +141,18 @@ void Daemon::require_running() const {
 }
 
 void Daemon::reload() {
+  try {
+    last_reload_ = "done: " + apply_fresh_settings();
+    log::info("reloaded the settings; {}", last_reload_);
+  } catch (const Error& error) {
+    last_reload_ = fmt::format("refused: {}", error.what());
+    log::error("cannot reload, so nothing has changed: {}", error.what());
+    throw;
+  }
+}
+
+// Returns what it has changed.
+std::string Daemon::apply_fresh_settings() {
   require_running();
   Settings fresh = Settings::load(settings_.arguments);
   ExportTable::Contents contents =
@@ -155,11 +164,12 @@ void Daemon::reload() {
   for (const std::string& key : fresh.needing_restart(settings_)) {
     log::warning("the change to '{}' takes effect at the next start", key);
   }
+  std::string changes = fresh.describe_changes(settings_);
   settings_.exports = std::move(fresh.exports);
   settings_.search_path = std::move(fresh.search_path);
   exports_changed();
   do_chores();
-  log::info("reloaded the settings");
+  return changes;
 }
 
 void Daemon::add_export(const ExportSpec& spec) {
@@ -193,11 +203,13 @@ void Daemon::resize(Volume& volume, std::optional<std::uint64_t> size) {
   require_running();
   ManagedStorage& storage = VolumeSet::storage_of(volume);
   size ? storage.grow(*size) : storage.refresh_size();
+  storage.accept_size();
   do_chores();
 }
 
 void Daemon::do_chores() {
   if (volumes_.refresh_sizes()) for_each_session(BlockService::announce_resize);
+  volumes_.report_new_problems();
   exports_.forget_unused();
   volumes_.close_unused();
   std::string line = fmt::format("exports: {}, sessions: {}, NBD clients: {}", exports_.size(),
@@ -217,6 +229,7 @@ bool Daemon::workers_respond() {
 void Daemon::stop(std::function<void(bool)> done) {
   listeners_.reset();
   chores_.cancel();
+  volumes_.report_new_problems();
   const auto on_one_drained = [this, left = std::make_shared<int>(2), done = std::move(done)] {
     if (--*left == 0) flush_after_workers(done);
   };

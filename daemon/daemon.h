@@ -44,6 +44,9 @@ class Daemon {
   std::vector<SessionReport> sessions() const;
   std::vector<nbd::ClientInfo> nbd_clients() const { return nbd_.clients(); }
 
+  // "done: " and what has changed, or "refused: " and why. Empty before the first.
+  const std::string& last_reload() const { return last_reload_; }
+
   // Each throws, and then has changed nothing that a client can see.
   void reload();
   void add_export(const ExportSpec& spec);
@@ -59,6 +62,7 @@ class Daemon {
   ServerOptions session_options() const;
   nbd::ServerOptions nbd_options() const;
   void require_running() const;
+  std::string apply_fresh_settings();
   void exports_changed();
   void for_each_session(void (*act)(const Session&));
   void do_chores();
@@ -78,7 +82,7 @@ class Daemon {
   Server sessions_;
   nbd::Server nbd_;
   std::optional<Listeners> listeners_;  // Empty once it is stopping.
-  std::string status_line_;
+  std::string status_line_, last_reload_;
   Timer chores_;
   systemd::Watchdog watchdog_;
 };

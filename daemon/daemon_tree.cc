@@ -72,14 +72,16 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   for (const AccessRule& rule : entry.spec.allow) append_word(rules, rule.text());
   out.value("name", offer.name);
   out.value("path", entry.spec.target);
-  out.value("size_bytes", storage.geometry().size);
-  out.value("block_size", storage.geometry().block_size);
+  out.value("size_bytes", offer.volume->geometry().size);
+  out.value("block_size", offer.volume->geometry().block_size);
+  out.value("sector_size", entry.spec.sector_size);
   out.value("disk_id", storage.id());
   out.value("read_only", offer.read_only ? "1" : "0");
   out.value("shared", offer.shared ? "1" : "0");
   out.value("direct", entry.spec.direct ? "1" : "0");
   out.value("allow", rules);
   out.value("sync_error", sync_error_of(*offer.volume));
+  out.value("problem", VolumeSet::storage_of(*offer.volume).problem(loop_devices()));
   out.value("nbd_clients",
             std::ranges::count(daemon.nbd_clients(), offer.name, &nbd::ClientInfo::export_name));
   out.directory("claims",
@@ -189,6 +191,7 @@ void list_parameters(Directory& out, const Daemon& daemon) {
   out.value("max_sessions", settings.sessions.max_sessions);
   out.value("sess_queue_depth", settings.sessions.limits.queue_depth);
   out.value("max_io_size", settings.sessions.limits.max_io_size);
+  out.value("last_reload", daemon.last_reload());
   out.value("dev_search_path", settings.search_path ? settings.search_path->target : "");
 }
 

@@ -6,43 +6,9 @@
 #include <vector>
 
 #include "core/disk_meter.h"
-#include "daemon/claims.h"
-#include "daemon/storage/storage.h"
-#include "daemon/sync_queue.h"
+#include "daemon/volume.h"
 
 namespace farblk {
-
-// One file or device, whatever it is exported as. Shared by all threads.
-class Volume {
- public:
-  // `control` is the loop that owns the claims. Throws if the stored state is damaged.
-  Volume(EventLoop& control, StateStore& store, std::shared_ptr<Storage> storage, Duration grace)
-      : storage_(std::move(storage)),
-        syncs_(store, storage_->id()),
-        claims_(control, store, storage_->id(), storage_->cache_id(), grace) {
-    if (!storage_->geometry().read_only) claims_.take_over();
-  }
-
-  // Once storage that was read-only is writable: another daemon may have written meanwhile.
-  void take_over_state() {
-    syncs_.load_error();
-    claims_.take_over();
-  }
-
-  // A view for one loop that keeps promise 1. The volume must outlive it.
-  std::unique_ptr<Disk> open(EventLoop& loop) {
-    return syncs_.make_durable(loop, storage_->open(loop));
-  }
-
-  Storage& storage() { return *storage_; }
-  SyncQueue& syncs() { return syncs_; }
-  Claims& claims() { return claims_; }
-
- private:
-  std::shared_ptr<Storage> storage_;
-  SyncQueue syncs_;
-  Claims claims_;
-};
 
 // Does not change once it is published.
 struct Export {

@@ -14,8 +14,10 @@ OpenOutcome failed_open(int error, std::string reason) {
 }
 
 // Empty if the disk is as the mapping left it, other writers aside.
-std::string why_not_resumable(const Expectation& expected, const OpenReply& now) {
-  if (expected.disk_id != now.disk_id) {
+std::string why_not_resumable(const Expectation& expected, const OpenReply& now,
+                              const Storage& storage) {
+  if (expected.disk_id != now.disk_id &&
+      std::ranges::count(storage.former_ids(), expected.disk_id) == 0) {
     return fmt::format("it is another disk now ({}, not {})", now.disk_id, expected.disk_id);
   }
   if (now.geometry.size < expected.size) {
@@ -34,11 +36,13 @@ ClaimRequest claim_for(OpenAttempt& attempt, const Export& offer) {
                                   .run = request.run,
                                   .hostname = attempt.peers.front().hostname,
                                   .address = attempt.peers.front().address,
-                                  .session = attempt.session_name},
+                                  .session = attempt.session_name,
+                                  .kernel_mapping = attempt.kernel_mapping},
                      .migration = request.mode == AccessMode::migration,
+                     .has_written = request.expected.was_writable,
                      .shared = offer.shared,
                      .evict = std::move(attempt.evict)};
-  if (request.resumes && request.expected.was_writable && !claim.migration && !claim.shared) {
+  if (request.resumes && request.expected.was_writable) {
     claim.generation = request.expected.generation;
   }
   return claim;
@@ -68,7 +72,7 @@ void open_export(ExportCatalog& catalog, OpenAttempt attempt,
 
   Volume& volume = *outcome.offer->volume;
   OpenReply& reply = outcome.reply;
-  reply = {.geometry = volume.storage().geometry(),
+  reply = {.geometry = volume.geometry(),
            .disk_id = volume.storage().id(),
            .cache_epoch = volume.claims().cache_epoch()};
   const bool wants_to_write = request.mode != AccessMode::read_only;
@@ -80,7 +84,8 @@ void open_export(ExportCatalog& catalog, OpenAttempt attempt,
   }
   Expectation expected = request.expected;
   expected.was_writable &= wants_to_write;
-  if (auto why = request.resumes ? why_not_resumable(expected, reply) : ""; !why.empty()) {
+  if (auto why = request.resumes ? why_not_resumable(expected, reply, volume.storage()) : "";
+      !why.empty()) {
     done(failed_open(ESTALE, std::move(why)));
     return;
   }

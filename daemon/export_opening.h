@@ -11,6 +11,7 @@ struct OpenAttempt {
   std::string session_name;
   std::vector<Peer> peers;  // One per path, and at least one.
   bool from_kernel = false;
+  std::uint64_t kernel_mapping = 0;  // See Claimant.
   std::function<void()> evict;
 };
 

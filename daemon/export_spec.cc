@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <bit>
+
 #include "core/text.h"
 #include "core/uri.h"
 #include "daemon/storage/storage.h"
@@ -37,6 +39,15 @@ void set_id(ExportSpec& spec, std::string_view id) {
   spec.id = id;
 }
 
+void set_sector_size(ExportSpec& spec, std::string_view text) {
+  const std::uint64_t size = parse_size(text).value_or(0);
+  if (size < 512 || size > 4096 || !std::has_single_bit(size)) {
+    throw Error(EINVAL, fmt::format("bad sector size '{}'", printable(text)),
+                "expected 512, 1024, 2048 or 4096");
+  }
+  spec.sector_size = static_cast<std::uint32_t>(size);
+}
+
 void apply_export_option(ExportSpec& spec, std::string_view option, std::string_view whole) {
   if (option == "ro") {
     spec.read_only = true;
@@ -48,9 +59,12 @@ void apply_export_option(ExportSpec& spec, std::string_view option, std::string_
     spec.allow.emplace_back(std::string(option.substr(option.find('=') + 1)));
   } else if (option.starts_with("id=")) {
     set_id(spec, option.substr(option.find('=') + 1));
+  } else if (option.starts_with("sector-size=")) {
+    set_sector_size(spec, option.substr(option.find('=') + 1));
   } else {
     reject_export(whole, fmt::format("'{}' is not an option", printable(option)),
-                  "the options are ro, shared, direct, allow=RULE and id=TEXT; write a comma in a "
+                  "the options are ro, shared, direct, allow=RULE, id=TEXT and sector-size=N; "
+                  "write a comma in a "
                   "path twice");
   }
 }
@@ -107,6 +121,7 @@ ExportSpec ExportSpec::from_section(const IniSection& section) {
       .flag("shared", "", spec.shared)
       .flag("direct", "", spec.direct)
       .value("id", "", "", [&](const std::string& id) { set_id(spec, id); })
+      .value("sector-size", "", "", [&](const std::string& size) { set_sector_size(spec, size); })
       .list("allow", "", "", [&](const std::string& rules) {
         for (const auto rule : split(rules, ',')) spec.allow.emplace_back(std::string(trim(rule)));
       });

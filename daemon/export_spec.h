@@ -20,6 +20,7 @@ struct ExportSpec {
   bool direct = false;
   std::string id;
   std::vector<AccessRule> allow;
+  std::uint32_t sector_size = 0;  // 0: whatever the storage has.
 
   static ExportSpec parse(std::string_view text);              // NAME=TARGET[,OPTION]...
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...

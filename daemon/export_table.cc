@@ -27,6 +27,20 @@ bool same_but_for_rules(ExportSpec first, const ExportSpec& second) {
   return first == second;
 }
 
+void warn_of_mixed_sharing(const ExportTable::Contents& contents) {
+  std::map<const Volume*, const Export*> first_writable;
+  for (const auto& [name, entry] : contents.named) {
+    const Export& offer = *entry.offer;
+    if (offer.read_only) continue;
+    const Export& first = *first_writable.emplace(offer.volume.get(), &offer).first->second;
+    if (first.shared == offer.shared) continue;
+    log::warning(
+        "the exports {} and {} are one disk, but only one is 'shared', so a writer on either keeps "
+        "those on the other out",
+        first.name, name);
+  }
+}
+
 struct SearchFolder {
   std::string base;
   std::string of_session;  // Within `base`. Empty if all sessions share one folder.
@@ -50,14 +64,15 @@ bool is_one_path_component(std::string_view name) {
   return !name.empty() && name != "." && name != ".." && name.find('/') == std::string_view::npos;
 }
 
-}  // namespace
-
 void check_search_path(const ExportSpec& search_path) {
+  Target::check_can_search();
   const std::string base = split_search_path(search_path.target).base;
   if (access((base + "/").c_str(), X_OK) != 0) {
     throw Error(errno, "cannot use the search path " + printable(base));
   }
 }
+
+}  // namespace
 
 ExportTable::Entry ExportTable::open_entry(const ExportSpec& spec, Origin origin,
                                            Duration patience) {
@@ -90,6 +105,7 @@ ExportTable::Contents ExportTable::prepare(const std::vector<ExportSpec>& specs,
   for (const auto& [name, entry] : contents_.named) {
     if (entry.origin == Origin::control_socket) contents.named.emplace(name, entry);
   }
+  warn_of_mixed_sharing(contents);
   return contents;
 }
 
@@ -109,6 +125,7 @@ void ExportTable::add(const ExportSpec& spec) {
   Entry entry = open_entry(spec, Origin::control_socket, kLivePatience);
   const std::lock_guard lock(mutex_);
   contents_.named.emplace(spec.name, std::move(entry));
+  warn_of_mixed_sharing(contents_);
 }
 
 void ExportTable::remove(const std::string& name) {

@@ -61,7 +61,4 @@ class ExportTable final : public ExportCatalog {
 // For changes while the daemon serves, whose control thread must not wait long for a lock.
 inline constexpr std::chrono::milliseconds kLivePatience{100};
 
-// Throws if the part of the folder before any %SESSNAME% is not there.
-void check_search_path(const ExportSpec& search_path);
-
 }  // namespace farblk

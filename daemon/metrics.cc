@@ -58,14 +58,17 @@ class MetricSheet {
   std::map<std::string, MetricFamily> families_;
 };
 
-void describe_export(MetricSheet& sheet, const Export& offer) {
+void describe_export(MetricSheet& sheet, const Export& offer,
+                     const std::vector<LoopDevice>& loops) {
   const Labels labels{{"export", printable(offer.name)}};
   Volume& volume = *offer.volume;
   const bool failed = volume.syncs().error() != 0 || !VolumeSet::storage_of(volume).fault().empty();
   const DiskStats stats = offer.meter->since_start();
-  sheet.gauge("export_size_bytes", "Size of the disk.", labels, volume.storage().geometry().size);
+  sheet.gauge("export_size_bytes", "Size of the disk.", labels, volume.geometry().size);
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
               failed ? 1 : 0);
+  sheet.gauge("export_problem", "1 while the disk is deleted, moved, cut down or used by another.",
+              labels, VolumeSet::storage_of(volume).problem(loops).empty() ? 0 : 1);
   sheet.gauge("export_claims", "Writers that hold the disk.", labels,
               volume.claims().holders().size());
   sheet.gauge("requests_in_flight", "Requests in storage.", labels, stats.in_flight);
@@ -102,7 +105,8 @@ std::vector<MetricFamily> describe_daemon(const Daemon& daemon) {
   sheet.gauge("exports", "Exports on offer.", {}, exports.size());
   sheet.gauge("sessions", "Open sessions.", {}, sessions.size());
   sheet.gauge("nbd_clients", "Connections on the NBD listeners.", {}, daemon.nbd_clients().size());
-  for (const auto& entry : exports) describe_export(sheet, *entry.offer);
+  const auto loops = loop_devices();
+  for (const auto& entry : exports) describe_export(sheet, *entry.offer, loops);
   for (const SessionReport& report : sessions) describe_session(sheet, report);
   return std::move(sheet).families();
 }
@@ -131,10 +135,15 @@ class DaemonCollectable final : public prometheus::Collectable {
 };
 
 // In the form that the web server wants. Its own errors give no reason, so we bind once first.
-std::string checked_endpoint(const Uri& address) {
-  const Fd trial = listen_on(address, 1);
-  const std::string uri = bound_uri(address, trial.get()).to_string();
-  return uri.substr(uri.find("//") + 2);
+std::string checked_endpoints(const Uri& address) {
+  std::string endpoints;
+  listen_on_each_address(address, [&](const Uri& one) {
+    const Uri bound = bound_uri(one, listen_on(one, 1).get());
+    const std::string uri = bound.to_string();
+    endpoints += (endpoints.empty() ? "" : ",") + uri.substr(uri.find("//") + 2);
+    return bound.port;
+  });
+  return endpoints;
 }
 
 }  // namespace
@@ -153,9 +162,11 @@ struct MetricsServer::Parts {
 
 MetricsServer::MetricsServer(EventLoop& control, const Daemon& daemon, const Uri& address) {
   try {
-    const std::string endpoint = checked_endpoint(address);
-    parts_ = std::make_unique<Parts>(control, daemon, endpoint);
-    log::info("metrics are at http://{}/metrics", endpoint);
+    const std::string endpoints = checked_endpoints(address);
+    parts_ = std::make_unique<Parts>(control, daemon, endpoints);
+    for (const auto endpoint : split(endpoints, ',')) {
+      log::info("metrics are at http://{}/metrics", endpoint);
+    }
   } catch (const std::exception& error) {
     throw Error(EADDRNOTAVAIL, "cannot serve metrics", error.what());
   }

@@ -29,7 +29,7 @@ std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer) {
 std::optional<nbd::Offer> NbdCatalog::find(const std::string& name, const Peer& peer) {
   const auto offer = look_up(name, peer);
   if (!offer) return std::nullopt;
-  Geometry geometry = offer->volume->storage().geometry();
+  Geometry geometry = offer->volume->geometry();
   geometry.read_only = offer->read_only;
   const auto writer = offer->read_only ? nullptr : writer_for(*offer);
   return nbd::Offer{.name = offer->name,

@@ -2,17 +2,16 @@
 
 #include <sys/resource.h>
 
-#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <thread>
 
 #include "core/log.h"
 #include "core/sleep.h"
-#include "core/text.h"
-#include "core/tls_credentials.h"
 #include "daemon/daemon.h"
 #include "daemon/metrics.h"
+#include "daemon/rehearsal.h"
+#include "sysfs-like-config/control_client.h"
 #include "sysfs-like-config/options.h"
 #include "sysfs-like-config/signals.h"
 
@@ -23,13 +22,16 @@ constexpr int kUsageStatus = 2;
 constexpr std::chrono::seconds kStopLimit{9};
 
 // A thread, because storage that hangs may take the control loop along.
-std::jthread exit_unless_stopped_in_time() {
+std::jthread exit_unless_stopped_in_time() try {
   return std::jthread([](const std::stop_token& stop) {
     if (!sleep_unless_stopped(kStopLimit, stop)) return;
     log::error("storage has not finished after {} s; writes that were not flushed may be lost",
                kStopLimit.count());
     _exit(EXIT_FAILURE);
   });
+} catch (const std::system_error& error) {
+  log::warning("cannot start a thread ({}), so this stop has no time limit", error.what());
+  return {};
 }
 
 void raise_soft_limit(int resource) {
@@ -51,25 +53,26 @@ void prepare_process() {
   pthread_sigmask(SIG_BLOCK, &reload, nullptr);
 }
 
-void reload_or_log(Daemon& daemon) {
+void reload_on_signal(Daemon& daemon) {
   systemd::notify_reloading();
   try {
     daemon.reload();
-  } catch (const Error& error) {
-    log::error("cannot reload, so nothing has changed: {}", error.what());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the daemon has logged it.
   }
   systemd::notify_ready();
 }
 
 int serve(const Settings& settings) {
   std::jthread stop_deadline;
+  bool is_stopping = false;
   int status = EXIT_FAILURE;
   prepare_process();
   UringLoop control;
   Daemon daemon(control, settings);
   const SignalWatcher signals(control, {SIGHUP, SIGINT, SIGTERM}, [&](int signal) {
-    if (stop_deadline.joinable()) return;
-    if (signal == SIGHUP) return reload_or_log(daemon);
+    if (is_stopping) return;
+    if (signal == SIGHUP) return reload_on_signal(daemon);
+    is_stopping = true;
     systemd::notify_stopping();
     stop_deadline = exit_unless_stopped_in_time();
     daemon.stop([&](bool all_safe) {
@@ -86,20 +89,17 @@ int serve(const Settings& settings) {
   return status;
 }
 
-// Takes no lock and no port, so that it can run beside the daemon.
-void check_settings(const Settings& settings) {
-  for (const ExportSpec& spec : settings.exports) {
-    try {
-      if (!spec.is_upstream()) Target::at(spec.target);
-    } catch (const Error& error) {
-      throw Error(error.code(), "export " + printable(spec.name), error.what());
-    }
+// Unlike SIGHUP, this learns whether the daemon took the settings.
+void request_reload(const Settings& settings) {
+  const std::string socket = settings.control_socket_or_default();
+  try {
+    write_attribute(socket, "reload", "1");
+  } catch (const Error& error) {
+    throw Error(error.code(), "cannot reload, so the old settings stay in force", error.what());
   }
-  if (settings.search_path) check_search_path(*settings.search_path);
-  if (std::ranges::any_of(settings.listen, needs_tls)) load_server_credentials(settings.tls);
-  UringLoop loop;
-  const Server checks_its_limits(loop, settings.sessions);
-  fmt::print("The settings are valid.\n");
+  for (const tree::Entry& entry : read_tree(socket, "parameters")) {
+    if (entry.path == "parameters/last_reload") fmt::print("{}\n", entry.text);
+  }
 }
 
 }  // namespace
@@ -114,7 +114,10 @@ int run_daemon(const std::vector<std::string>& arguments) {
     } else if (settings.version) {
       fmt::print("farblkd {}\n", version());
     } else if (settings.check) {
-      check_settings(settings);
+      rehearse_start(settings);
+      fmt::print("The settings are valid.\n");
+    } else if (settings.reload) {
+      request_reload(settings);
     } else {
       return serve(settings);
     }

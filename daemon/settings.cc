@@ -1,11 +1,13 @@
 #include "daemon/settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "core/text.h"
+#include "sysfs-like-config/locations.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -68,6 +70,7 @@ class SettingsReader {
     options_
         .text("config", "FILE", "read settings from FILE; flags override it", settings.config_file)
         .flag("check", "check the settings and exit", settings.check)
+        .flag("reload", "have the running daemon reload, and say what it did", settings.reload)
         .flag("version", "print the version", settings.version)
         .flag("help,h", "print this help", settings.help);
   }
@@ -105,7 +108,7 @@ class SettingsReader {
  private:
   static void refuse_commands(const IniSection& section) {
     for (const IniEntry& entry : section.entries) {
-      for (const char* key : {"config", "check", "version", "help", "export"}) {
+      for (const char* key : {"config", "check", "reload", "version", "help", "export"}) {
         if (entry.key != key) continue;
         throw Error(EINVAL, entry.place, fmt::format("'{}' is only for the command line", key),
                     entry.key == "export" ? "write an [export.NAME] section" : "remove it");
@@ -118,7 +121,7 @@ class SettingsReader {
     options_
         .list("export", "NAME=TARGET[,OPTION]...",
               "offer a file, block device or NBD URI; options: ro, shared, direct, allow=RULE, "
-              "id=TEXT",
+              "id=TEXT, sector-size=N",
               [&s](const std::string& text) { add_export(s.exports, ExportSpec::parse(text)); })
         .value(
             "search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
@@ -227,6 +230,32 @@ std::vector<std::string> Settings::needing_restart(const Settings& earlier) cons
     if (!fixed_keys.contains(key)) keys.push_back(key);
   }
   return keys;
+}
+
+std::string Settings::describe_changes(const Settings& earlier) const {
+  std::vector<std::string> changes;
+  for (const ExportSpec& spec : exports) {
+    if (std::ranges::count(earlier.exports, spec) != 0) continue;
+    changes.push_back(
+        (has_export(earlier.exports, spec.name) ? "changed export " : "added export ") + spec.name);
+  }
+  for (const ExportSpec& spec : earlier.exports) {
+    if (!has_export(exports, spec.name)) changes.push_back("removed export " + spec.name);
+  }
+  if (search_path != earlier.search_path) changes.emplace_back("changed the search path");
+  if (changes.empty()) changes.emplace_back("no export has changed");
+  for (const std::string& key : needing_restart(earlier)) {
+    changes.push_back(fmt::format("'{}' waits for a restart", key));
+  }
+  return fmt::to_string(fmt::join(changes, "; "));
+}
+
+std::string Settings::control_socket_or_default() const {
+  return control_socket.empty() ? default_control_socket("farblkd") : control_socket;
+}
+
+std::string Settings::state_folder_or_default() const {
+  return state_folder.empty() ? default_state_folder() : state_folder;
 }
 
 }  // namespace farblk

@@ -20,9 +20,13 @@ struct Settings {
 
   // The keys that have changed since `earlier` but take effect only at a start.
   std::vector<std::string> needing_restart(const Settings& earlier) const;
+  // Such as "added export a; 'threads' waits for a restart".
+  std::string describe_changes(const Settings& earlier) const;
+  std::string control_socket_or_default() const;
+  std::string state_folder_or_default() const;
 
   std::vector<std::string> arguments;
-  bool help = false, version = false, check = false;
+  bool help = false, version = false, check = false, reload = false;
   std::string config_file;
 
   std::vector<ExportSpec> exports;

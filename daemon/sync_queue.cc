@@ -107,7 +107,7 @@ SyncQueue::SyncQueue(StateStore& store, std::string disk_id)
 
 void SyncQueue::load_error() {
   const std::lock_guard lock(record_mutex_);
-  const auto stored = error_ == 0 ? store_.load(record_name()) : std::nullopt;
+  const auto stored = error_ == 0 ? store_.load(record_name(disk_id_)) : std::nullopt;
   if (!stored) return;
   const std::uint64_t code = stored->number("errno");
   if (code == 0 || code > kMaxStatus) stored->reject("its error number is out of range");
@@ -161,7 +161,7 @@ void SyncQueue::record(int error) {
   state.set("disk", disk_id_);
   state.set("errno", error_);
   try {
-    store_.save(record_name(), state);
+    store_.save(record_name(disk_id_), state);
     error_is_stored_ = true;
   } catch (const Error& failure) {
     log::error("disk {}: a restart will forget the failed sync: {}", disk_id_, failure.what());
@@ -170,11 +170,13 @@ void SyncQueue::record(int error) {
 
 void SyncQueue::clear_error() {
   const std::lock_guard lock(record_mutex_);
-  store_.remove(record_name());
+  store_.remove(record_name(disk_id_));
   error_ = 0;
   error_is_stored_ = false;
 }
 
-std::string SyncQueue::record_name() const { return to_file_name(disk_id_) + ".sync-error"; }
+std::string SyncQueue::record_name(const std::string& disk_id) {
+  return to_file_name(disk_id) + ".sync-error";
+}
 
 }  // namespace farblk

@@ -27,6 +27,8 @@ class SyncQueue {
   int error() const { return error_; }
   void clear_error();
 
+  static std::string record_name(const std::string& disk_id);
+
  private:
   class DurableDisk;
 
@@ -34,7 +36,6 @@ class SyncQueue {
   void on_synced(int result);
   void start_next(std::unique_lock<std::mutex> lock);
   void record(int error);
-  std::string record_name() const;
 
   StateStore& store_;
   std::string disk_id_;

@@ -22,6 +22,7 @@ struct VolumeSet::Member : Io {
   ExportSpec opened_as;
   std::shared_ptr<Volume> volume;
   std::uint64_t known_size = 0;
+  std::string known_problem;
   Stage stage = Stage::in_use;
   std::unique_ptr<Disk> view;
 
@@ -40,6 +41,7 @@ VolumeSet::~VolumeSet() = default;
 std::shared_ptr<Volume> VolumeSet::open(const ExportSpec& spec, Duration patience) {
   if (!spec.is_upstream()) return open(Target::at(spec.target), spec, patience);
   return share(upstream_key(spec.target), spec, patience, [&](const StorageOptions& options) {
+    if (options.is_rehearsal) return rehearse_upstream(spec.target, options.id);
     EventLoop& home = *options_.workers[upstreams_opened_++ % options_.workers.size()];
     return open_upstream(home, spec.target, options.id, options_.upstream_outage_limit);
   });
@@ -69,22 +71,33 @@ std::shared_ptr<Volume> VolumeSet::share(const std::string& key, const ExportSpe
     if (member.stage == Member::Stage::flushed) member.stage = Member::Stage::in_use;
     return member.volume;
   }
-  auto storage = make({spec.read_only, spec.direct, spec.id, patience});
+  auto storage = make(
+      {spec.read_only, spec.direct, spec.id, patience, spec.sector_size, options_.is_rehearsal});
   require_unique_id(*storage, spec);
   auto member = std::make_unique<Member>();
   member->set = this;
   member->opened_as = spec;
   member->known_size = storage->geometry().size;
-  member->volume = std::make_shared<Volume>(control_, store_, storage, options_.claim_grace);
+  member->volume =
+      std::make_shared<Volume>(control_, store_, storage, options_.claim_grace, spec.sector_size);
+  if (const std::uint64_t rest = member->known_size - member->volume->geometry().size; rest != 0) {
+    log::warning(
+        "the size of {} is not a multiple of its sectors, so its last {} bytes are left out",
+        spec.target, rest);
+  }
   return members_.emplace(key, std::move(member)).first->second->volume;
 }
 
 void VolumeSet::check_agreement(const Member& member, const ExportSpec& spec) {
   const ExportSpec& first = member.opened_as;
-  if (first.direct == spec.direct && first.id == spec.id) return;
+  std::string_view setting;
+  if (first.sector_size != spec.sector_size) setting = "sector-size";
+  if (first.id != spec.id) setting = "id";
+  if (first.direct != spec.direct) setting = "direct";
+  if (setting.empty()) return;
   throw Error(EINVAL, "cannot open " + printable(spec.target),
               fmt::format("it is open as '{}' with another setting of '{}'", printable(first.name),
-                          first.direct != spec.direct ? "direct" : "id"),
+                          setting),
               "make them agree; to change it, remove the export first");
 }
 
@@ -102,7 +115,9 @@ bool VolumeSet::refresh_sizes() {
   bool changed = false;
   for (const auto& [key, member] : members_) {
     try {
-      storage_of(*member->volume).refresh_size();
+      // Clients must hear of a shrink that a write has found, even if the disk has grown back.
+      ManagedStorage& storage = storage_of(*member->volume);
+      if (storage.geometry().size >= member->known_size) storage.refresh_size();
     } catch (const Error& error) {
       log::warning("export {}: {}", member->opened_as.name, error.what());
     }
@@ -114,6 +129,17 @@ bool VolumeSet::refresh_sizes() {
     changed = true;
   }
   return changed;
+}
+
+void VolumeSet::report_new_problems() {
+  const std::vector<LoopDevice> loops = loop_devices();
+  for (const auto& [key, member] : members_) {
+    const std::string problem = storage_of(*member->volume).problem(loops);
+    const bool is_new = std::exchange(member->known_problem, problem) != problem;
+    if (!problem.empty() && is_new) {
+      log::error("export {}: {}: {}", member->opened_as.name, member->opened_as.target, problem);
+    }
+  }
 }
 
 void VolumeSet::close_unused() { settle_.schedule(); }

@@ -16,6 +16,7 @@ struct VolumeOptions {
   Duration claim_grace{};
   Duration upstream_outage_limit{};
   std::vector<EventLoop*> workers;  // Upstreams are spread over these. Not empty.
+  bool is_rehearsal = false;        // See StorageOptions. The volumes are then not for I/O.
 };
 
 class VolumeSet {
@@ -34,6 +35,7 @@ class VolumeSet {
 
   // Returns whether any size differs from that at the last call.
   bool refresh_sizes();
+  void report_new_problems();  // In the log.
   // Starts to flush and close the volumes that nobody refers to any more.
   void close_unused();
   // For when nothing writes any more. `done` learns whether every flush succeeded.

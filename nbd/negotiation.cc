@@ -35,9 +35,9 @@ class OptionFields {
 
 BlockSizeInfo block_sizes(const Geometry& geometry) {
   const std::uint32_t preferred =
-      std::clamp<std::uint32_t>(geometry.preferred_block_size, 512, kMaxTransfer);
+      std::clamp<std::uint32_t>(geometry.preferred_block_size, 512, kUsualMaxTransfer);
   return {geometry.block_size, std::max(std::bit_floor(preferred), geometry.block_size),
-          kMaxTransfer};
+          kUsualMaxTransfer};
 }
 
 constexpr std::string_view kMalformedOption = "the option's data is malformed";
@@ -63,7 +63,7 @@ std::size_t Negotiation::feed(ConstBytes input) {
   }
   if (header.length > kMaxOptionSize) {
     bytes_to_skip_ = header.length;
-    if (option_ == Option::export_name || header.length > kMaxTransfer) {
+    if (option_ == Option::export_name || header.length > kUsualMaxTransfer) {
       give_up("it sent an option that is far too long");
     }
     return sizeof header;

@@ -58,7 +58,7 @@ bool is_plausible(const Geometry& geometry) {
   return geometry.size <= INT64_MAX && std::has_single_bit(geometry.block_size) &&
          geometry.block_size <= kLargestBlock &&
          std::has_single_bit(geometry.preferred_block_size) &&
-         geometry.preferred_block_size <= kMaxTransfer;
+         geometry.preferred_block_size <= kUsualMaxTransfer;
 }
 
 }  // namespace farblk

@@ -44,8 +44,9 @@ void add_load_options(Options& options, BenchRequest& request) {
                 });
   options.flag("destroy-data", "allow writing, which overwrites the disk's contents",
                request.destroy_data);
-  options.value("bs", "SIZE", "the size of each request (default 4K)",
-                [&](const std::string& text) { load.block_size = to_size(text, 1, kMaxTransfer); });
+  options.value(
+      "bs", "SIZE", "the size of each request (default 4K)",
+      [&](const std::string& text) { load.block_size = to_size(text, 1, kUsualMaxTransfer); });
   options.value("depth", "N", "requests in flight per session (default 32)",
                 [&](const std::string& text) { load.depth = to_number(text, 1, 65536); });
   options.value("seconds", "N", "how long to run (default 5)",

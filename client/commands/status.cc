@@ -20,6 +20,8 @@ struct StatusSection {
 class StatusReport {
  public:
   void add(const ProgramSnapshot& program) {
+    const std::string& last_reload = program.root.text("parameters/last_reload");
+    if (last_reload.starts_with("refused")) note_problem("last", "reload", last_reload);
     for (const Folder& one : program.exports()) add_export(program, one);
     for (const Folder& one : program.mappings()) add_mapping(program, one.at("rnbd"));
     for (const Folder& session : program.sessions()) {
@@ -85,9 +87,11 @@ class StatusReport {
                                 {"nbd_clients", one.number("nbd_clients")},
                                 {"claims", claims},
                                 {"sync_error", sync_error},
+                                {"problem", one.text("problem")},
                                 {"control", program.socket}});
     note_problem("export", one.text("name"),
                  sync_error.empty() ? "" : "flushes fail until clear_sync_error: " + sync_error);
+    note_problem("export", one.text("name"), one.text("problem"));
   }
 
   void add_mapping(const ProgramSnapshot& program, const Folder& one) {

@@ -49,6 +49,11 @@ int BlockingFile::advance(Io& io, std::uint64_t& progress) const {
 }
 
 int BlockingFile::transfer(IoKind kind, std::byte* data, Range range) const {
+  // A write to the last byte would give a truncated file its old size back, and leave no trace.
+  if (kind == IoKind::write && range.end() >= size_.known()) {
+    size_.look_for_shrink();
+    if (range.end() > size_.known()) return ENOSPC;
+  }
   for (std::uint64_t moved = 0; moved < range.length;) {
     const auto offset = static_cast<off_t>(range.offset + moved);
     const ssize_t count = kind == IoKind::read

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/disk.h"
+#include "daemon/storage/disk_size.h"
 
 namespace farblk {
 
@@ -15,7 +16,8 @@ struct FileTraits {
 // Any thread. Each call returns 0 or an errno value.
 class BlockingFile {
  public:
-  BlockingFile(int file, FileTraits traits) : file_(file), traits_(traits) {}
+  BlockingFile(int file, FileTraits traits, DiskSize& size)
+      : file_(file), traits_(traits), size_(size) {}
 
   // Carries out the part of `io` that starts `progress` bytes in, and counts `progress` up. A huge
   // trim or zero takes several calls, so that it never holds the inode's lock for long.
@@ -39,6 +41,7 @@ class BlockingFile {
 
   int file_;
   FileTraits traits_;
+  DiskSize& size_;
 };
 
 }  // namespace farblk

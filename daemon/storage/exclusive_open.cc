@@ -9,11 +9,13 @@
 #include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
+#include "daemon/storage/loop_users.h"
 
 namespace farblk {
 namespace {
 
 // qemu announces its use of an image by shared locks on single bytes.
+constexpr off_t kQemuReadsByte = 100;
 constexpr off_t kQemuWritesByte = 101;
 constexpr off_t kQemuForbidsWritesByte = 201;
 // Ours. Unlike flock, this kind of lock belongs to a process, and the kernel tells which.
@@ -68,9 +70,9 @@ Obstacle lock_obstacle(const Target& target, int file) {
 
 Obstacle busy_device_obstacle(const Target& target) {
   const Fd probe = target.open(O_RDONLY);
-  if (probe && flock(probe.get(), LOCK_SH | LOCK_NB) != 0) {
+  // A daemon's locks on single bytes last as long as its hold on the device.
+  if (probe && holder_of(probe.get(), kQemuForbidsWritesByte))
     return lock_obstacle(target, probe.get());
-  }
   return {cannot_write(target, "it is mounted, or in use by the system or another program",
                        "unmount it ('lsblk' shows its users), or export it with 'ro'")};
 }
@@ -79,18 +81,40 @@ std::optional<Obstacle> try_to_lock(const Target& target, int flags, Fd& file) {
   if (!file) file = target.open(O_RDWR | flags | (target.is_device() ? O_EXCL : 0));
   if (!file && errno == EBUSY) return busy_device_obstacle(target);
   if (!file) throw open_error(target, flags, errno);
-  if (flock(file.get(), LOCK_EX | LOCK_NB) == 0) return std::nullopt;
+  // udev ignores a device for as long as anyone has an exclusive flock on it, and O_EXCL does the
+  // same job there.
+  if (flock(file.get(), (target.is_device() ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0)
+    return std::nullopt;
   if (errno != EWOULDBLOCK) throw Error(errno, "cannot lock " + printable(target.path()));
   return lock_obstacle(target, file.get());
 }
 
 void keep_qemu_out(const Target& target, int file) {
   // Ours first, so that of two programs that start together at least one sees the other.
-  struct flock lock = byte_lock(F_RDLCK, kQemuForbidsWritesByte);
-  fcntl(file, F_OFD_SETLK, &lock);
+  for (const off_t byte : {kQemuReadsByte, kQemuWritesByte, kQemuForbidsWritesByte}) {
+    struct flock lock = byte_lock(F_RDLCK, byte);
+    fcntl(file, F_OFD_SETLK, &lock);
+  }
   if (holder_of(file, kQemuWritesByte) || holder_of(file, kQemuForbidsWritesByte)) {
     throw cannot_write(target, "it is in use: qemu or a program like it has locked it",
                        "stop that program, or export its NBD socket instead of the image");
+  }
+}
+
+void refuse_loop_users(const Target& target) {
+  if (const auto loop = find_loop_user(target)) {
+    throw cannot_write(
+        target, "it is in use by " + loop->describe(),
+        "unmount that and detach it with 'losetup -d', or export the disk with 'ro'");
+  }
+  if (!target.is_device()) return;
+  const std::string backing =
+      read_attribute(whole_disk_folder(target.status().st_rdev) + "loop/backing_file");
+  const Fd file(open(backing.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  if (file && holder_of(file.get(), kQemuForbidsWritesByte)) {
+    throw cannot_write(
+        target, fmt::format("its file, {}, is locked by a farblkd or by qemu", printable(backing)),
+        "write to the file or to the loop device, not to both");
   }
 }
 
@@ -100,8 +124,9 @@ Fd open_for_reading(const Target& target, int flags) {
   Fd file = target.open(O_RDONLY | flags);
   if (!file) throw open_error(target, flags, errno);
   if (holder_of(file.get(), kQemuWritesByte)) {
-    log::warning("qemu is writing to {}, so readers may see it in an inconsistent state",
-                 target.path());
+    log::warning(
+        "qemu or another farblkd is writing to {}, so readers may see it in an inconsistent state",
+        target.path());
   }
   return file;
 }
@@ -122,7 +147,15 @@ Fd open_for_writing(const Target& target, int flags, Duration patience) {
     std::this_thread::sleep_for(kLockPause);
   }
   keep_qemu_out(target, file.get());
+  refuse_loop_users(target);
   show_presence(file.get());
+  return file;
+}
+
+Fd rehearse_writing(const Target& target, int flags) {
+  Fd file = target.open(O_RDWR | flags);
+  if (!file) throw open_error(target, flags, errno);
+  if (!holder_of(file.get(), kPresenceByte)) open_for_writing(target, flags, Duration::zero());
   return file;
 }
 

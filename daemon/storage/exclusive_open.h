@@ -6,11 +6,14 @@
 
 namespace farblk {
 
-// Both throw an Error that names the obstacle. `flags` are added to those of open(2).
+// These throw an Error that names the obstacle. `flags` are added to those of open(2).
 Fd open_for_reading(const Target& target, int flags);
-// The descriptor holds flock, which writes in flight keep alive even if this process is killed.
+// The descriptor holds the locks, which writes in flight keep alive even if this process is killed.
 // Waits up to `patience` for such a lock, but not for a daemon that is alive.
 Fd open_for_writing(const Target& target, int flags, Duration patience);
+// Finds the same obstacles but keeps no lock. A running daemon is none: it may be the one whose
+// settings are being checked.
+Fd rehearse_writing(const Target& target, int flags);
 // Lets a second daemon see that this one is alive. Closing any descriptor of the file undoes it.
 void show_presence(int file);
 

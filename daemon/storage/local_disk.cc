@@ -13,7 +13,10 @@ constexpr std::uint64_t kLargeRead = 512 << 10;
 LocalDisk::Route LocalDisk::route_for(const Io& io) const {
   const bool is_transfer = io.kind == IoKind::read || io.kind == IoKind::write;
   if (!is_transfer && io.kind != IoKind::flush) return Route::slow_lane;
-  if (!storage_.is_in_memory()) return Route::ring;
+  // The lane looks for a shrink right before it writes.
+  const bool writes_last_byte =
+      io.kind == IoKind::write && io.offset + io.length == storage_.size().known();
+  if (!storage_.is_in_memory()) return writes_last_byte ? Route::slow_lane : Route::ring;
   // In memory, a plain call is cheaper than the kernel thread to which io_uring would hand it.
   if (io.kind == IoKind::flush) return Route::at_once;
   if (io.length > kMaxCopyAtOnce) return Route::slow_lane;
@@ -28,7 +31,17 @@ bool LocalDisk::should_hand_off(const Io& read) {
   return handed_off_last_ = !handed_off_last_;
 }
 
+// One look serves all the writes of a turn.
+bool LocalDisk::is_past_the_end(const Io& io) {
+  if (std::exchange(size_checked_at_, loop_.now()) != loop_.now())
+    storage_.size().look_for_shrink();
+  return io.offset + io.length > storage_.size().known();
+}
+
 void LocalDisk::submit(Io& io) {
+  if (modifies(io.kind) && is_past_the_end(io)) return completer_.finish_later(io, ENOSPC);
+  // Nothing of ours can be unflushed, and a filesystem that only reads may not know how to sync.
+  if (io.kind == IoKind::flush && geometry().read_only) return completer_.finish_later(io, 0);
   const Route route = route_for(io);
   if (route == Route::at_once) {
     std::uint64_t progress = 0;
@@ -65,6 +78,8 @@ void LocalDisk::Transfer::enter_ring() {
 }
 
 void LocalDisk::Transfer::on_ring_result(int result) {
+  // The ring could not start a kernel thread for it, so it has not run at all.
+  if (result == -ECANCELED) return disk.storage_.slow_lane().submit(*this);
   // A sync is never repeated: the second one would not report what the first one lost.
   if (io->kind == IoKind::flush) return finish(-result);
   if (result == -EAGAIN || result == -EINTR) return disk.storage_.slow_lane().submit(*this);

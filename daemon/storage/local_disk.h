@@ -30,10 +30,12 @@ class LocalDisk final : public Disk {
   enum class Route : std::uint8_t { ring, at_once, slow_lane };
   Route route_for(const Io& io) const;
   bool should_hand_off(const Io& read);
+  bool is_past_the_end(const Io& io);
 
   UringLoop& loop_;
   LocalStorage& storage_;
   bool handed_off_last_ = false;
+  TimePoint size_checked_at_;
   Completer completer_;
   Pool<Transfer> transfers_;
 };

@@ -1,32 +1,35 @@
 #include "daemon/storage/local_storage.h"
 
 #include <fcntl.h>
-#include <sys/ioctl.h>
 
-#include "core/log.h"
+#include <fmt/format.h>
+
 #include "core/text.h"
-#include "daemon/storage/disk_id.h"
+#include "daemon/storage/content_warnings.h"
 #include "daemon/storage/exclusive_open.h"
 #include "daemon/storage/local_disk.h"
+#include "daemon/storage/loop_users.h"
 #include "daemon/storage/probes.h"
 
 namespace farblk {
 
 LocalStorage::LocalStorage(Target target, const StorageOptions& options)
     : target_(std::move(target)),
+      first_path_(target_.current_path()),
+      is_rehearsal_(options.is_rehearsal),
       in_memory_(is_in_tmpfs(target_)),
       direct_(options.direct && !in_memory_),  // There, the cache is all there is.
       file_(open_file(options.read_only, options.patience)),
-      id_(options.id.empty() ? derive_disk_id(target_) : options.id),
+      ids_(identify_disk(target_, file(), options.id)),
       boot_id_(boot_id()),
       fixed_geometry_(probe_geometry(target_, file(), direct_)),
-      size_(current_size()),
+      size_(target_, file(), fixed_geometry_.block_size),
       read_only_(options.read_only),
       ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
-      blocking_file_(file(), probe_traits(target_, fixed_geometry_)),
+      blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
       slow_lane_(blocking_file_) {
-  check_size(size_);
-  warn_about_contents();
+  check_size(size_.known());
+  warn_about_contents(target_, file(), geometry(), options.sector_size);
 }
 
 Fd LocalStorage::open_file(bool read_only, Duration patience) const {
@@ -37,29 +40,19 @@ Fd LocalStorage::open_file(bool read_only, Duration patience) const {
     throw Error(EROFS, fmt::format("cannot open {} for writing", printable(target_.path())),
                 "the device is read-only", "export it with 'ro'");
   }
-  return open_for_writing(target_, flags, patience);
+  return is_rehearsal_ ? rehearse_writing(target_, flags)
+                       : open_for_writing(target_, flags, patience);
 }
 
 Geometry LocalStorage::geometry() const {
   Geometry geometry = fixed_geometry_;
-  geometry.size = size_.load(std::memory_order_relaxed);
+  geometry.size = size_.known();
   geometry.read_only = read_only_.load(std::memory_order_acquire);
   return geometry;
 }
 
 std::unique_ptr<Disk> LocalStorage::open(EventLoop& loop) {
   return std::make_unique<LocalDisk>(UringLoop::of(loop), *this);
-}
-
-std::uint64_t LocalStorage::current_size() const {
-  std::uint64_t size = 0;
-  struct statx status{};
-  // Without syncing, so that a network filesystem that hangs does not take the caller along.
-  const int result = target_.is_device() ? ioctl(file(), BLKGETSIZE64, &size)
-                                         : statx(file(), "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC,
-                                                 STATX_SIZE, &status);
-  if (result != 0) throw Error(errno, "cannot find the size of " + printable(target_.path()));
-  return target_.is_device() ? size : status.stx_size;
 }
 
 void LocalStorage::check_size(std::uint64_t size) const {
@@ -70,33 +63,52 @@ void LocalStorage::check_size(std::uint64_t size) const {
       "leave out 'direct', or round the size up");
 }
 
-void LocalStorage::warn_about_contents() const {
-  constexpr std::uint64_t kSectorSize = 512;
-  if (const std::uint64_t rest = size_ % kSectorSize; rest != 0) {
-    log::warning(
-        "the size of {} is not a multiple of 512: NBD clients get all {} bytes, but /dev/nbdX and "
-        "Linux's rnbd_client leave out the last {}",
-        target_.path(), size_.load(), rest);
-  }
-  const Region start(fixed_geometry_.preferred_block_size);
-  if (!target_.is_device() && pread(file(), start.bytes().data(), start.bytes().size(), 0) > 0 &&
-      text_of(start.bytes()).starts_with("QFI\xfb")) {
-    log::warning(
-        "{0} has a qcow2 header but is served raw; to serve its contents, run 'qemu-nbd -t -f "
-        "qcow2 -k SOCKET {0}' and export nbd+unix:///?socket=SOCKET",
-        target_.path());
-  }
+void LocalStorage::refresh_size() {
+  size_.look_for_shrink();
+  const std::uint64_t size = size_.measure();
+  if (size <= size_.known()) return;
+  check_size(size);
+  size_.set(size);
 }
 
-void LocalStorage::refresh_size() {
-  const std::uint64_t size = current_size();
-  check_size(size);
-  size_ = size;
+std::string LocalStorage::how_it_has_vanished() const {
+  if (target_.is_device()) {
+    return target_.device_attribute("dev").empty() ? "the device has been removed from the system"
+                                                   : "";
+  }
+  const std::string path = target_.current_path();
+  if (path == first_path_) return {};
+  if (!path.ends_with(" (deleted)")) {
+    return fmt::format(
+        "it has been moved to {}, where a restart will not find it; move it back, or change the "
+        "export",
+        path);
+  }
+  return fmt::format(
+      "it has been deleted or replaced, and its data is lost when the daemon lets go of it; unmap "
+      "its clients and save it with 'cp --sparse=always /proc/{}/fd/{} NEW-FILE'",
+      getpid(), file());
+}
+
+std::string LocalStorage::problem(const std::vector<LoopDevice>& loops) const {
+  if (std::string how = how_it_has_vanished(); !how.empty()) return how;
+  if (const std::uint64_t before = size_.before_shrink()) {
+    return fmt::format(
+        "it was cut down from {} bytes, and the data past the cut is lost; check it, then write "
+        "'auto' to the export's resize attribute",
+        before);
+  }
+  const auto loop = read_only_ ? std::nullopt : find_loop_user_by_name(target_, loops);
+  if (!loop) return {};
+  return fmt::format(
+      "it is also in use by {}, so the two will corrupt it; detach that with 'losetup -d'",
+      loop->describe());
 }
 
 void LocalStorage::grow(std::uint64_t size) {
   const std::string action = "cannot resize " + printable(target_.path());
-  const std::uint64_t before = current_size();
+  size_.look_for_shrink();
+  const std::uint64_t before = size_.measure();
   if (size < before) throw Error(EINVAL, action, "shrinking it would destroy data");
   if (size > before) {
     if (target_.is_device()) {

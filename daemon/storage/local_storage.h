@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "daemon/storage/disk_id.h"
 #include "daemon/storage/managed_storage.h"
 #include "daemon/storage/slow_lane.h"
 #include "daemon/storage/target.h"
@@ -14,7 +15,8 @@ class LocalStorage final : public ManagedStorage {
   // Throws if it cannot be served as asked.
   LocalStorage(Target target, const StorageOptions& options);
 
-  const std::string& id() const override { return id_; }
+  const std::string& id() const override { return ids_.current; }
+  std::vector<std::string> former_ids() const override { return ids_.former; }
   std::string cache_id() const override { return boot_id_; }
   Geometry geometry() const override;
   std::unique_ptr<Disk> open(EventLoop& loop) override;
@@ -22,9 +24,12 @@ class LocalStorage final : public ManagedStorage {
   void refresh_size() override;
   void grow(std::uint64_t size) override;
   void make_writable() override;
+  std::string problem(const std::vector<LoopDevice>& loops) const override;
+  void accept_size() override { size_.accept_shrink(); }
 
   // For the views.
   int file() const { return file_.get(); }
+  DiskSize& size() { return size_; }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
   bool is_direct() const { return direct_; }
@@ -33,17 +38,19 @@ class LocalStorage final : public ManagedStorage {
 
  private:
   Fd open_file(bool read_only, Duration patience) const;
-  std::uint64_t current_size() const;
   void check_size(std::uint64_t size) const;
-  void warn_about_contents() const;
+  std::string how_it_has_vanished() const;
 
   Target target_;
+  std::string first_path_;  // Without links, to notice when it is moved or deleted.
+  bool is_rehearsal_;
   bool in_memory_;
   bool direct_;
   Fd file_;
-  std::string id_, boot_id_;
+  DiskIds ids_;
+  std::string boot_id_;
   Geometry fixed_geometry_;  // The next two override it.
-  std::atomic<std::uint64_t> size_;
+  DiskSize size_;
   std::atomic<bool> read_only_;
   bool ring_reads_inline_;
   BlockingFile blocking_file_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/disk_users.h"
 #include "daemon/storage/storage.h"
 
 namespace farblk {
@@ -9,6 +10,8 @@ struct StorageOptions {
   bool direct = false;
   std::string id;                                // Empty: derived from the target.
   Duration patience = std::chrono::seconds(30);  // For a lock that a killed writer left behind.
+  std::uint32_t sector_size = 0;  // What clients will be told, if not the storage's own.
+  bool is_rehearsal = false;      // Only to find out whether it could be served: it takes no lock.
 };
 
 // What the operator can do to storage while it is in use. All calls belong on the control thread.
@@ -19,6 +22,10 @@ class ManagedStorage : public Storage {
   // These two throw if the target cannot do it.
   virtual void grow(std::uint64_t size) = 0;
   virtual void make_writable() = 0;
+
+  // What the operator must know although I/O goes on, and what to do. Empty if all is well.
+  virtual std::string problem(const std::vector<LoopDevice>& /*loops*/) const { return {}; }
+  virtual void accept_size() {}  // A shrink is no longer a problem.
 
   // Why all I/O fails until clear_fault(). Empty if it does not.
   virtual std::string fault() const { return {}; }

@@ -3,6 +3,7 @@
 #include <system_error>
 
 #include "core/log.h"
+#include "core/worker.h"
 
 namespace farblk {
 namespace {
@@ -13,7 +14,16 @@ void hand_back(SlowLane::Job& job, int error) {
   job.loop->post([&job, error] { job.finish(error); });
 }
 
+// For lanes that cannot start a thread when they first need one. A shortage of tasks must not fail
+// a request, least of all a flush, whose failure would mean that data is lost.
+EventLoop& spare_thread() {
+  static Worker spare("farblkd-spare");
+  return spare.loop();
+}
+
 }  // namespace
+
+SlowLane::SlowLane(BlockingFile file) : file_(file), spare_(spare_thread()) {}
 
 SlowLane::~SlowLane() {
   {
@@ -27,8 +37,8 @@ SlowLane::~SlowLane() {
 void SlowLane::submit(Job& job) {
   const std::lock_guard lock(mutex_);
   if (threads_.size() <= open_jobs_ && threads_.size() < kMaxLaneThreads) add_thread();
-  if (threads_.empty()) return hand_back(job, ENOMEM);
   ++open_jobs_;
+  if (threads_.empty()) return spare_.post([this, &job] { serve_whole(job); });
   queue_.push_back(job);
   wakeup_.notify_one();
 }
@@ -39,6 +49,13 @@ void SlowLane::add_thread() {
   } catch (const std::system_error& error) {
     log::warning("cannot start a storage thread: {}; raise the limit on tasks", error.what());
   }
+}
+
+void SlowLane::serve_whole(Job& job) {
+  int error = file_.advance(*job.io, job.progress);
+  while (error == 0 && job.progress < job.io->length) error = file_.advance(*job.io, job.progress);
+  --open_jobs_;
+  hand_back(job, error);
 }
 
 void SlowLane::serve() {

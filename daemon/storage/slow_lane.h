@@ -26,7 +26,7 @@ class SlowLane {
     ~Job() = default;
   };
 
-  explicit SlowLane(BlockingFile file) : file_(file) {}
+  explicit SlowLane(BlockingFile file);
   SlowLane(const SlowLane&) = delete;
   SlowLane& operator=(const SlowLane&) = delete;
   ~SlowLane();
@@ -38,8 +38,10 @@ class SlowLane {
  private:
   void add_thread();
   void serve();
+  void serve_whole(Job& job);
 
   BlockingFile file_;
+  EventLoop& spare_;
   std::atomic<std::size_t> open_jobs_ = 0;
   std::mutex mutex_;
   std::condition_variable wakeup_;

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "core/disk.h"
 #include "core/event_loop.h"
@@ -15,6 +16,8 @@ class Storage {
 
   // Tells this disk from every other one, across reboots. At most kMaxDiskIdSize bytes.
   virtual const std::string& id() const = 0;
+  // What the disk was called by an earlier release, or before the operator gave it an id.
+  virtual std::vector<std::string> former_ids() const { return {}; }
   // Names the cache that holds unflushed writes, and changes whenever they may have been lost:
   // for local storage, the host's boot id.
   virtual std::string cache_id() const = 0;

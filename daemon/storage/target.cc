@@ -10,6 +10,21 @@
 #include "core/text.h"
 
 namespace farblk {
+namespace {
+
+Fd open_beneath(int folder, const std::string& name) {
+  const open_how how{.flags = O_PATH | O_CLOEXEC,
+                     .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
+  return Fd(static_cast<int>(syscall(SYS_openat2, folder, name.c_str(), &how, sizeof how)));
+}
+
+}  // namespace
+
+void Target::check_can_search() {
+  if (open_beneath(AT_FDCWD, ".") || (errno != ENOSYS && errno != EPERM)) return;
+  throw Error(errno, "cannot use a search path", "the system call openat2 is turned off",
+              "allow it; in a systemd unit, RestrictSUIDSGID= turns it off");
+}
 
 Target::Target(std::string path, Fd handle) : path_(std::move(path)), handle_(std::move(handle)) {
   if (!handle_ || fstat(handle_.get(), &status_) != 0) {
@@ -34,10 +49,7 @@ Target Target::beneath(const std::string& folder, const std::string& subfolder,
   for (const std::string& step : {subfolder, name}) {
     if (step.empty() || !handle) continue;
     path.append(path.ends_with('/') ? "" : "/").append(step);
-    const open_how how{.flags = O_PATH | O_CLOEXEC,
-                       .resolve = RESOLVE_BENEATH | RESOLVE_NO_MAGICLINKS};
-    handle.reset(
-        static_cast<int>(syscall(SYS_openat2, handle.get(), step.c_str(), &how, sizeof how)));
+    handle = open_beneath(handle.get(), step);
     if (!handle && errno == EXDEV) {
       throw Error(EXDEV, "cannot open " + printable(path), "it leads out of the search path");
     }
@@ -55,15 +67,24 @@ std::string Target::key() const {
 Fd Target::open(int flags) const { return Fd(::open(pinned_path().c_str(), flags | O_CLOEXEC)); }
 
 std::string Target::device_attribute(const std::string& name) const {
-  if (!is_device()) return {};
-  const auto text = read_file(
-      fmt::format("/sys/dev/block/{}:{}/{}", major(status_.st_rdev), minor(status_.st_rdev), name));
-  return std::string(trim(text.value_or("")));
+  return is_device() ? read_attribute(sysfs_folder(status_.st_rdev) + name) : "";
+}
+
+std::string Target::current_path() const { return read_link(pinned_path()); }
+
+std::string sysfs_folder(dev_t device) {
+  return fmt::format("/sys/dev/block/{}:{}/", major(device), minor(device));
+}
+
+std::string whole_disk_folder(dev_t device) {
+  const std::string folder = sysfs_folder(device);
+  return read_attribute(folder + "partition").empty() ? folder : folder + "../";
 }
 
 std::uint64_t Target::queue_attribute(const std::string& name) const {
-  const std::string folder = device_attribute("partition").empty() ? "queue/" : "../queue/";
-  return parse_number(device_attribute(folder + name)).value_or(0);
+  if (!is_device()) return 0;
+  return parse_number(read_attribute(whole_disk_folder(status_.st_rdev) + "queue/" + name))
+      .value_or(0);
 }
 
 }  // namespace farblk

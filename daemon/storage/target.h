@@ -18,11 +18,15 @@ class Target {
   // either.
   static Target beneath(const std::string& folder, const std::string& subfolder,
                         const std::string& name);
+  static void check_can_search();  // Throws if beneath() can never work in this process.
   Target copy() const;
 
   const std::string& path() const { return path_; }
   // Leads to the inode even if it has been renamed.
   std::string pinned_path() const { return "/proc/self/fd/" + std::to_string(handle_.get()); }
+  // What it is called now, with " (deleted)" once that name is gone. It waits for no storage.
+  std::string current_path() const;
+  const struct stat& status() const { return status_; }  // As it was found.
   bool is_device() const { return S_ISBLK(status_.st_mode); }
   // Equal for all names of one file or device, while it is open.
   std::string key() const;
@@ -40,5 +44,9 @@ class Target {
   Fd handle_;
   struct stat status_{};
 };
+
+// Both end in a slash.
+std::string sysfs_folder(dev_t device);
+std::string whole_disk_folder(dev_t device);  // The same, but for a partition that of its disk.
 
 }  // namespace farblk

@@ -39,6 +39,29 @@ void detect_dead_host(int socket) {
   setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
 }
 
+UpstreamConnection::Handle start_connecting(const std::string& uri, bool only_to_ask) {
+  UpstreamConnection::Handle handle(nbd_create(), nbd_close);
+  if (!handle || nbd_set_uri_allow_local_file(handle.get(), true) != 0 ||
+      nbd_set_opt_mode(handle.get(), only_to_ask) != 0 ||
+      nbd_add_meta_context(handle.get(), LIBNBD_CONTEXT_BASE_ALLOCATION) != 0 ||
+      nbd_aio_connect_uri(handle.get(), uri.c_str()) != 0) {
+    throw upstream_error(uri);
+  }
+  return handle;
+}
+
+void wait_while_connecting(nbd_handle* handle, const std::string& uri,
+                           const std::stop_token& stop) {
+  constexpr int kPollMilliseconds = 50;
+  const auto deadline = std::chrono::steady_clock::now() + kUpstreamConnectLimit;
+  while (nbd_aio_is_connecting(handle) == 1) {
+    if (stop.stop_requested() || std::chrono::steady_clock::now() >= deadline) {
+      throw upstream_error(uri, ETIMEDOUT, "it does not answer");
+    }
+    if (nbd_poll(handle, kPollMilliseconds) < 0) throw upstream_error(uri);
+  }
+}
+
 Start issued(std::int64_t cookie, std::uint64_t length) {
   if (cookie >= 0) return {Start::Outcome::sent, length};
   return {Start::Outcome::finished, length, libnbd_errno()};
@@ -47,33 +70,40 @@ Start issued(std::int64_t cookie, std::uint64_t length) {
 }  // namespace
 
 UpstreamConnection::UpstreamConnection(const std::string& uri, const std::stop_token& stop)
-    : handle_(nbd_create(), nbd_close) {
-  if (!handle_ || nbd_set_uri_allow_local_file(handle(), true) != 0 ||
-      nbd_add_meta_context(handle(), LIBNBD_CONTEXT_BASE_ALLOCATION) != 0 ||
-      nbd_aio_connect_uri(handle(), uri.c_str()) != 0) {
-    throw upstream_error(uri);
-  }
-  wait_until_ready(uri, stop);
+    : handle_(start_connecting(uri, false)) {
+  wait_while_connecting(handle(), uri, stop);
+  if (nbd_aio_is_ready(handle()) != 1 || nbd_get_size(handle()) < 0) throw upstream_error(uri);
   read_abilities();
   detect_dead_host(nbd_aio_get_fd(handle()));
 }
 
-void UpstreamConnection::wait_until_ready(const std::string& uri, const std::stop_token& stop) {
-  constexpr int kPollMilliseconds = 50;
-  const auto deadline = std::chrono::steady_clock::now() + kUpstreamConnectLimit;
-  while (nbd_aio_is_connecting(handle()) == 1) {
-    if (stop.stop_requested() || std::chrono::steady_clock::now() >= deadline) {
-      throw upstream_error(uri, ETIMEDOUT, "it does not answer");
-    }
-    if (nbd_poll(handle(), kPollMilliseconds) < 0) throw upstream_error(uri);
-  }
-  if (nbd_aio_is_ready(handle()) != 1 || nbd_get_size(handle()) < 0) throw upstream_error(uri);
+// An idle connection takes the goodbye at once. A busy one gets none: the server would finish
+// writes that we may be about to send again.
+UpstreamConnection::~UpstreamConnection() {
+  if (nbd_aio_is_ready(handle()) == 1 && nbd_aio_in_flight(handle()) == 0)
+    nbd_aio_disconnect(handle(), 0);
+}
+
+void UpstreamConnection::probe(const std::string& uri) {
+  int result = 0;  // Before the handle, which may still report to it when it is closed.
+  const Handle handle = start_connecting(uri, true);
+  wait_while_connecting(handle.get(), uri, {});
+  if (nbd_aio_is_ready(handle.get()) == 1) return;       // An old server, which does not negotiate.
+  const auto keep_result = [](void* kept, int* error) {  // NOLINT(readability-non-const-parameter)
+    *static_cast<int*>(kept) = *error;
+    return 1;
+  };
+  if (nbd_aio_opt_info(handle.get(), {.callback = keep_result, .user_data = &result}) != 0)
+    throw upstream_error(uri);
+  wait_while_connecting(handle.get(), uri, {});
+  nbd_aio_opt_abort(handle.get());
+  if (result != 0 && result != ENOTSUP) throw upstream_error(uri, result, "it refuses that export");
 }
 
 void UpstreamConnection::read_abilities() {
   const auto constraint = [this](int kind, std::int64_t otherwise) {
     const std::int64_t size = nbd_get_block_size(handle(), kind);
-    return static_cast<std::uint32_t>(size > 0 ? std::min<std::int64_t>(size, kMaxTransfer)
+    return static_cast<std::uint32_t>(size > 0 ? std::min<std::int64_t>(size, kUsualMaxTransfer)
                                                : otherwise);
   };
   geometry_.size = nbd_get_size(handle());
@@ -81,7 +111,7 @@ void UpstreamConnection::read_abilities() {
   geometry_.preferred_block_size = constraint(LIBNBD_SIZE_PREFERRED, kPageSize);
   geometry_.read_only = nbd_is_read_only(handle()) == 1;
   geometry_.rotational = nbd_is_rotational(handle()) == 1;
-  const std::uint32_t most = constraint(LIBNBD_SIZE_MAXIMUM, kMaxTransfer);
+  const std::uint32_t most = constraint(LIBNBD_SIZE_MAXIMUM, kUsualMaxTransfer);
   max_transfer_ = std::max(most - most % geometry_.block_size, geometry_.block_size);
 }
 

@@ -13,8 +13,17 @@ namespace farblk {
 
 class UpstreamConnection {
  public:
+  using Handle = std::unique_ptr<nbd_handle, decltype(&nbd_close)>;
+
   // Blocks for a few seconds at most. Throws.
   explicit UpstreamConnection(const std::string& uri, const std::stop_token& stop = {});
+  UpstreamConnection(const UpstreamConnection&) = delete;
+  UpstreamConnection& operator=(const UpstreamConnection&) = delete;
+  ~UpstreamConnection();
+
+  // Throws like the constructor, but only asks about the export: a server may exit once a client
+  // that has opened it leaves.
+  static void probe(const std::string& uri);
 
   nbd_handle* handle() const { return handle_.get(); }
   const Geometry& geometry() const { return geometry_; }
@@ -32,13 +41,12 @@ class UpstreamConnection {
               nbd_completion_callback completion);
 
  private:
-  void wait_until_ready(const std::string& uri, const std::stop_token& stop);
   void read_abilities();
   Start start_zero(const Io& io, std::uint64_t progress, nbd_completion_callback completion);
 
-  std::unique_ptr<nbd_handle, decltype(&nbd_close)> handle_;
+  Handle handle_;
   Geometry geometry_;
-  std::uint64_t max_transfer_ = kMaxTransfer;
+  std::uint64_t max_transfer_ = kUsualMaxTransfer;
 };
 
 }  // namespace farblk

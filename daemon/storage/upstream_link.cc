@@ -27,6 +27,7 @@ UpstreamLink::UpstreamLink(UringLoop& loop, std::string uri,
       connection_(std::move(connection)),
       watcher_(loop, [this](int events) { on_ready(events); }),
       pump_(loop, [this] { pump(); }),
+      reconnect_later_(loop, [this] { reconnect(); }),
       outage_timer_(loop, [this] {
         log::error("{} is still away; its I/O fails until it is back", uri_);
         outage_expired_ = true;
@@ -156,7 +157,7 @@ void UpstreamLink::lose_connection() {
   reconnect();
 }
 
-void UpstreamLink::reconnect() {
+void UpstreamLink::reconnect() try {
   connector_ = std::jthread([this, weak = weak_from_this()](const std::stop_token& stop) {
     // Also before the first attempt, so that a server that drops us at once is not hammered.
     while (sleep_unless_stopped(kUpstreamRetryPause, stop)) {
@@ -170,6 +171,10 @@ void UpstreamLink::reconnect() {
       }
     }
   });
+} catch (const std::system_error& error) {
+  log::warning("cannot start a thread to reach {}: {}; raise the limit on tasks", uri_,
+               error.what());
+  reconnect_later_.start(kUpstreamRetryPause);
 }
 
 void UpstreamLink::adopt(std::shared_ptr<UpstreamConnection> connection) {
@@ -198,6 +203,12 @@ void UpstreamLink::set_fault(std::string why) {
 }
 
 void UpstreamLink::clear_fault() {
+  if (connection_ && connection_->geometry().block_size > geometry_.block_size) {
+    throw Error(
+        EINVAL, "cannot clear the error",
+        "the upstream has larger blocks than its clients were told",
+        "give it its old block size back; or remove the export and add it again with sector-size=");
+  }
   if (connection_) size_ = connection_->geometry().size;
   const std::lock_guard lock(fault_mutex_);
   fault_.clear();

@@ -35,7 +35,7 @@ class UpstreamLink : public std::enable_shared_from_this<UpstreamLink> {
   void start() { pump_.schedule(); }
 
   void submit(Request& request);
-  void clear_fault();
+  void clear_fault();  // Throws if requests could only fail.
 
   // These three on any thread.
   UringLoop& loop() const { return loop_; }
@@ -70,7 +70,7 @@ class UpstreamLink : public std::enable_shared_from_this<UpstreamLink> {
   std::shared_ptr<UpstreamConnection> connection_;  // Null during an outage.
   FdWatcher watcher_;
   Task pump_;
-  Timer outage_timer_;
+  Timer reconnect_later_, outage_timer_;
   std::jthread connector_;  // Because libnbd blocks while it looks up a name.
 };
 

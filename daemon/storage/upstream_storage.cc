@@ -86,6 +86,27 @@ class UpstreamStorage final : public ManagedStorage {
   std::string id_, cache_id_;
 };
 
+// All that a rehearsal needs of an upstream is its id.
+class StandIn final : public ManagedStorage {
+ public:
+  explicit StandIn(std::string id) : id_(std::move(id)) {}
+
+  const std::string& id() const override { return id_; }
+  std::string cache_id() const override { return {}; }
+  Geometry geometry() const override { return {}; }
+  std::unique_ptr<Disk> open(EventLoop& /*loop*/) override { return nullptr; }
+  void refresh_size() override {}
+  void grow(std::uint64_t /*size*/) override {}
+  void make_writable() override {}
+
+ private:
+  std::string id_;
+};
+
+std::string upstream_id(const std::string& uri, const std::string& given_id) {
+  return given_id.empty() ? fit_disk_id(upstream_key(uri)) : given_id;
+}
+
 void warn_about_upstream(const std::string& uri, const UpstreamConnection& connection) {
   const Geometry& geometry = connection.geometry();
   if (!geometry.read_only && nbd_can_flush(connection.handle()) != 1) {
@@ -117,8 +138,11 @@ std::shared_ptr<ManagedStorage> open_upstream(EventLoop& home, const std::string
   warn_about_upstream(uri, *connection);
   auto link =
       std::make_shared<UpstreamLink>(UringLoop::of(home), uri, std::move(connection), outage_limit);
-  return std::make_shared<UpstreamStorage>(std::move(link),
-                                           id.empty() ? fit_disk_id(upstream_key(uri)) : id);
+  return std::make_shared<UpstreamStorage>(std::move(link), upstream_id(uri, id));
+}
+
+std::shared_ptr<ManagedStorage> rehearse_upstream(const std::string& uri, const std::string& id) {
+  return std::make_shared<StandIn>(upstream_id(uri, id));
 }
 
 }  // namespace farblk

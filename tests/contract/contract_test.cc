@@ -183,6 +183,31 @@ TEST_P(DiskContract, NeighboursInFlightTogetherAllSurvive) {
   EXPECT_SAME_BYTES(read(0, expected.size()), expected);
 }
 
+TEST_P(DiskContract, RandomRangesAgreeWithAModel) {
+  constexpr std::uint64_t kSeed = 11, kSector = 512, kSectors = 1500;
+  SCOPED_TRACE("seed " + std::to_string(kSeed));
+  std::mt19937_64 random(kSeed);
+  const std::uint64_t unit = std::max(block(), kSector);
+  std::string expected(kSectors * unit, '\0');
+  for (int round = 0; round < 60; ++round) {
+    const std::uint64_t offset = random() % (kSectors / 2) * unit;
+    const std::uint64_t length = (1 + random() % (round % 4 == 0 ? kSectors / 2 : 20)) * unit;
+    const int choice = static_cast<int>(random() % 4);
+    if (choice == 0) {
+      EXPECT_EQ(run(IoKind::zero, offset, length), 0);
+      expected.replace(offset, length, length, '\0');
+    } else if (choice == 1) {
+      EXPECT_SAME_BYTES(read(offset, length), expected.substr(offset, length)) << round;
+      EXPECT_EQ(run(IoKind::prefetch, offset, length), 0);
+      EXPECT_FALSE(map(offset, length, 2).empty());
+    } else {
+      EXPECT_EQ(run(choice == 2 ? IoKind::trim : IoKind::prefetch, offset, length), 0);
+      write(offset, expected.replace(offset, length, noise(length, round)).substr(offset, length));
+    }
+  }
+  EXPECT_SAME_BYTES(read(0, expected.size()), expected);
+}
+
 TEST_P(DiskContract, ZeroingClearsExactlyItsRange) {
   for (const bool no_hole : {false, true}) {
     std::string expected = noise(2 * kMiB, 2);

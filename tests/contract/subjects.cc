@@ -23,10 +23,11 @@ std::string environment_or(const char* name, const std::string& otherwise) {
 // Storage as the daemon hands it out.
 class ExportSubject : public Subject {
  public:
-  ExportSubject(const Setting& setting, std::shared_ptr<Storage> storage)
+  ExportSubject(const Setting& setting, std::shared_ptr<Storage> storage,
+                std::uint32_t sector_size = 0)
       : state_(setting.folder + "/state"),
         export_{.volume = std::make_shared<Volume>(setting.loop, state_, std::move(storage),
-                                                   Duration::zero())},
+                                                   Duration::zero(), sector_size)},
         disk_(export_.open(setting.loop)) {}
   Disk& disk() override { return *disk_; }
 
@@ -45,7 +46,8 @@ std::unique_ptr<Subject> make_local(const Setting& setting) {
 
 class UpstreamSubject : public Subject {
  public:
-  UpstreamSubject(const Setting& setting, const Words& options, bool on_another_loop)
+  UpstreamSubject(const Setting& setting, const Words& options, bool on_another_loop,
+                  std::uint32_t sector_size = 0)
       : server_(command(setting, options), setting.folder + "/nbdkit") {
     const auto is_ready = [&] { return std::filesystem::exists(setting.folder + "/pid"); };
     if (!setting.loop.run_until(is_ready, kStartLimit)) {
@@ -53,7 +55,7 @@ class UpstreamSubject : public Subject {
     }
     EventLoop& home = on_another_loop ? worker_.loop() : setting.loop;
     const std::string uri = "nbd+unix:///?socket=" + setting.folder + "/socket";
-    export_.emplace(setting, open_upstream(home, uri, "", kStartLimit));
+    export_.emplace(setting, open_upstream(home, uri, "", kStartLimit), sector_size);
   }
   Disk& disk() override { return export_->disk(); }
 
@@ -82,6 +84,13 @@ std::unique_ptr<Subject> make_limited_upstream(const Setting& setting) {
       "blocksize-minimum=512",       "blocksize-preferred=4096", "blocksize-maximum=256K",
       "blocksize-error-policy=error"};
   return std::make_unique<UpstreamSubject>(setting, limits, true);
+}
+
+// Its server fails every request that is not in blocks of 4 KiB.
+std::unique_ptr<Subject> make_small_sectors(const Setting& setting) {
+  const Words limits{"--filter=blocksize-policy", "blocksize-minimum=4096",
+                     "blocksize-preferred=4096", "blocksize-error-policy=error"};
+  return std::make_unique<UpstreamSubject>(setting, limits, false, 512);
 }
 
 class RemoteSubject : public Subject {
@@ -131,6 +140,7 @@ std::vector<SubjectKind> subject_kinds() {
           {"direct", make_local<true>},
           {"upstream", make_upstream, false, false},
           {"limited_upstream", make_limited_upstream, false, false, false},
+          {"small_sectors", make_small_sectors, false, false},
           {"remote", make_remote, true},
           {"remote_direct", make_remote_direct}};
 }

@@ -47,8 +47,10 @@ TEST(AccessRule, RefusesWhatItCannotRead) {
 
 TEST(ExportSpec, ReadsEveryOption) {
   const ExportSpec expected{
-      "vm", "/srv/a,b=c.img", true, true, true, "x=1", {AccessRule("::1"), AccessRule("psk:k")}};
-  EXPECT_EQ(ExportSpec::parse("vm=/srv/a,,b=c.img,ro,shared,direct,id=x=1,allow=::1,allow=psk:k"),
+      "vm", "/srv/a,b=c.img", true, true, true, "x=1", {AccessRule("::1"), AccessRule("psk:k")},
+      4096};
+  EXPECT_EQ(ExportSpec::parse(
+                "vm=/srv/a,,b=c.img,ro,shared,direct,id=x=1,allow=::1,allow=psk:k,sector-size=4K"),
             expected);
 }
 
@@ -59,7 +61,8 @@ TEST(ExportSpec, TellsAnAddressFromAPath) {
 
 TEST(ExportSpec, RefusesWhatItCannotRead) {
   for (const char* text : {"vm", "=file", "vm=", "vm=file,", "vm=file,id=", "vm=file,allow=",
-                           "vm=tcp://host", "vm=nbd://host,direct"}) {
+                           "vm=tcp://host", "vm=nbd://host,direct", "vm=file,sector-size=256",
+                           "vm=file,sector-size=8K", "vm=file,sector-size=1000"}) {
     EXPECT_THROW(ExportSpec::parse(text), Error) << text;
   }
 }

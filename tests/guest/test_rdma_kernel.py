@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from harness import KIB, MIB, read_at
+from harness import KIB, MIB, read_at, wait_for
 from rdma_rig import ADDRESS, PATIENT, check_filesystem, exercise_filesystem, start_kernel_server
 
 KERNEL_SERVER = f"rdma://{ADDRESS}"
@@ -63,3 +63,20 @@ def test_what_the_kernel_server_lacks_is_an_error(lab):
     assert missing.wait() == 1 and "/dev/missing" in missing.log
     checked = lab.map(KERNEL_DISK, KERNEL_SERVER, "--checksum", wait=False)
     assert checked.wait() == 1 and "checksum" in checked.log
+
+
+def test_a_released_claim_stays_released_for_the_kernel_client(lab, kernel_client):
+    image = lab.image()
+    daemon = serve(lab, f"disk={image}")
+    device = kernel_client.map("disk", daemon.port, mode="migration")
+    write = ["dd", "if=/dev/urandom", f"of={device}", "bs=4k", "count=1", "oflag=direct"]
+    kernel_client.set("paths/*/reconnect", "1")
+    wait_for(lambda: daemon.log.count("opened export disk") == 2, "the kernel to open it again")
+    wait_for(lambda: lab.run(*write, status=None).status == 0, "the kernel to resume")
+
+    lab.farblk("set", "exports/disk/release_claim", "1", "--control", daemon.control)
+    lab.connect(lab.map("disk", daemon.uri, *PATIENT).uri).pwrite(b"newcomer", 0)
+    kernel_client.set("paths/*/reconnect", "1")
+    daemon.wait_for_log("cannot open export disk: it has had another writer")
+    lab.run(*write, status=1)
+    assert read_at(image, 0, 8) == b"newcomer"

@@ -142,7 +142,7 @@ class RawClient {
 
 class ServerFixture : public testing::Test, public Catalog {
  protected:
-  static constexpr std::size_t kDiskSize = 64 << 20;
+  static constexpr std::size_t kDiskSize = 65 << 20;
 
   void TearDown() override {
     if (!server) return;

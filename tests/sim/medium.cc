@@ -1,20 +1,26 @@
 #include "tests/sim/medium.h"
 
 #include <cstring>
+#include <list>
+
+#include "daemon/storage/sector_disk.h"
 
 namespace farblk::sim {
 namespace {
 
-constexpr Geometry kSimGeometry{.size = kBlocks * kBlockSize, .block_size = kBlockSize};
+Geometry geometry_of(const Hardware& hardware) {
+  return {.size = kBlocks * kBlockSize, .block_size = hardware.smallest_write};
+}
 
 class MediumView final : public Disk {
  public:
   MediumView(World& world, Hardware& hardware, Medium& medium, SimLoop& loop)
       : world_(world), hardware_(hardware), medium_(medium), loop_(loop) {}
 
-  Geometry geometry() const override { return kSimGeometry; }
+  Geometry geometry() const override { return geometry_of(hardware_); }
 
   void submit(Io& io) override {
+    if (validate(io, geometry()) != 0) world_.report("the storage got a request that it cannot do");
     const Duration delay = world_.up_to(hardware_.stalls && world_.one_in(40) ? 5s : 2ms);
     if (io.kind == IoKind::write) {
       write(io, delay);
@@ -42,7 +48,10 @@ class MediumView final : public Disk {
                   block = io.offset / kBlockSize]() mutable {
                    --hardware.writes_in_flight;
                    for (const Stamp stamp : stamps) {
-                     hardware.on_write(medium, stamp);
+                     // Writing a neighbour back as it was is nobody's write.
+                     const bool is_new = hardware.smallest_write == kBlockSize ||
+                                         stamp.serial != medium.cached[block].serial;
+                     if (is_new) hardware.on_write(medium, stamp);
                      medium.cached[block] = stamp;
                      medium.dirty[block++] = true;
                    }
@@ -71,6 +80,27 @@ class MediumView final : public Disk {
   Life life_ = new_life();
 };
 
+// Reads, modifies and writes as the server does, but gives each request a lock of its own.
+class UnlockedSectors final : public Disk {
+ public:
+  UnlockedSectors(EventLoop& loop, std::function<std::unique_ptr<Disk>()> open)
+      : loop_(loop),
+        open_(std::move(open)),
+        geometry_(with_sectors(open_()->geometry(), kBlockSize)) {}
+
+  Geometry geometry() const override { return geometry_; }
+  void submit(Io& io) override {
+    disks_.emplace_back(loop_, open_(), kBlockSize, locks_.emplace_back()).submit(io);
+  }
+
+ private:
+  EventLoop& loop_;
+  std::function<std::unique_ptr<Disk>()> open_;
+  Geometry geometry_;
+  std::list<RangeLock> locks_;
+  std::list<SectorDisk> disks_;
+};
+
 class MediumStorage final : public Storage {
  public:
   MediumStorage(World& world, Hardware& hardware, Medium& medium, std::string id)
@@ -78,12 +108,17 @@ class MediumStorage final : public Storage {
 
   const std::string& id() const override { return id_; }
   std::string cache_id() const override { return std::to_string(hardware_.boots); }
-  Geometry geometry() const override { return kSimGeometry; }
+  Geometry geometry() const override { return geometry_of(hardware_); }
   std::unique_ptr<Disk> open(EventLoop& loop) override {
-    return std::make_unique<MediumView>(world_, hardware_, medium_, static_cast<SimLoop&>(loop));
+    if (!hardware_.modifies_without_lock) return open_view(loop);
+    return std::make_unique<UnlockedSectors>(loop, [this, &loop] { return open_view(loop); });
   }
 
  private:
+  std::unique_ptr<Disk> open_view(EventLoop& loop) {
+    return std::make_unique<MediumView>(world_, hardware_, medium_, static_cast<SimLoop&>(loop));
+  }
+
   World& world_;
   Hardware& hardware_;
   Medium& medium_;

@@ -31,6 +31,9 @@ struct Medium {
 // What the scenario controls, and what outlives a daemon.
 struct Hardware {
   bool stalls = false;
+  // If it is above kBlockSize, the server must read, modify and write.
+  std::uint32_t smallest_write = kBlockSize;
+  bool modifies_without_lock = false;
   bool fail_next_sync = false;
   unsigned boots = 0;
   unsigned writes_in_flight = 0;  // A successor waits for them, as it does for the file lock.

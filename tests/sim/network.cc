@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "protocol/block_extensions.h"
 #include "protocol/control.h"
+#include "transport/checksum.h"
 
 namespace farblk::sim {
 
@@ -29,6 +31,14 @@ namespace {
 
 std::vector<std::byte> copy_of(ConstBytes bytes) { return {bytes.begin(), bytes.end()}; }
 
+void hide_earlier_writes(Packet& packet) {
+  auto open = decode<OpenRequest>(packet.body);
+  if (!open || open->header != rnbd::kOpenWithEvidence) return;
+  open->expected.was_writable = false;
+  packet.request.header = packet.body = encode(*open);
+  packet.request.checksum = request_checksum(packet.request);
+}
+
 enum Side : std::uint8_t { kClient, kServer };
 
 }  // namespace
@@ -47,7 +57,11 @@ class Wire : public std::enable_shared_from_this<Wire> {
   Wire(SimNetwork& network, std::string name) : route(std::move(name)), network_(network) {}
 
   void send(Side from, Packet packet) {
-    if (!ends[from].mute) inject(from == kClient ? kServer : kClient, std::move(packet));
+    if (ends[from].mute) return;
+    const Side to = from == kClient ? kServer : kClient;
+    ends[to].held_until =
+        std::max(ends[to].held_until, network_.world_.now() + extra_delay(packet.kind));
+    inject(to, std::move(packet));
   }
 
   void inject(Side to, Packet packet) {
@@ -65,6 +79,15 @@ class Wire : public std::enable_shared_from_this<Wire> {
   std::string route;
 
  private:
+  Duration extra_delay(Packet::Kind kind) {
+    if (kind == Packet::Kind::welcome && network_.next_welcome_delay_ != Duration()) {
+      return std::exchange(network_.next_welcome_delay_, {});
+    }
+    const bool is_handshake = kind <= Packet::Kind::refusal;
+    World& world = network_.world_;
+    return network_.dawdles && world.one_in(is_handshake ? 4 : 300) ? world.up_to(3s) : Duration();
+  }
+
   void deliver_after(Side to, Duration delay) {
     const auto self = shared_from_this();
     network_.world_.after(delay, nullptr, self, [self, to] { self->deliver(to); });
@@ -227,7 +250,10 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
  public:
   SimClientLink(SimNetwork& network, EventLoop& loop, std::shared_ptr<Wire> wire,
                 const Hello& hello, ClientLinkEvents& events)
-      : SimLink(loop, std::move(wire), events), network_(network), client_events_(events) {
+      : SimLink(loop, std::move(wire), events),
+        network_(network),
+        client_events_(events),
+        session_(hello.session) {
     wire_->ends[kServer].receive = [&network, &wire = *wire_](Packet& packet) {
       wire.ends[kServer].receive = nullptr;
       if (packet.kind != Packet::Kind::hello) return;
@@ -243,7 +269,9 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
 
   void submit(const LinkRequest& request) override {
     buffers_[request.slot] = request.data;
-    send({Packet::Kind::request, copy_of(request.header), copy_of(request.data), request});
+    Packet packet{Packet::Kind::request, copy_of(request.header), copy_of(request.data), request};
+    if (network_.hides_earlier_writes) hide_earlier_writes(packet);
+    send(std::move(packet));
   }
 
   bool send_control(ConstBytes message) override {
@@ -257,7 +285,9 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
  private:
   void on_packet(Packet& packet) override {
     if (packet.kind == Packet::Kind::welcome) {
-      client_events_.on_connected(decode<Welcome>(packet.body).value_or(Welcome()));
+      Welcome welcome = decode<Welcome>(packet.body).value_or(Welcome());
+      welcome.epoch = network_.epoch_shown(session_, welcome.epoch);
+      client_events_.on_connected(welcome);
     } else if (packet.kind == Packet::Kind::refusal) {
       close();
       client_events_.on_refused(decode_refusal(packet.body).value_or(Refusal()));
@@ -269,6 +299,7 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
 
   SimNetwork& network_;
   ClientLinkEvents& client_events_;
+  Uuid session_;
   std::map<std::uint32_t, Bytes> buffers_;
 };
 
@@ -296,6 +327,13 @@ std::vector<std::shared_ptr<Wire>> SimNetwork::wires() {
 std::shared_ptr<Wire> SimNetwork::random_wire() {
   const auto live = wires();
   return live.empty() ? std::make_shared<Wire>(*this, "none") : live[world_.below(live.size())];
+}
+
+Uuid SimNetwork::epoch_shown(const Uuid& session, const Uuid& epoch) {
+  if (!disguises_servers) return epoch;
+  Disguise& disguise = disguises_[session];
+  if (disguise.real != epoch) disguise = {epoch, world_.uuid()};
+  return disguise.shown;
 }
 
 void SimNetwork::hold_route(const std::string& route, Duration time) {

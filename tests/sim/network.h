@@ -22,9 +22,18 @@ class SimNetwork final : public Network {
   // For a host that loses power: its ends of all connections say nothing more.
   void mute_server();
   void mute_routes(char first_letter);
+  void hold_next_welcome(Duration time) { next_welcome_delay_ = time; }
+
+  // Any packet may now and then be seconds late, and so outlive its sender.
+  bool dawdles = false;
 
   // Takes the fence out: the client hears at once that it is done, and the server nothing.
   bool fakes_fences = false;
+  // Makes a client forget the fences that a server owes once it has heard from another: a server
+  // that it meets again is shown to it under a new epoch.
+  bool disguises_servers = false;
+  // Exempts a mapping from the check for other writers: each of its opens looks like its first.
+  bool hides_earlier_writes = false;
 
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,
@@ -38,8 +47,15 @@ class SimNetwork final : public Network {
   friend class SimClientLink;
   std::vector<std::shared_ptr<Wire>> wires();
   std::shared_ptr<Wire> random_wire();
+  Uuid epoch_shown(const Uuid& session, const Uuid& epoch);
+
+  struct Disguise {
+    Uuid real{}, shown{};
+  };
 
   World& world_;
+  Duration next_welcome_delay_{};
+  std::map<Uuid, Disguise> disguises_;  // By session.
   std::map<std::string, TimePoint> held_routes_;
   std::vector<std::weak_ptr<Wire>> wires_;
   class SimListener* listener_ = nullptr;

@@ -13,6 +13,13 @@ class Scenario {
  public:
   Scenario(std::uint64_t seed, Sabotage sabotage) : world_(seed), sabotage_(sabotage) {
     network_.fakes_fences = sabotage == Sabotage::fence;
+    network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
+    network_.dawdles = world_.one_in(4);
+    network_.hides_earlier_writes =
+        (sabotage == Sabotage::generation_of_migration && role_ == Role::migrates) ||
+        (sabotage == Sabotage::generation_of_sharers && role_ == Role::shares);
+    if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
+    hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
     hardware_.stalls = world_.one_in(2);
     hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
     if (sabotage == Sabotage::sticky_sync_error) {
@@ -22,7 +29,10 @@ class Scenario {
       return media_[id == media_[0].id ? 0 : 1];
     };
     start_server();
-    add_user('a').start();
+    add_user('a', role_).start();
+    // Its source has gone by now. At its first open it would rightly join any rival.
+    if (role_ == Role::migrates)
+      await("the first open", [&] { return owner().medium() != nullptr; });
   }
 
   Outcome run() {
@@ -51,7 +61,8 @@ class Scenario {
     std::string_view name;
     void (Scenario::*inject)();
   };
-  static const std::array<Fault, 13> kFaults;
+  enum class Role : std::uint8_t { writes_alone, migrates, shares };
+  static const std::array<Fault, 14> kFaults;
   static constexpr std::size_t kNetworkFaults = 5;  // The first of them.
   static constexpr Duration kPatience = 300s;
 
@@ -64,7 +75,7 @@ class Scenario {
       world_.report(fmt::format("stuck waiting for {}", what));
   }
 
-  User& add_user(char letter) {
+  User& add_user(char letter, Role role) {
     ClientOptions options{.policy = static_cast<Policy>(world_.below(3)),
                           .checksum = world_.one_in(4),
                           .outage_limit = kForever};
@@ -78,7 +89,11 @@ class Scenario {
       ledger_.errors_are_justified = true;
     }
     last_writes_.emplace_back();
-    return users_.emplace_back(world_, network_, ledger_, users_.size(), options);
+    return users_.emplace_back(
+        world_, network_, ledger_, users_.size(), options,
+        RemoteDiskOptions{
+            .export_name = role == Role::shares ? "alias" : "disk",
+            .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write});
   }
 
   // Promises 2, 4 and 5: a write never lands on a later one, and only on the disk that its user
@@ -106,7 +121,7 @@ class Scenario {
     const std::string& id = media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id;
     const auto queue_depth = static_cast<std::uint32_t>(1 + world_.below(12));
     server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
-                    queue_depth);
+                    queue_depth, sabotage_ == Sabotage::claims_across_names);
   }
 
   void stop_server() {
@@ -139,6 +154,17 @@ class Scenario {
   void kill_daemon() {
     stop_server();
     start_server();
+  }
+
+  // One path hears from a dead daemon while another has writes on their way to its successor.
+  void outlive_daemon() {
+    network_.hold_next_welcome(1500ms + world_.up_to(1500ms));
+    kill_daemon();
+    pass(world_.up_to(100ms));
+    kill_daemon();
+    pass(world_.up_to(600ms));
+    network_.hold_route(fmt::format("a{}", world_.below(2)), 2s + world_.up_to(1500ms));
+    pass(3s);
   }
 
   void reboot_server() {
@@ -182,7 +208,9 @@ class Scenario {
     ledger_.blocking_is_justified = true;
     if (!world_.one_in(4)) isolate_owner();
     pass(world_.up_to(7s));
-    User& rival = add_user('b');
+    // Two that share may overwrite each other, so the model would have nothing to check.
+    User& rival = add_user(
+        'b', role_ != Role::shares && world_.one_in(3) ? Role::shares : Role::writes_alone);
     rival.start();
     pass(world_.up_to(2s));
     rival.paused = true;
@@ -215,7 +243,7 @@ class Scenario {
   }
 
   void finish() {
-    hardware_.fail_next_sync = false;
+    hardware_.fail_next_sync = network_.dawdles = false;
     pass(2s);
     // Liveness: with the faults over, a flush succeeds before long.
     for (int attempt = 0;; ++attempt) {
@@ -236,6 +264,7 @@ class Scenario {
 
   World world_;
   Sabotage sabotage_;
+  Role role_ = world_.one_in(2) ? Role::writes_alone : static_cast<Role>(world_.below(3));
   SimNetwork network_{world_};
   Hardware hardware_;
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
@@ -247,13 +276,14 @@ class Scenario {
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 13> Scenario::kFaults{{
+const std::array<Scenario::Fault, 14> Scenario::kFaults{{
     {"a route is held", &Scenario::hold_route},
     {"a connection is held", &Scenario::hold_connection},
     {"a connection is cut", &Scenario::cut_connection},
     {"a connection is cut at the client's end", &Scenario::cut_client_end},
     {"the owner is cut off", &Scenario::isolate_owner},
     {"the daemon is killed", &Scenario::kill_daemon},
+    {"a Welcome outlives its daemon", &Scenario::outlive_daemon},
     {"the server reboots", &Scenario::reboot_server},
     {"the server loses power", &Scenario::cut_power},
     {"the disk is swapped", &Scenario::swap_disk},

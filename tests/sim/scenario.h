@@ -7,7 +7,18 @@
 namespace farblk::sim {
 
 // A safeguard to take out, to show that the model notices.
-enum class Sabotage : std::uint8_t { none, fence, identity_check, sticky_sync_error };
+enum class Sabotage : std::uint8_t {
+  none,
+  fence,
+  fence_past_late_welcome,
+  identity_check,
+  sticky_sync_error,
+  claims_across_names,
+  generation_of_migration,
+  generation_of_sharers,
+  range_lock,
+
+};
 
 struct Outcome {
   std::string violation;  // Empty if every promise held.

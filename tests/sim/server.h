@@ -9,16 +9,23 @@ namespace farblk::sim {
 
 inline constexpr Duration kSimGrace = 1500ms;
 
+// It offers one disk as "disk" and, shared, as "alias".
 class SimServer final : ExportCatalog {
  public:
-  SimServer(World& world, SimNetwork& network, StateStore& store, std::shared_ptr<Storage> storage,
-            std::uint32_t queue_depth)
+  SimServer(World& world, SimNetwork& network, StateStore& store,
+            const std::shared_ptr<Storage>& storage, std::uint32_t queue_depth, bool claims_by_name)
       : control_(world),
         first_worker_(world),
         second_worker_(world),
         offer_(std::make_shared<Export>(Export{
             .name = "disk",
-            .volume = std::make_shared<Volume>(control_, store, std::move(storage), kSimGrace)})),
+            .volume = std::make_shared<Volume>(control_, store, storage, kSimGrace, kBlockSize)})),
+        alias_(std::make_shared<Export>(Export{
+            .name = "alias",
+            .shared = true,
+            .volume = claims_by_name ? std::make_shared<Volume>(control_, alias_store_, storage,
+                                                                kSimGrace, kBlockSize)
+                                     : offer_->volume})),
         service_(control_, *this),
         server_(control_, {.limits = {queue_depth, 4096},
                            .path_timeout = 3s,
@@ -28,7 +35,9 @@ class SimServer final : ExportCatalog {
     server_.register_service(std::string(kBlockService), service_);
   }
 
-  ~SimServer() { volume().claims().drop_waiters(); }
+  ~SimServer() {
+    for (const auto& offer : {offer_, alias_}) offer->volume->claims().drop_waiters();
+  }
 
   Volume& volume() { return *offer_->volume; }
 
@@ -53,9 +62,9 @@ class SimServer final : ExportCatalog {
     SimServer* server = nullptr;
   };
 
-  std::shared_ptr<const Export> find(const std::string& /*name*/, const Peer& /*peer*/,
+  std::shared_ptr<const Export> find(const std::string& name, const Peer& /*peer*/,
                                      const std::string& /*session_name*/) override {
-    return offer_;
+    return name == alias_->name ? alias_ : offer_;
   }
   std::vector<std::shared_ptr<const Export>> list(const Peer& /*peer*/) override {
     return {offer_};
@@ -63,7 +72,8 @@ class SimServer final : ExportCatalog {
   bool allows(const Export& /*offer*/, const Peer& /*peer*/) override { return true; }
 
   SimLoop control_, first_worker_, second_worker_;
-  std::shared_ptr<Export> offer_;
+  MemoryStore alias_store_;
+  std::shared_ptr<Export> offer_, alias_;
   LastFlush last_flush_;
   std::unique_ptr<Disk> last_view_;
   BlockService service_;

@@ -78,12 +78,25 @@ TEST_F(Simulation, ASeedReplaysExactly) {
 }
 
 TEST_F(Simulation, FindsCorruptionWithoutTheFence) { expect_corruption(Sabotage::fence); }
+TEST_F(Simulation, FindsCorruptionIfALateWelcomeEndsAFence) {
+  expect_corruption(Sabotage::fence_past_late_welcome);
+}
 TEST_F(Simulation, FindsCorruptionWithoutTheIdentityCheck) {
   expect_corruption(Sabotage::identity_check);
 }
 TEST_F(Simulation, FindsCorruptionWithoutTheStickySyncError) {
   expect_corruption(Sabotage::sticky_sync_error);
 }
+TEST_F(Simulation, FindsCorruptionIfEachNameOfADiskHasItsOwnClaims) {
+  expect_corruption(Sabotage::claims_across_names);
+}
+TEST_F(Simulation, FindsCorruptionIfAMigrationNeverEnds) {
+  expect_corruption(Sabotage::generation_of_migration);
+}
+TEST_F(Simulation, FindsCorruptionIfSharersAlwaysResume) {
+  expect_corruption(Sabotage::generation_of_sharers);
+}
+TEST_F(Simulation, FindsCorruptionWithoutTheRangeLock) { expect_corruption(Sabotage::range_lock); }
 
 }  // namespace
 }  // namespace farblk::sim

@@ -8,8 +8,12 @@
 namespace farblk::sim {
 
 User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-           ClientOptions options)
-    : world_(world), ledger_(ledger), number_(number), options_(std::move(options)) {
+           ClientOptions options, RemoteDiskOptions wanted)
+    : world_(world),
+      ledger_(ledger),
+      number_(number),
+      options_(std::move(options)),
+      wanted_(std::move(wanted)) {
   options_.network = &network;
 }
 
@@ -29,7 +33,8 @@ void User::start() {
     }
   };
   process_ = std::make_unique<Process>(world_, options_,
-                                       RemoteDiskOptions{.export_name = "disk",
+                                       RemoteDiskOptions{.export_name = wanted_.export_name,
+                                                         .mode = wanted_.mode,
                                                          .evidence = evidence,
                                                          .store_evidence =
                                                              [this, store](const Evidence& fresh) {

@@ -23,7 +23,7 @@ struct Ledger {
 class User {
  public:
   User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-       ClientOptions options);
+       ClientOptions options, RemoteDiskOptions wanted);
 
   void start();  // The client process.
   void crash();
@@ -73,6 +73,7 @@ class User {
   Ledger& ledger_;
   std::uint16_t number_;
   ClientOptions options_;
+  RemoteDiskOptions wanted_;  // The export and the mode.
   MemoryStore store_;
   const Medium* medium_ = nullptr;
   TimePoint accepted_at_;

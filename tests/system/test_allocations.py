@@ -3,9 +3,9 @@ import os
 
 import nbd
 import pytest
-from harness import BIN
+from harness import BIN, wait_for
 
-ROUNDS, DEPTH = 200, 32
+ROUNDS, DEPTH = 20, 32
 
 
 class Counter:
@@ -39,10 +39,13 @@ def test_a_warm_request_allocates_nothing(lab, scheme):
         counters.append(Counter(lab))
         uri = lab.map("disk", uri, prefix=counters[1].prefix).uri
     handle = lab.connect(uri)
-    work(handle)
-    before = [counter.read() for counter in counters]
-    work(handle)
-    for counter, warm in zip(counters, before):
-        assert warm > 0
-        # Timers allocate a little, and a pool may still meet a deeper queue than before.
-        assert counter.read() - warm < ROUNDS * DEPTH / 20
+
+    def allocates_nothing():
+        before = [counter.read() for counter in counters]
+        work(handle)
+        assert all(before)
+        return [counter.read() for counter in counters] == before
+
+    # Pools warm up, and the chores of each second allocate. Allocating for even one request in 640
+    # would leave no round without.
+    wait_for(allocates_nothing, f"{ROUNDS * DEPTH} requests in a row without an allocation")

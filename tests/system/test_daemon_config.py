@@ -81,6 +81,61 @@ def test_check_runs_beside_the_daemon(lab):
     assert "valid" in lab.run(FARBLKD, "--check", "--config", server.file).output
 
 
+@pytest.mark.parametrize("text, words", [
+    (section("a", "one", "id = x") + section("b", "two", "id = x"), "same id"),
+    (section("a", "odd", "direct = yes"), "not a multiple of"),
+    (section("a", "one", "direct = yes") + section("b", "one"), "another setting of 'direct'"),
+    (section("a", "nbd+unix:///?socket=nobody"), "cannot connect"),
+    (section("a", "one", "id = spoilt"), "damaged"),
+    ("listen = tcp://192.0.2.77:0", "use an address of this machine"),
+    ("listen = tcp://127.0.0.1:0?standby", "standby"),
+    ("listen = nbd+unix:///?socket=missing/socket", "cannot listen"),
+    ("listen = nbd+unix:///?socket=twice\n" * 2, "cannot listen"),
+    ("listen = tcp://127.0.0.1:0\nmetrics = 192.0.2.77:9", "use an address of this machine"),
+])
+def test_check_refuses_what_a_start_refuses(lab, text, words):
+    for name, size in ("one", MIB), ("two", MIB), ("odd", 1_000_001):
+        lab.image(size, name)
+    (lab.dir / "state").mkdir()
+    (lab.dir / "state/spoilt.claims").write_text("nonsense")
+    (lab.dir / "config").write_text("state-dir = state\n" + text)
+    for mode in ["--check"], []:
+        assert words in lab.run(FARBLKD, "--config", "config", *mode, status=1).log
+
+
+def test_check_leaves_no_trace(lab):
+    socket, ready = lab.path("socket"), lab.path("pid")
+    # Without --persistent, it exits when its first client leaves.
+    lab.spawn("qemu-nbd", "-f", "raw", "-k", socket, "--pid-file", ready, lab.image())
+    wait_for(ready.exists, "qemu-nbd to start")
+    file = lab.path("config")
+    file.write_text(f"state-dir = new\ncontrol = control\nlisten = {LISTEN}\n"
+                    + section("a", lab.image()) + section("b", f"nbd+unix:///?socket={socket}"))
+    lab.run(FARBLKD, "--check", "--config", file)
+    assert not (lab.dir / "new").exists()
+    lab.daemon("--config", file, "--control", lab.dir / "control")
+    lab.run(FARBLKD, "--check", "--config", file)  # The upstream has no room for it now.
+
+
+def test_a_reload_says_what_the_daemon_did(lab):
+    def reload(text, status):
+        server.file.write_text(f"listen = {LISTEN}\nlisten = {NBD}\n{text}")
+        return lab.run(FARBLKD, "--reload", "--config", server.file, *control, status=status)
+
+    image = lab.image()
+    server = Configured(lab, section("a", image) + section("old", lab.image()))
+    control = ["--control", server.daemon.control]
+    refused = reload(section("a", image, "allow = 192.0.2.1", "direct = yes"), status=1)
+    assert "old settings stay in force" in refused.log and "'direct'" in refused.log
+    assert "last reload: refused" in lab.farblk("status", *control).output
+
+    done = reload("threads = 3\n" + section("a", image, "allow = 192.0.2.1")
+                  + section("new", lab.image()), status=0)
+    for words in "changed export a", "added export new", "removed export old", "'threads' waits":
+        assert words in done.output
+    assert server.refuses("a") and "refused" not in lab.farblk("status", *control).output
+
+
 def test_reload_disturbs_only_what_changed(lab):
     kept, gone, new = (section(name, lab.image()) for name in ("kept", "gone", "new"))
     server = Configured(lab, kept + gone)

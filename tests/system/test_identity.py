@@ -1,11 +1,14 @@
 """Promise 4: a mapping resumes only on the disk that it had, with all that it wrote there."""
 import errno
 import os
+import subprocess
 
 import pytest
 
-from harness import MIB, error_of, read_at
+from daemon_tools import get
+from harness import MIB, error_of, read_at, wait_for
 from proxy import Proxy
+from state_files import rewrite_state
 
 MINE, THEIRS = b"mine" * 1024, b"them" * 1024
 
@@ -114,3 +117,63 @@ def test_a_damaged_state_file_is_named_and_never_taken_for_a_fresh_start(lab, vi
     assert "damaged" in program.log
     assert any(file.name in program.log for file in damaged)
     assert all(file.read_bytes() == text for file, text in damaged.items())
+
+
+def test_another_image_mounted_at_the_same_path_is_refused(lab):
+    def mount(image):
+        ready = lab.path("ready")
+        lab.spawn("nbdfuse", "-P", ready, folder / "disk", "--command", "nbdkit", "-s", "file",
+                  image)
+        wait_for(ready.exists, "nbdfuse to start")
+
+    def unmount():
+        return subprocess.run(["fusermount3", "-qu", folder]).returncode == 0
+
+    folder, other = lab.path("mount"), lab.image(MIB)
+    folder.mkdir()
+    lab.defer(unmount)
+    mount(lab.image(MIB))
+    daemon = lab.daemon("--export", f"disk={folder}/disk")
+    disk = lab.connect(lab.map("disk", daemon.uri).uri)
+    disk.pwrite(MINE, 0)
+    daemon.restart()
+    disk.flush()
+
+    assert daemon.stop() == 0
+    wait_for(unmount, "the file to be free")
+    mount(other)
+    daemon.start()
+    assert error_of(disk.pwrite, MINE, 0) == errno.EIO
+    assert other.read_bytes() == bytes(MIB)
+    assert "give the export an id=" in daemon.log
+
+
+def test_state_under_the_first_releases_id_carries_over(lab):
+    image, daemon, mapping, _ = mapped_and_written(lab)
+    inode, born = lab.run("stat", "-c", "%i %.9W", image).output.split()
+    if float(born) == 0:
+        pytest.skip("the first release named a file by its time of birth, which this one lacks")
+    new_id, old_id = get(lab, daemon, "exports/disk/disk_id"), f"file:{inode}:{born}"
+    mapping.kill()
+    daemon.kill()
+    claims, = lab.dir.glob("state*/*.claims")
+    old_name = old_id.replace(".", "%2e")
+    rewrite_state(claims, disk=old_id)
+    rewrite_state(claims, claims.with_name(old_name + ".sync-error"), errno=errno.EIO)
+    claims.rename(claims.with_name(old_name + ".claims"))
+    rewrite_state(next(lab.dir.glob("client*/*.evidence")), disk=old_id)
+
+    daemon.start()
+    assert get(lab, daemon, "exports/disk/disk_id") == new_id != old_id
+    assert get(lab, daemon, "exports/disk/sync_error") == os.strerror(errno.EIO)
+    assert lab.map("disk", daemon.uri, wait=False).wait() == 1
+    lab.connect(mapping.start().uri).pwrite(THEIRS, 0)
+    assert not list(claims.parent.glob(old_name + ".*"))
+
+
+def test_giving_a_disk_an_id_does_not_block_its_mapping(lab):
+    _, daemon, _, disk = mapped_and_written(lab)
+    daemon.argv[daemon.argv.index("--export") + 1] += ",id=volume-7"
+    for _ in range(2):
+        daemon.restart()
+        disk.pwrite(THEIRS, 0)

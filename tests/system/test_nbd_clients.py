@@ -183,8 +183,6 @@ def test_requests_that_a_good_client_never_sends(lab, serve):
             assert error_of(call, length, offset) == errno.EINVAL
     assert error_of(handle.pwrite, b"xx", SIZE - 1) == errno.ENOSPC
     assert error_of(handle.zero, 2, SIZE - 1) == errno.ENOSPC
-    assert error_of(handle.pread, 33 * MIB, 0) == errno.EINVAL
-    assert error_of(handle.pwrite, b"x" * 33 * MIB, 0) == errno.EINVAL
     assert error_of(handle.pwrite, b"x", 0, nbd.CMD_FLAG_NO_HOLE) == errno.EINVAL
     assert error_of(handle.pread, 1, 0, 0x8000) == errno.EINVAL
     assert handle.pread(1, 0) == b"\0"

@@ -1,6 +1,7 @@
 """Promise 5: one writer for each disk, unless the operator says otherwise."""
 import errno
 import os
+import signal
 import socket
 
 import pytest
@@ -196,3 +197,34 @@ def test_a_disk_under_the_search_path_is_free_again_after_its_writer_dies(lab):
     daemon = lab.daemon("--search-path", lab.dir, "--claim-grace", "2.5")
     lab.map("disk", daemon.uri).kill()
     write_through(lab, map_once_free(lab, daemon.uri), SECOND)
+
+
+@pytest.mark.parametrize("holder, intruder", [("disk", "alias"), ("alias", "disk")])
+def test_a_shared_name_is_no_way_round_a_claim(lab, holder, intruder):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", "--export", f"alias={image},shared",
+                        "--listen", "tcp://127.0.0.1:0", "--listen", "nbd://127.0.0.1:0")
+    write_through(lab, lab.map(holder, daemon.uri), FIRST)
+    assert try_to_map(lab, intruder, daemon.uri).status == 1
+    direct = lab.connect(f"{daemon.uri_of('nbd')}/{intruder}")
+    assert error_of(direct.pwrite, SECOND, 0) == errno.EPERM
+    assert read_at(image, 0, len(FIRST)) == FIRST
+    assert "only one is 'shared'" in daemon.log
+
+
+@pytest.mark.parametrize("kind", ["migration", "shared"])
+def test_a_released_claim_stays_released(lab, kind):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}" + (",shared" if kind == "shared" else ""))
+    source = lab.map("disk", daemon.uri)
+    sleeper = lab.map("disk", daemon.uri, *(["--migration"] if kind == "migration" else []))
+    disk = write_through(lab, sleeper, FIRST)
+    lab.farblk("unmap", "disk", "--control", source.control)
+
+    sleeper.freeze()
+    lab.farblk("set", "exports/disk/release_claim", "1", "--control", daemon.control)
+    write_through(lab, lab.map("disk", daemon.uri), SECOND)
+    daemon.restart()
+    sleeper.signal(signal.SIGCONT)
+    assert error_of(disk.pwrite, FIRST, 0) == errno.EIO
+    assert read_at(image, 0, len(SECOND)) == SECOND

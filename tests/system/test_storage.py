@@ -170,3 +170,21 @@ def test_sigterm_exits_0_with_clients_attached(lab):
     disk.pwrite(b"last", 0)
     assert daemon.stop() == 0
     assert read_at(image, 0, 4) == b"last" and not os.path.exists(daemon.control)
+
+
+def test_qemu_sees_that_the_image_is_being_written(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}")
+    convert = ["qemu-img", "convert", "-f", "raw", image, lab.path("copy")]
+    assert "lock" in lab.run(*convert, status=1).log
+    daemon.stop()
+    lab.daemon("--export", f"disk={image},ro")
+    lab.run(*convert)
+
+
+@both_ways
+def test_requests_of_64_mib_are_served_though_32_are_advertised(lab, way):
+    disk, data = lab.connect(serve(lab, way, lab.image(65 * MIB))[1], strict=False), os.urandom(MIB)
+    assert disk.get_block_size(nbd.SIZE_MAXIMUM) == 32 * MIB
+    disk.pwrite(data * 64, 512)
+    assert disk.pread(64 * MIB, 512) == data * 64

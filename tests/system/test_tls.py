@@ -324,3 +324,22 @@ def test_what_is_said_before_starttls_counts_for_nothing(lab):
         assert answer(plain) == REP_ACK
         with pytest.raises(OSError):
             context.wrap_socket(plain, server_hostname="localhost")
+
+
+@pytest.mark.parametrize("dates, words", [
+    (['activation_date = "2020-01-01 00:00:00"', 'expiration_date = "2020-02-01 12:00:00"'],
+     "expired on 2020-02-0"),
+    (['activation_date = "2099-01-01 12:00:00"', 'expiration_date = "2099-02-01 00:00:00"'],
+     "not valid before 2099-01-0"),
+])
+def test_a_server_certificate_that_no_client_would_take_is_refused(lab, dates, words):
+    authority = Authority(lab)
+    folder = authority.issue("server", "localhost", "expiration_days = 5")
+    daemon = lab.daemon("--listen", "tls://127.0.0.1:0", "--tls-certificates", folder)
+    assert "server-cert.pem expires on" in daemon.log
+    for file in authority.issue("server", "localhost", *dates).iterdir():
+        file.rename(folder / file.name)
+    for mode in "--check", "--reload":
+        assert words in lab.run(*daemon.argv, mode, status=1).log
+    daemon.stop()
+    assert daemon.start(wait=False).wait() == 1 and words in daemon.log

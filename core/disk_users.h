@@ -1,0 +1,27 @@
+// Finds out who on this machine uses a file or a block device, in order to name them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace farblk {
+
+struct LoopDevice {
+  std::string name;          // "loop0".
+  std::string backing_path;  // As the kernel tells it now, so with " (deleted)" if that is so.
+  std::uint64_t begin = 0, end = 0;  // The part of the backing file that it covers.
+
+  // Such as "the loop device /dev/loop0 (/dev/loop0p1 is mounted on /mnt)".
+  std::string describe() const;
+};
+
+// Those that are attached. It reads only sysfs, so storage that hangs cannot hold it up.
+std::vector<LoopDevice> loop_devices();
+
+// For a whole disk such as "nbd0", with its partitions: a clause such as "/dev/nbd0p1 is mounted on
+// /mnt". Empty if it finds nobody, which proves nothing: it sees neither all of the kernel's users
+// nor, without privileges, the processes of other users.
+std::string describe_user_of_disk(const std::string& name);
+
+}  // namespace farblk

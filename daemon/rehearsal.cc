@@ -1,0 +1,122 @@
+#include "daemon/rehearsal.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/socket.h"
+#include "core/text.h"
+#include "daemon/export_table.h"
+#include "daemon/listeners.h"
+#include "daemon/nbd_catalog.h"
+#include "daemon/storage/upstream_connection.h"
+#include "sysfs-like-config/control_client.h"
+#include "sysfs-like-config/locations.h"
+
+namespace farblk {
+namespace {
+
+// Reads the state files, if there are any, and writes none.
+class UntouchedState final : public StateStore {
+ public:
+  explicit UntouchedState(const std::string& folder) {
+    if (access(folder.c_str(), F_OK) == 0) files_.emplace(folder);
+  }
+  std::optional<StateRecord> load(const std::string& name) override {
+    return files_ ? files_->load(name) : std::nullopt;
+  }
+  void save(const std::string& /*name*/, const StateRecord& /*record*/) override {}
+  void remove(const std::string& /*name*/) override {}
+
+ private:
+  std::optional<StateDirectory> files_;
+};
+
+void check_can_write_in(const std::string& folder, const std::string& action) {
+  if (access((folder + "/").c_str(), W_OK | X_OK) != 0) throw Error(errno, action);
+}
+
+// For a folder that a start would make if it is missing.
+void check_can_make(std::string folder) {
+  const std::string action = "cannot use the folder " + printable(folder);
+  while (access(folder.c_str(), F_OK) != 0 && errno == ENOENT) folder = folder_of(folder);
+  check_can_write_in(folder, action);
+}
+
+std::set<std::string> targets_of_running_daemon(const std::string& control_socket) {
+  std::set<std::string> targets;
+  if (access(control_socket.c_str(), F_OK) != 0) return targets;
+  try {
+    for (const tree::Entry& entry : read_tree(control_socket, "exports", 2)) {
+      if (file_name_of(entry.path) == "path") targets.insert(entry.text);
+    }
+  } catch (const Error& error) {
+    if (error.code() != ECONNREFUSED) throw;
+  }
+  return targets;
+}
+
+// One that the daemon has open may have no room for a second client.
+void check_upstreams(const Settings& settings, const std::string& control_socket) {
+  if (std::ranges::none_of(settings.exports, &ExportSpec::is_upstream)) return;
+  const std::set<std::string> in_use = targets_of_running_daemon(control_socket);
+  for (const ExportSpec& spec : settings.exports) {
+    if (!spec.is_upstream() || in_use.contains(printable(spec.target))) continue;
+    try {
+      UpstreamConnection::probe(spec.target);
+    } catch (const Error& error) {
+      throw Error(error.code(), "export " + printable(spec.name), error.what());
+    }
+  }
+}
+
+// The same listeners on ports that are free. Those on Unix sockets are checked here, and replaced.
+std::vector<Uri> stand_ins_for(const std::vector<Uri>& listeners) {
+  std::set<std::tuple<bool, std::string, std::uint16_t>> places;
+  std::vector<Uri> stand_ins;
+  for (Uri uri : listeners) {
+    const std::string action = "cannot listen on " + uri.to_string();
+    const bool is_fixed = uri.is_unix() || uri.port != 0;
+    if (is_fixed &&
+        !places.emplace(uri.scheme == "rdma", uri.host + uri.value("socket"), uri.port).second) {
+      throw Error(EADDRINUSE, action, "another listener has that address");
+    }
+    if (uri.is_unix()) {
+      uri.allow_only({"socket"});
+      SocketAddress::of_unix_path(uri.value("socket"));
+      check_can_write_in(folder_of(uri.value("socket")), action);
+      uri = {.scheme = needs_tls(uri) ? "nbds" : "nbd", .host = "127.0.0.1"};
+    }
+    uri.port = 0;
+    stand_ins.push_back(uri);
+  }
+  if (stand_ins.empty()) stand_ins.push_back({.scheme = "tcp", .host = "127.0.0.1"});
+  return stand_ins;
+}
+
+}  // namespace
+
+void rehearse_start(const Settings& settings) {
+  const std::string control_socket = settings.control_socket_or_default();
+  SocketAddress::of_unix_path(control_socket);
+  check_can_make(folder_of(control_socket));
+  check_can_make(settings.state_folder_or_default());
+
+  UringLoop loop;  // It never runs, so no client gets in.
+  UntouchedState state(settings.state_folder_or_default());
+  VolumeSet volumes(loop, state, {.workers = {&loop}, .is_rehearsal = true});
+  ExportTable exports(volumes);
+  exports.prepare(settings.exports, settings.search_path, Duration::zero());
+  check_upstreams(settings, control_socket);
+
+  NbdCatalog catalog(exports);
+  Server sessions(loop, settings.sessions);
+  nbd::Server nbd(loop, catalog, settings.nbd);
+  const Listeners listeners(sessions, nbd, stand_ins_for(settings.listen));
+  if (settings.metrics) {
+    listen_on_each_address({.scheme = "tcp", .host = settings.metrics->host}, [](const Uri& one) {
+      return bound_uri(one, listen_on(one, 1).get()).port;
+    });
+  }
+}
+
+}  // namespace farblk
