@@ -82,11 +82,17 @@ void DeviceFrontend::warn_of_partial_sector() const {
 void DeviceFrontend::advance() {
   if (is_calling_driver_) return;
   if (ending_) {
+    for (const auto& done : std::exchange(awaiting_partitions_, {})) done();
+    for (const auto& done : std::exchange(awaiting_withdrawal_, {})) done("it is already stopping");
     wind_down(*ending_);
   } else if (std::exchange(needs_socket_, false)) {
     connect();
   } else if (device_ && std::exchange(needs_adjusting_, false)) {
     adjust();
+  } else if (!awaiting_withdrawal_.empty()) {
+    try_to_withdraw();
+  } else if (!awaiting_partitions_.empty()) {
+    read_partitions_again();
   }
 }
 
@@ -104,14 +110,67 @@ void DeviceFrontend::connect() {
       report(error);
       return;
     }
-    device_ = (*attached)->device;
+    const bool was_attached = std::exchange(device_, (*attached)->device).has_value();
     server_.serve(std::move((*attached)->socket), offer_, [this] {
       needs_socket_ = true;
       advance();
     });
-    // A device that was there before may be waiting for the disk, which adjusting would too.
-    report(nullptr);
+    if (ready_) read_partitions(was_attached);
   });
+}
+
+// Until a device is first opened, the kernel keeps the partitions of the disk that had it before.
+void DeviceFrontend::read_partitions(bool was_attached) {
+  // One that was attached before has most likely been opened, and may now be waiting for the disk.
+  const auto patience = was_attached ? std::optional(std::chrono::seconds(2)) : std::nullopt;
+  call_aside([device = device_, patience] { device->read_partitions(patience); },
+             [this](const Error* error) {
+               // Without a device node, as in some containers, nobody here can use them either.
+               if (error != nullptr) log::warning("mapping {}: {}", mapping_name_, error->what());
+               if (ready_) std::exchange(ready_, {})(nullptr);
+             });
+}
+
+void DeviceFrontend::forget_contents(std::function<void()> done) {
+  awaiting_partitions_.push_back(std::move(done));
+  advance();
+}
+
+void DeviceFrontend::read_partitions_again() {
+  call_aside(
+      [device = device_] {
+        if (device) device->read_partitions_again();
+      },
+      [this, waiters = std::exchange(awaiting_partitions_, {})](const Error* error) {
+        if (error != nullptr) log::warning("mapping {}: {}", mapping_name_, error->what());
+        for (const auto& done : waiters) done();
+      });
+}
+
+void DeviceFrontend::withdraw_if_unused(std::function<void(const std::string&)> done) {
+  if (is_calling_driver_ && awaiting_withdrawal_.empty()) {
+    // That call may wait for I/O for as long as an outage lasts, and an unmap must be answered.
+    mailbox_->loop->after(std::chrono::seconds(5), [this, mailbox = mailbox_] {
+      if (mailbox->loop == nullptr) return;
+      for (const auto& waiter : std::exchange(awaiting_withdrawal_, {}))
+        waiter("the device is busy with I/O");
+    });
+  }
+  awaiting_withdrawal_.push_back(std::move(done));
+  advance();
+}
+
+void DeviceFrontend::try_to_withdraw() {
+  const auto usage = std::make_shared<std::string>();
+  const auto call = [usage, device = device_, settings = settings_] {
+    if (device) *usage = device->disconnect_if_unused(settings);
+  };
+  call_driver(call,
+              [this, usage, waiters = std::exchange(awaiting_withdrawal_, {})](const Error* error) {
+                if (error != nullptr) *usage = error->what();
+                if (usage->empty()) device_.reset();
+                for (const auto& done : waiters) done(*usage);
+              });
 }
 
 void DeviceFrontend::adjust() {
@@ -120,9 +179,10 @@ void DeviceFrontend::adjust() {
 }
 
 void DeviceFrontend::report(const Error* error) {
+  if (error == nullptr) return;
   if (ready_) {
     std::exchange(ready_, {})(error);
-  } else if (error != nullptr) {
+  } else {
     log::error("mapping {}: {}", mapping_name_, error->what());
   }
 }
@@ -152,10 +212,19 @@ void DeviceFrontend::abandon() {
   if (!is_calling_driver_) server_.drop_clients();
 }
 
-void DeviceFrontend::call_driver(std::function<void()> call,
+void DeviceFrontend::call_driver(const std::function<void()>& call,
                                  std::function<void(const Error*)> done) {
   is_calling_driver_ = true;
-  std::thread([this, mailbox = mailbox_, call = std::move(call), done = std::move(done)] {
+  call_aside(call, [this, done = std::move(done)](const Error* error) {
+    done(error);
+    is_calling_driver_ = false;
+    advance();
+  });
+}
+
+void DeviceFrontend::call_aside(const std::function<void()>& call,
+                                const std::function<void(const Error*)>& done) try {
+  std::thread([mailbox = mailbox_, call, done] {
     std::optional<Error> failure;
     try {
       call();
@@ -166,13 +235,16 @@ void DeviceFrontend::call_driver(std::function<void()> call,
     }
     const std::lock_guard lock(mailbox->mutex);
     if (mailbox->loop == nullptr) return;
-    mailbox->loop->post([this, mailbox, failure, done] {
-      if (mailbox->loop == nullptr) return;
-      done(failure ? &*failure : nullptr);
-      is_calling_driver_ = false;
-      advance();
+    mailbox->loop->post([mailbox, failure, done] {
+      if (mailbox->loop != nullptr) done(failure ? &*failure : nullptr);
     });
   }).detach();
+} catch (const std::system_error& error) {
+  log::warning("mapping {}: cannot start a thread: {}; raise the limit on tasks", mapping_name_,
+               error.what());
+  mailbox_->loop->after(std::chrono::milliseconds(200), [this, mailbox = mailbox_, call, done] {
+    if (mailbox->loop != nullptr) call_aside(call, done);
+  });
 }
 
 }  // namespace farblk

@@ -17,7 +17,8 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
   void start(nbd::Offer offer, std::function<void(const Error*)> ready) override;
   std::string address() const override { return device_ ? device_->path() : ""; }
   void resized(const Geometry& geometry) override;
-  std::string usage() const override { return device_ ? device_->usage() : ""; }
+  void forget_contents(std::function<void()> done) override;
+  void withdraw_if_unused(std::function<void(const std::string&)> done) override;
   bool expects_successor() const override { return device_ || is_calling_driver_; }
   void stop(Ending ending, std::function<void()> stopped) override;
   void abandon() override;
@@ -29,12 +30,17 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
 
   void advance();
   void connect();
+  void read_partitions(bool was_attached);
+  void read_partitions_again();
   void adjust();
+  void try_to_withdraw();
   void wind_down(Ending ending);
   void report(const Error* error);
   void warn_of_partial_sector() const;
-  // Runs `call` on a thread of its own, since the driver may wait for I/O that this loop serves.
-  void call_driver(std::function<void()> call, std::function<void(const Error*)> done);
+  // Runs `call` on a thread of its own, since it may wait for I/O that this loop serves.
+  void call_aside(const std::function<void()>& call, const std::function<void(const Error*)>& done);
+  // The same, for what must not overlap with the driver's other commands.
+  void call_driver(const std::function<void()>& call, std::function<void(const Error*)> done);
 
   // How that thread, which may outlive the front-end, reports to it.
   struct Mailbox {
@@ -53,6 +59,8 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
   bool is_calling_driver_ = false;
   bool needs_socket_ = false;
   bool needs_adjusting_ = false;
+  std::vector<std::function<void()>> awaiting_partitions_;
+  std::vector<std::function<void(const std::string&)>> awaiting_withdrawal_;
   std::optional<Ending> ending_;
   std::function<void(const Error*)> ready_;
   std::function<void()> stopped_;

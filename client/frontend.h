@@ -20,7 +20,7 @@ struct FrontendOptions {
 };
 
 // Made before the export is opened, so a constructor should throw for all that it can foresee.
-// Callbacks run from the loop and never inside a call.
+// Callbacks run from the loop, and not inside a call unless it says so.
 class Frontend {
  public:
   enum class Ending : std::uint8_t {
@@ -37,8 +37,15 @@ class Frontend {
   virtual void resized(const Geometry& geometry) = 0;
   virtual void reload_keys() {}  // Throws, and changes nothing, if the files are bad.
 
-  // Who is using it, such as "it is mounted"; empty if nobody. Unmapping then needs force.
-  virtual std::string usage() const = 0;
+  // The operator has accepted the disk as it is now, so what is cached of it may be wrong. `done`
+  // may run inside this call.
+  virtual void forget_contents(std::function<void()> done) { done(); }
+
+  // Who is using it, as far as that shows without waiting. Empty for nobody.
+  virtual std::string usage() const { return ""; }
+  // The last step before an unmap without force. `done`, which may run inside this call, gets who
+  // is using it. If that is empty, stop() must follow at once.
+  virtual void withdraw_if_unused(std::function<void(const std::string&)> done) { done(usage()); }
   // Whether something may hold on to the disk's contents while this process is replaced.
   virtual bool expects_successor() const = 0;
 

@@ -60,12 +60,14 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
     // Once this has ended, the file may be that of a new mapping with the same name.
     if (phase_ != Phase::ended) evidence_file_.store(latest);
   };
-  auto disk = std::make_unique<RemoteDisk>(uplink_->block_client(),
-                                           RemoteDiskOptions{.export_name = options_.export_name,
-                                                             .mode = options_.mode,
-                                                             .evidence = std::move(evidence),
-                                                             .store_evidence = store,
-                                                             .changed = watcher_.changed});
+  auto disk = std::make_unique<RemoteDisk>(
+      uplink_->block_client(),
+      RemoteDiskOptions{.export_name = options_.export_name,
+                        .mode = options_.mode,
+                        .smallest_request = options_.device.empty() ? 1U : 512U,
+                        .evidence = std::move(evidence),
+                        .store_evidence = store,
+                        .changed = watcher_.changed});
   disk_ = disk.get();
   metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::move(disk), meter_);
 }
@@ -150,8 +152,8 @@ void Mapping::fail_start(const Error& error) {
   stop(is_fresh_ ? Ending::unmap : Ending::restart, !is_fresh_);
 }
 
-// A client that has just disconnected still counts for a moment, and udev opens a device briefly
-// after each use. Neither should decide how a mapping ends.
+// A client that has just disconnected still counts for a moment, which should not decide how a
+// mapping ends.
 void Mapping::after_passing_users(Duration patience, std::function<void()> act) {
   stop_awaiting_users();
   deferred_ = std::move(act);
@@ -186,19 +188,27 @@ void Mapping::terminate() {
 void Mapping::unmap(bool force, Done done) {
   after_passing_users(force ? Duration() : kUserPatience, [this, force, done = std::move(done)] {
     if (const auto obstacle = force ? std::nullopt : obstacle_to_unmap()) return done(&*obstacle);
-    unmaps_.push_back(done);
-    if (phase_ < Phase::draining) return stop(force ? Ending::forced_unmap : Ending::unmap, false);
-    ending_ = Ending::forced_unmap;
-    stop_deadline_.start(kStopRecheck);
+    if (force) return start_unmap(Ending::forced_unmap, done);
+    frontend_->withdraw_if_unused([this, done](const std::string& usage) {
+      if (usage.empty()) return start_unmap(Ending::unmap, done);
+      const Error busy(EBUSY, action("unmap"), usage, "stop using it first, or use --force");
+      done(&busy);
+    });
   });
+}
+
+void Mapping::start_unmap(Ending ending, const Done& done) {
+  if (phase_ == Phase::ended) return done(nullptr);
+  unmaps_.push_back(done);
+  if (phase_ < Phase::draining) return stop(ending, false);
+  if (ending != Ending::forced_unmap) return;
+  ending_ = ending;
+  stop_deadline_.start(kStopRecheck);
 }
 
 std::optional<Error> Mapping::obstacle_to_unmap() const {
   if (phase_ >= Phase::draining) {
     return Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
-  }
-  if (const std::string usage = frontend_->usage(); !usage.empty()) {
-    return Error(EBUSY, action("unmap"), usage, "stop using it first, or use --force");
   }
   const bool blocked = disk_->state() == RemoteDisk::State::blocked;
   if (blocked || is_reachable() || !disk_->has_unflushed_writes()) return std::nullopt;
@@ -210,7 +220,11 @@ void Mapping::resume(Done done) {
   if (phase_ >= Phase::draining || disk_->state() != RemoteDisk::State::blocked) {
     throw Error(EALREADY, action("resume"), fmt::format("it is not blocked but {}", status()));
   }
-  disk_->resume(std::move(done));
+  disk_->resume([this, done = std::move(done)](const Error* error) {
+    if (error != nullptr || phase_ != Phase::serving) return done(error);
+    review();  // The size first, which the partitions must fit into.
+    frontend_->forget_contents([done] { done(nullptr); });
+  });
 }
 
 void Mapping::stop(Ending ending, bool keep_evidence) {

@@ -72,6 +72,7 @@ class Mapping {
   void check_users();
   void stop_awaiting_users();
   std::optional<Error> obstacle_to_unmap() const;
+  void start_unmap(Ending ending, const Done& done);
   void stop(Ending ending, bool keep_evidence);
   void on_drained();
   void on_closed(int error);

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <glob.h>
 #include <linux/capability.h>
+#include <linux/fs.h>
 #include <linux/nbd-netlink.h>
+#include <linux/nbd.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -14,6 +16,7 @@
 #include <future>
 #include <thread>
 
+#include "core/disk_users.h"
 #include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
@@ -52,6 +55,7 @@ SocketPair make_socket_pair() {
 void put_connection(DriverCommand& command, const Device::Settings& settings, const Fd& socket) {
   command.put(NBD_ATTR_BACKEND_IDENTIFIER, settings.backend);
   command.put(NBD_ATTR_DEAD_CONN_TIMEOUT, settings.patience.count());
+  command.put(NBD_ATTR_CLIENT_FLAGS, 0);  // A predecessor may have been killed in mid-unmap.
   command.put_socket(socket.get());
 }
 
@@ -60,14 +64,6 @@ bool is_administrator() {
   std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
   return syscall(SYS_capget, &header, sets.data()) != 0 ||
          (sets[0].effective & CAP_TO_MASK(CAP_SYS_ADMIN)) != 0;
-}
-
-std::vector<std::string> paths_matching(const char* pattern) {
-  glob_t found{};
-  glob(pattern, 0, nullptr, &found);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  globfree(&found);
-  return paths;
 }
 
 // A thread that waits for the device cannot be killed. If it shared our descriptors, it would keep
@@ -83,30 +79,10 @@ auto start_without_our_descriptors(Work work) {
   return result;
 }
 
-// Reads only the names of open files: looking at the files could wait for the device.
-std::string describe_opener(const std::string& device) {
-  for (const std::string& process : paths_matching("/proc/[0-9]*")) {
-    for (const std::string& link : paths_matching((process + "/fd/*").c_str())) {
-      std::array<char, 64> target{};
-      if (readlink(link.c_str(), target.data(), target.size() - 1) < 0) continue;
-      const std::string_view file = target.data();
-      if (file != device && !file.starts_with(device + "p")) continue;
-      const std::string command(trim(read_file(process + "/comm").value_or("")));
-      // udev looks at each device that appears or changes.
-      if (command.find("udev") != std::string::npos) continue;
-      return fmt::format("process {} ({}) has {} open", process.substr(process.rfind('/') + 1),
-                         printable(command), file);
-    }
-  }
-  return "";
-}
-
-// A claim fails the open at once. An open that succeeds may first read the partition table.
-bool is_claimed(const std::string& device) {
-  auto refused = start_without_our_descriptors([device] {
-    return !Fd(open(device.c_str(), O_RDONLY | O_EXCL | O_CLOEXEC)) && errno == EBUSY;
-  });
-  return refused.wait_for(500ms) == std::future_status::ready && refused.get();
+// Gives 0 or an errno value. The open may first read the partition table.
+std::future<int> open_and_close(const std::string& device) {
+  return start_without_our_descriptors(
+      [device] { return Fd(open(device.c_str(), O_RDONLY | O_CLOEXEC)) ? 0 : errno; });
 }
 
 }  // namespace
@@ -142,7 +118,7 @@ std::optional<Device> Device::find(const std::string& backend) {
 }
 
 std::string Device::attribute(const std::string& relative_path) const {
-  return std::string(trim(read_file("/sys/block/" + name() + "/" + relative_path).value_or("")));
+  return read_attribute("/sys/block/" + name() + "/" + relative_path);
 }
 
 // The driver compares backends only if the device has one, which that of another program may not.
@@ -221,9 +197,61 @@ void Device::disconnect() const {
   if (const int code = command.run(); code != 0) throw Error(code, "cannot detach " + path());
 }
 
-std::string Device::usage() const {
-  if (std::string opener = describe_opener(path()); !opener.empty()) return opener;
-  return is_claimed(path()) ? path() + " is mounted, or part of another device" : "";
+int Device::set_client_flags(const Settings& settings, std::uint64_t flags) const {
+  DriverCommand command(NBD_CMD_RECONFIGURE);
+  command.put_index(index_);
+  command.put(NBD_ATTR_BACKEND_IDENTIFIER, settings.backend);
+  command.put(NBD_ATTR_CLIENT_FLAGS, flags);
+  return command.run();
+}
+
+// Only the kernel knows all of a device's users, and only it can disconnect without letting a new
+// one slip in. So we tell it to disconnect at the last close, and then open and close the device.
+std::string Device::disconnect_if_unused(const Settings& settings) const {
+  constexpr int kNotConnected = EINVAL;
+  // udev opens a device briefly after each use.
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  const auto is_ours = [&] { return attribute("backend") == settings.backend; };
+  std::string doubt;
+  try {
+    while (is_ours() && doubt.empty() && std::chrono::steady_clock::now() < deadline) {
+      const int code = set_client_flags(settings, NBD_CFLAG_DISCONNECT_ON_CLOSE);
+      if (code == kNotConnected) return "";
+      if (code != 0) throw Error(code, "the driver refuses");
+      auto closed = open_and_close(path());
+      if (closed.wait_for(2s) != std::future_status::ready) {
+        doubt = "it does not answer";
+      } else if (const int failure = closed.get(); failure != 0) {
+        doubt = errno_text(failure);
+      } else if (is_ours()) {
+        std::this_thread::sleep_for(50ms);
+      }
+    }
+  } catch (const std::exception& error) {
+    doubt = error.what();
+  }
+  if (!is_ours() || set_client_flags(settings, 0) == kNotConnected) return "";
+  if (std::string user = describe_user_of_disk(name()); !user.empty()) return user;
+  if (!doubt.empty()) return fmt::format("it is not known whether {} is in use: {}", path(), doubt);
+  return path() + " is open in a process or in the kernel ('fuser -v' and 'lsblk' may tell which)";
+}
+
+void Device::read_partitions(std::optional<std::chrono::seconds> patience) const {
+  auto closed = open_and_close(path());
+  if (patience && closed.wait_for(*patience) != std::future_status::ready) return;
+  if (const int code = closed.get(); code != 0) {
+    throw Error(code, "cannot read the partitions of " + path());
+  }
+}
+
+void Device::read_partitions_again() const {
+  const int code = start_without_our_descriptors([&] {
+                     const Fd device(open(path().c_str(), O_RDONLY | O_CLOEXEC));
+                     return device && ioctl(device.get(), BLKRRPART) == 0 ? 0 : errno;
+                   }).get();
+  if (code == 0 || code == EINVAL) return;  // The latter if the driver allows no partitions.
+  throw Error(code, "cannot read the partitions of " + path() + " again", {},
+              "if they may have changed, stop using it and run 'blockdev --rereadpt'");
 }
 
 }  // namespace farblk::nbd

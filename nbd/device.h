@@ -41,14 +41,20 @@ class Device {
   void adjust(const Settings& settings) const;
   // Fails what the device still has. Waits for I/O, unless its socket is closed.
   void disconnect() const;
-  // Who is using it; empty if nobody. Safe on any thread.
-  std::string usage() const;
+  // Disconnects it if nobody has it open, be it a process or the kernel. Otherwise, or in doubt,
+  // returns who is using it. Takes a few seconds at most.
+  std::string disconnect_if_unused(const Settings& settings) const;
+  // Has the kernel read the partition table, unless it has since the device was connected. Waits
+  // for I/O, for no longer than `patience` if that is given.
+  void read_partitions(std::optional<std::chrono::seconds> patience) const;
+  void read_partitions_again() const;  // Waits for I/O.
 
   std::string name() const { return "nbd" + std::to_string(index_); }
   std::string path() const { return "/dev/" + name(); }
 
  private:
   void check_is_ours(const Settings& settings, const std::string& action) const;
+  int set_client_flags(const Settings& settings, std::uint64_t flags) const;
   std::string attribute(const std::string& relative_path) const;
 
   unsigned index_;

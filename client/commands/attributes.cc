@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "client/commands/programs.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "sysfs-like-config/locations.h"
 
@@ -44,6 +45,18 @@ FoundMapping find_mapping(const Programs& programs, const std::string& wanted) {
   }
   throw Error(ENOENT, "cannot find the mapping " + printable(wanted),
               known.empty() ? "nothing is mapped" : "the mappings are " + known);
+}
+
+// Empty if it names none. A mapping must still come down after its file was deleted or spoilt.
+std::string control_socket_in(const std::string& mapping_file) {
+  try {
+    const std::vector<IniSection> sections = read_ini(mapping_file);
+    const auto found = std::ranges::find(sections[0].entries, "control", &IniEntry::key);
+    if (found != sections[0].entries.end()) return found->value;
+  } catch (const Error& error) {
+    log::warning("{}", error.what());
+  }
+  return "";
 }
 
 std::string draw_tree(const std::vector<tree::Entry>& entries) {
@@ -116,7 +129,14 @@ int run_unmap(Invocation& call) {
   Programs programs(call.options());
   bool force = false;
   call.options().flag("force", "even if it is in use, or its writes cannot be flushed", force);
-  const auto [socket, folder] = find_mapping(programs, call.parse(1, 1)[0]);
+  std::string config;
+  call.options().text("config", "FILE", "the mapping's file, which may name its control socket",
+                      config);
+  const std::string name = call.parse(1, 1)[0];
+  if (!config.empty()) {
+    programs.choose_unless_chosen(control_socket_in(config));
+  }
+  const auto [socket, folder] = find_mapping(programs, name);
   write_attribute(socket, folder + "/unmap_device", force ? "force" : "normal");
   return 0;
 }

@@ -9,6 +9,9 @@ namespace farblk::cli {
 class Programs {
  public:
   explicit Programs(Options& options);  // Adds --control.
+  void choose_unless_chosen(const std::string& socket) {
+    if (chosen_.empty()) chosen_ = socket;
+  }
 
   struct Answer {
     std::string socket;

@@ -73,3 +73,12 @@ def kernel_client(lab):
     client = KernelClient(lab)
     yield client
     client.unmap()
+
+
+@pytest.fixture
+def machine(lab):
+    from device_rig import Machine
+    lab.run("modprobe", "nbd")
+    rig = Machine(lab)
+    yield rig
+    rig.clean_up()

@@ -2,14 +2,20 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
+import nbd
 import pytest
 
+from every_setting import EVERY_DAEMON_SETTING, EVERY_MAPPING_SETTING
 from harness import BIN, MIB, read_at, wait_for
+from local_disks import loop_device
+from tls_files import Authority, key_file
 
 UNITS = Path("/etc/systemd/system")
 CONFIG, MAPS = Path("/etc/farblk/farblkd.conf"), Path("/etc/farblk/maps")
@@ -17,6 +23,14 @@ IMAGE = Path("/srv/vm1.img")
 SERVER, CLIENT = "203.0.113.1", "203.0.113.2"  # The guest's RDMA devices have 192.0.2.1.
 FSTAB = "/dev/farblk/vm1 /mnt/vm1 ext4 _netdev,x-systemd.device-timeout=10min 0 2\n"
 MAP, MOUNT = "farblk-map@vm1.service", "mnt-vm1.mount"
+
+
+def keys_in(text):
+    return set(re.findall(r"^([a-z-]+) =", text, re.MULTILINE)) | {"export", "help", "version"}
+
+
+def documented(command):
+    return set(re.findall(r"^ +(?:-\w \[ )?--([a-z-]+)", sh(f"{command} --help"), re.MULTILINE))
 
 
 def sh(command, check=True):
@@ -100,6 +114,61 @@ def test_the_daemon_is_ready_only_when_it_serves_and_reloads():
 
     sh("systemctl stop farblkd")
     assert show("farblkd", "Result") == "success"
+
+
+def test_a_reload_that_the_daemon_refuses_fails():
+    configure("tcp://127.0.0.1")
+    sh("systemctl start farblkd")
+    CONFIG.write_text(CONFIG.read_text() + "allow = 192.0.2.9\ndirect = yes\n")
+    assert sh("systemctl reload farblkd", check=False) != 0
+    assert "last reload: refused" in sh("farblk status")
+    CONFIG.write_text(CONFIG.read_text().replace("direct = yes", ""))
+    sh("systemctl reload farblkd")
+    assert "vm1" not in exports("tcp://127.0.0.1")
+
+
+def test_the_daemon_is_restarted_however_often_it_dies():
+    configure("tcp://127.0.0.1")
+    sh("systemctl start farblkd")
+    # An emulated CPU is too slow to reach the usual limit, five starts in 10 s.
+    assert show("farblkd", "StartLimitIntervalUSec") == "0"
+    for _ in range(6):
+        kill_and_await_restart("farblkd", signal.SIGKILL)
+
+
+def test_every_documented_setting_works_under_the_units(lab):
+    home = Path("/srv/settings")
+    shutil.rmtree(home, ignore_errors=True)
+    (home / "pool").mkdir(parents=True)
+    authority = Authority(lab)
+    shutil.move(key_file(lab, "alice"), home / "keys")
+    shutil.move(authority.issue_for_loopback(), home / "server")
+    shutil.move(authority.issue("client", "alice"), home / "client")
+    sh(f"""set -e; cd {home}; truncate -s 8M pool/found sealed backing; modprobe loop
+           install -d -o nobody -m 700 theirs
+           nbdkit -U upstream -P upstream.pid memory 8M""")
+    lab.defer(lambda: os.kill(int((home / "upstream.pid").read_text()), signal.SIGTERM))
+    device = loop_device(lab, home / "backing")
+    CONFIG.write_text(EVERY_DAEMON_SETTING.format(home=home, image=IMAGE, device=device))
+    assert keys_in(CONFIG.read_text()) >= documented("farblkd") - {"config", "check", "reload"}
+
+    sh("systemctl start farblkd && systemctl reload farblkd")
+    assert b"farblk_exports" in urllib.request.urlopen("http://127.0.0.1:941/metrics").read()
+    for uri in "nbd://127.0.0.1/found", f"nbd+unix:///upstream?socket={home}/theirs/nbd":
+        lab.connect(uri).pwrite(b"x", 0, nbd.CMD_FLAG_FUA)
+    assert lab.connect(f"nbds://alice@127.0.0.1:810/sealed?tls-psk-file={home}/keys").is_read_only()
+
+    texts = [text.format(home=home) for text in EVERY_MAPPING_SETTING]
+    assert keys_in("".join(texts)) >= documented("farblk map") - {"config", "verbose"}
+    targets = [f"nbd+unix:///?socket={home}/theirs/map", "nbd://127.0.0.1:809", "/dev/farblk/vm1"]
+    for text, target in zip(texts, targets, strict=True):
+        (MAPS / "vm1.conf").write_text(text)
+        sh(f"systemctl start {MAP}")
+        sh(f"qemu-io -r -f raw -c 'read 0 4k' '{target}'")
+        sh(f"systemctl stop {MAP}")
+        assert show(MAP, "Result") == "success"
+    assert not list(Path("/sys/block").glob("nbd*/pid")), "stopping the unit did not unmap"
+    sh("systemctl stop farblkd")
 
 
 def test_both_sandboxes_let_rdma_through():
