@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "farblk/error.h"
 
 namespace farblk::log {
@@ -13,23 +15,27 @@ void write(LogLevel level, fmt::string_view format, fmt::format_args arguments);
 
 template <class... T>
 void at(LogLevel level, fmt::format_string<T...> format, T&&... arguments) {
+#if FMT_VERSION >= 100000
+  write(level, format.get(), fmt::make_format_args(arguments...));
+#else  // Debian 12's has only the conversion, which later ones deprecate.
   write(level, format, fmt::make_format_args(arguments...));
+#endif
 }
 template <class... T>
 void error(fmt::format_string<T...> format, T&&... arguments) {
-  write(LogLevel::error, format, fmt::make_format_args(arguments...));
+  at<T...>(LogLevel::error, format, std::forward<T>(arguments)...);
 }
 template <class... T>
 void warning(fmt::format_string<T...> format, T&&... arguments) {
-  write(LogLevel::warning, format, fmt::make_format_args(arguments...));
+  at<T...>(LogLevel::warning, format, std::forward<T>(arguments)...);
 }
 template <class... T>
 void info(fmt::format_string<T...> format, T&&... arguments) {
-  write(LogLevel::info, format, fmt::make_format_args(arguments...));
+  at<T...>(LogLevel::info, format, std::forward<T>(arguments)...);
 }
 template <class... T>
 void debug(fmt::format_string<T...> format, T&&... arguments) {
-  write(LogLevel::debug, format, fmt::make_format_args(arguments...));
+  at<T...>(LogLevel::debug, format, std::forward<T>(arguments)...);
 }
 
 }  // namespace farblk::log

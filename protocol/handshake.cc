@@ -1,6 +1,7 @@
 #include "protocol/handshake.h"
 
 #include <bit>
+#include <utility>
 
 #include "core/memory.h"
 #include "core/text.h"
@@ -60,7 +61,8 @@ bool is_valid(const Limits& limits) {
   if (limits.queue_depth == 0 || limits.queue_depth > UINT16_MAX) return false;
   if (limits.max_io_size == 0 || limits.max_io_size % kPageSize != 0) return false;
   const std::uint64_t slot_size = std::uint64_t{limits.max_io_size} + kPageSize;
-  return std::bit_width(limits.queue_depth - 1) + std::bit_width(slot_size - 1) <= kImmediateBits;
+  return std::cmp_less_equal(std::bit_width(limits.queue_depth - 1) + std::bit_width(slot_size - 1),
+                             kImmediateBits);
 }
 
 bool is_valid_session_name(std::string_view name) {

@@ -67,7 +67,8 @@ int run_list(Invocation& call) {
                        {"read_only", entry.read_only},
                        {"shared", entry.shared}});
   }
-  json ? print_json({{"exports", records}}) : print(table.text());
+  const Record document{{"exports", records}};
+  json ? print_json(document) : print(table.text());
   return 0;
 }
 
