@@ -201,9 +201,14 @@ void Mapping::start_unmap(Ending ending, const Done& done) {
   if (phase_ == Phase::ended) return done(nullptr);
   unmaps_.push_back(done);
   if (phase_ < Phase::draining) return stop(ending, false);
-  if (ending != Ending::forced_unmap) return;
-  ending_ = ending;
-  stop_deadline_.start(kStopRecheck);
+  if (ending == Ending::forced_unmap) {
+    ending_ = ending;
+    stop_deadline_.start(kStopRecheck);
+  } else if (ending_ == Ending::restart) {
+    // SIGTERM came while the device was being withdrawn, and there is none left for a successor.
+    ending_ = ending;
+    keep_evidence_ = false;
+  }
 }
 
 std::optional<Error> Mapping::obstacle_to_unmap() const {

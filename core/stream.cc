@@ -121,6 +121,7 @@ void Stream::trim() {
 void Stream::discard_output() {
   discards_output_ = true;
   send_.cancel();
+  shutdown(socket(), SHUT_WR);  // A peer that is still there must not wait for the rest.
   pump_.schedule();
 }
 

@@ -65,7 +65,8 @@ void Transmission::on_input() {
     hang_up_limit_.cancel();
     start_held_writes();
   }
-  if (stream_.unsent_bytes() == 0) quiet_ticks_ = 0;  // Else only reading its answers counts.
+  // With answers unsent, only reading them counts. Nor does a retry for a client that has left.
+  if (stream_.unsent_bytes() == 0 && !(says_goodbye_ && stalled_)) quiet_ticks_ = 0;
   if (!tick_.is_running()) tick_.start(kTick);
   stalled_ = false;
   Geometry geometry = setup_.disk->geometry();
@@ -108,7 +109,7 @@ bool Transmission::take_request(const Geometry& geometry) {
     on_disconnect_request();
     return true;
   }
-  if (!has_room()) return false;
+  if (!has_room(header)) return false;
 
   Request& request = requests_.take();
   request.error = decode_request(header, geometry, setup_.features, request);
@@ -136,8 +137,11 @@ bool Transmission::take_request(const Geometry& geometry) {
   return true;
 }
 
-bool Transmission::has_room() {
-  if (requests_.in_use() < kMaxRequests &&
+bool Transmission::has_room(const RequestHeader& header) {
+  // Writes that wait at the gate must not take the buffers that the connection in it needs.
+  const bool would_hoard = header.is(Command::write) &&
+                           buffers_.held() + header.length > Buffers::kAllowance && !may_write();
+  if (!would_hoard && requests_.in_use() < kMaxRequests &&
       stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {
     return true;
   }
@@ -209,6 +213,7 @@ void Transmission::admit_writes() {
 
 void Transmission::start_held_writes() {
   while (!held_.empty() && may_write()) start(*held_.pop_front());
+  if (is_reading()) resume();
 }
 
 void Transmission::on_done(Request& request) {

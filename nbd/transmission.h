@@ -65,7 +65,7 @@ class Transmission final : private Stream::Handler {
   bool is_reading() const { return phase_ == Phase::serving || phase_ == Phase::hung_up; }
   bool take_payload();
   bool take_request(const Geometry& geometry);
-  bool has_room();
+  bool has_room(const RequestHeader& header);
   bool attach_buffer(Request& request, bool one_extent);
   void on_input_exhausted();
   bool rest_ends_in_goodbye() const;

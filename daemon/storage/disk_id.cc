@@ -113,8 +113,14 @@ DiskIds identify_disk(const Target& target, int file, const std::string& given_i
   }
   const std::string derived = fit_disk_id(lasting.empty() ? passing_id(target) : lasting);
   DiskIds ids{given_id.empty() ? derived : given_id, {}};
-  const std::string former = given_id.empty() ? fit_disk_id(first_release_id(target)) : derived;
-  if (former != ids.current) ids.former.push_back(former);
+  if (given_id.empty()) {
+    std::string former = fit_disk_id(first_release_id(target));
+    if (former != derived) ids.former.push_back(std::move(former));
+  } else if (lasting.empty()) {
+    // Following the warning should block no mapping. A lasting id is left alone: the operator may
+    // be replacing it because another disk has it too.
+    ids.former.push_back(derived);
+  }
   return ids;
 }
 

@@ -171,9 +171,21 @@ def test_state_under_the_first_releases_id_carries_over(lab):
     assert not list(claims.parent.glob(old_name + ".*"))
 
 
-def test_giving_a_disk_an_id_does_not_block_its_mapping(lab):
-    _, daemon, _, disk = mapped_and_written(lab)
+def test_following_the_warning_about_an_id_does_not_block_a_mapping(lab, storage):
+    daemon = lab.daemon("--export", f"disk={storage.as_file()}")
+    disk = lab.connect(lab.map("disk", daemon.uri).uri)
+    disk.pwrite(MINE, 0)
     daemon.argv[daemon.argv.index("--export") + 1] += ",id=volume-7"
     for _ in range(2):
         daemon.restart()
         disk.pwrite(THEIRS, 0)
+
+
+def test_a_disk_with_a_given_id_leaves_the_state_under_its_own_alone(lab):
+    """Another disk may have the same serial number, which is a reason to give an id."""
+    image, daemon, _, disk = mapped_and_written(lab)
+    common = get(lab, daemon, "exports/disk/disk_id")
+    daemon.argv[daemon.argv.index("--export") + 1] = f"twin={image},id=twin"
+    daemon.argv += ["--export", f"disk={lab.image(MIB)},id={common}"]
+    daemon.restart()
+    disk.pwrite(MINE, 0)

@@ -1,13 +1,14 @@
 """Requests before NBD_CMD_DISC are carried out, and the daemon says goodbye itself."""
 import os
 import signal
+import socket
 
 import nbd
 import pytest
 
-from daemon_tools import serve
-from harness import read_at, wait_for
-from raw_peers import NBD_WRITE, NbdPeer, nbd_request
+from daemon_tools import NBD, serve
+from harness import MIB, read_at, wait_for
+from raw_peers import NBD_READ, NBD_WRITE, NbdPeer, nbd_request
 from tls_files import key_file
 
 WRITES, NBD_DISCONNECT = 200, 2
@@ -53,9 +54,31 @@ def test_a_tcp_client_that_resets_the_connection_on_the_first_answer(lab):
     wait_for(lambda: read_at(image, 0, len(data)) == data, "every write to land")
 
 
+def test_writers_that_wait_for_a_leaving_client_do_not_starve_it_of_buffers(lab):
+    image = lab.image(128 * MIB)
+    uri = lab.map("disk", lab.daemon("--export", f"disk={image}").uri, "--nbd", NBD).uri
+    others = [lab.connect(uri) for _ in range(5)]
+    with NbdPeer(uri, "disk") as leaving:
+        leaving.socket.sendall(nbd_request(NBD_READ, 0, MIB) * 900 + nbd_request(NBD_WRITE, 0, 4)
+                               + b"last" + nbd_request(NBD_DISCONNECT, 0, 0))
+        leaving.socket.shutdown(socket.SHUT_WR)
+        for number, disk in enumerate(others):
+            for part in range(20):
+                disk.aio_pwrite(b"x" * MIB, (1 + 20 * number + part) * MIB)
+
+        def have_finished():
+            for disk in others:
+                while disk.aio_in_flight() and disk.poll(0):
+                    pass
+            return not any(disk.aio_in_flight() for disk in others)
+
+        wait_for(have_finished, "the other clients' writes")
+    assert read_at(image, 0, 4) == b"last"
+
+
 def test_the_daemon_says_goodbye_to_its_upstream(lab):
-    socket, ready = lab.path("socket"), lab.path("pid")
-    upstream = lab.spawn("nbdkit", "-fv", "-U", socket, "-P", ready, "memory", "1M")
+    path, ready = lab.path("socket"), lab.path("pid")
+    upstream = lab.spawn("nbdkit", "-fv", "-U", path, "-P", ready, "memory", "1M")
     wait_for(ready.exists, "nbdkit to start")
-    assert lab.daemon("--export", f"disk=nbd+unix:///?socket={socket}").stop() == 0
+    assert lab.daemon("--export", f"disk=nbd+unix:///?socket={path}").stop() == 0
     upstream.wait_for_log("NBD_CMD_DISC")
