@@ -131,8 +131,8 @@ void DeviceFrontend::read_partitions(bool was_attached) {
              });
 }
 
-void DeviceFrontend::forget_contents(std::function<void()> done) {
-  awaiting_partitions_.push_back(std::move(done));
+void DeviceFrontend::forget_contents(const std::function<void()>& done) {
+  awaiting_partitions_.push_back(done);
   advance();
 }
 
@@ -147,7 +147,7 @@ void DeviceFrontend::read_partitions_again() {
       });
 }
 
-void DeviceFrontend::withdraw_if_unused(std::function<void(const std::string&)> done) {
+void DeviceFrontend::withdraw_if_unused(const std::function<void(const std::string&)>& done) {
   if (is_calling_driver_ && awaiting_withdrawal_.empty()) {
     // That call may wait for I/O for as long as an outage lasts, and an unmap must be answered.
     mailbox_->loop->after(std::chrono::seconds(5), [this, mailbox = mailbox_] {
@@ -156,7 +156,7 @@ void DeviceFrontend::withdraw_if_unused(std::function<void(const std::string&)> 
         waiter("the device is busy with I/O");
     });
   }
-  awaiting_withdrawal_.push_back(std::move(done));
+  awaiting_withdrawal_.push_back(done);
   advance();
 }
 

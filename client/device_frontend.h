@@ -17,8 +17,8 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
   void start(nbd::Offer offer, std::function<void(const Error*)> ready) override;
   std::string address() const override { return device_ ? device_->path() : ""; }
   void resized(const Geometry& geometry) override;
-  void forget_contents(std::function<void()> done) override;
-  void withdraw_if_unused(std::function<void(const std::string&)> done) override;
+  void forget_contents(const std::function<void()>& done) override;
+  void withdraw_if_unused(const std::function<void(const std::string&)>& done) override;
   bool expects_successor() const override { return device_ || is_calling_driver_; }
   void stop(Ending ending, std::function<void()> stopped) override;
   void abandon() override;

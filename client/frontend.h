@@ -39,13 +39,15 @@ class Frontend {
 
   // The operator has accepted the disk as it is now, so what is cached of it may be wrong. `done`
   // may run inside this call.
-  virtual void forget_contents(std::function<void()> done) { done(); }
+  virtual void forget_contents(const std::function<void()>& done) { done(); }
 
   // Who is using it, as far as that shows without waiting. Empty for nobody.
   virtual std::string usage() const { return ""; }
   // The last step before an unmap without force. `done`, which may run inside this call, gets who
   // is using it. If that is empty, stop() must follow at once.
-  virtual void withdraw_if_unused(std::function<void(const std::string&)> done) { done(usage()); }
+  virtual void withdraw_if_unused(const std::function<void(const std::string&)>& done) {
+    done(usage());
+  }
   // Whether something may hold on to the disk's contents while this process is replaced.
   virtual bool expects_successor() const = 0;
 

@@ -78,7 +78,7 @@ std::vector<Validity> validity_in(const std::string& path) {
     periods.push_back(
         {gnutls_x509_crt_get_activation_time(raw), gnutls_x509_crt_get_expiration_time(raw)});
   }
-  gnutls_free(list);
+  gnutls_free(static_cast<void*>(list));
   return periods;
 }
 

@@ -93,8 +93,8 @@ std::string passing_id(const Target& target) {
 
 // As release 0.1.0 had it, without the filesystem.
 std::string first_release_id(const Target& target) {
-  const std::string id = target.is_device() ? device_id(target.status().st_rdev, inode_id)
-                                            : inode_id(target.pinned_path());
+  std::string id = target.is_device() ? device_id(target.status().st_rdev, inode_id)
+                                      : inode_id(target.pinned_path());
   if (!id.empty()) return id;
   return target.is_device() ? passing_id(target)
                             : fmt::format("boot:{}:{}:", boot_id(), target.key());
