@@ -86,8 +86,11 @@ bool run_state_files(ConstBytes input) {
   OneFileStore store(fmt::format("{}crc32c {:08x}\n", text_of(input), crc32c(input)));
   int accepted = accepts([&] { Evidence::for_new_run(store.load("evidence"), {}); });
   accepted += accepts([&] { SyncQueue(store, "d"); });
-  accepted +=
-      accepts([&] { Claims(loop, store, "d", "boot", {}).acquire({}, [](const ClaimResult&) {}); });
+  accepted += accepts([&] {
+    Claims claims(loop, store, "d", "boot", {});
+    claims.take_over();
+    claims.acquire({}, [](const ClaimResult&) {});
+  });
   return accepted > 0;
 }
 
@@ -123,7 +126,10 @@ std::vector<Target> text_targets() {
             "\nclean 0\ndisk d\ngeneration 1\nwriter.0.address ::1\nwriter.0.generation "
             "1\nwriter.0.held 1\n"
             "writer.0.hostname h%0a\nwriter.0.owner " +
-            id + "\nwriter.0.run 1\nwriter.0.session s\nwriters 1\n"}},
+            id + "\nwriter.0.run 1\nwriter.0.session s\nwriters 1\n",
+        "farblk-state 1\ncache boot\ncache-epoch " + id +
+            "\nclean 1\ndisk d\ndismissed 3,5\ngeneration 1\nshared-generation ended\nwriters "
+            "0\n"}},
   };
 }
 

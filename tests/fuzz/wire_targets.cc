@@ -241,6 +241,9 @@ std::vector<std::string> nbd_transmission_corpus() {
         joined({nbd::as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, command, 1, 0, length}),
                 bytes_of(command == 1 ? "data" : "")}));
   }
+  // A write, and then a goodbye.
+  corpus.push_back(corpus[1] +
+                   joined({nbd::as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, 2})}));
   return corpus;
 }
 
