@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "client/commands/snapshot.h"
 #include "client/commands/table.h"
@@ -151,8 +152,10 @@ class TopView {
     headings.insert(headings.end(), details.begin(), details.end());
     headings.emplace_back("IOPS, NEWEST FIRST");
     Table table(headings);
-    std::ranges::stable_sort(rows, std::greater(),
-                             [](const Row& row) { return row.change.requests; });
+    // The busiest first, and equals by name, so that idle rows keep their places.
+    std::ranges::sort(rows, [](const Row& one, const Row& other) {
+      return std::tie(other.change.requests, one.name) < std::tie(one.change.requests, other.name);
+    });
     for (const Row& row : rows) {
       std::vector<std::string> cells{std::string(clip(row.name, kNameColumns)),
                                      format_count(per_second(row.change.requests)),
