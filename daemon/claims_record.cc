@@ -86,16 +86,17 @@ void Claims::load_writers(const StateRecord& record) {
   for (std::uint64_t index = 0; index < record.number("writers"); ++index) {
     const std::string prefix = fmt::format("writer.{}.", index);
     const bool held = record.number(prefix + "held") != 0;
-    writers_.push_back({.claimant = {.owner = record.uuid(prefix + "owner"),
-                                     .run = record.number(prefix + "run"),
-                                     .hostname = record.text(prefix + "hostname"),
-                                     .address = record.text(prefix + "address"),
-                                     .session = record.text(prefix + "session")},
-                        .generation = record.number(prefix + "generation"),
-                        .held_until = held ? loop_.now() + grace_ : TimePoint::min()});
-    Claimant& claimant = writers_.back().claimant;
+    // Apart from the writer: g++ 12 destroys a nested aggregate twice if a later member throws.
+    Claimant claimant{.owner = record.uuid(prefix + "owner"),
+                      .run = record.number(prefix + "run"),
+                      .hostname = record.text(prefix + "hostname"),
+                      .address = record.text(prefix + "address"),
+                      .session = record.text(prefix + "session")};
     if (record.has(prefix + "mapping")) claimant.kernel_mapping = record.number(prefix + "mapping");
     if (is_kernel(claimant)) claimant.owner = renew_kernel_owner(claimant.owner, claimant.session);
+    writers_.push_back({.claimant = std::move(claimant),
+                        .generation = record.number(prefix + "generation"),
+                        .held_until = held ? loop_.now() + grace_ : TimePoint::min()});
   }
   stored_text_ = record.serialize();
 }
