@@ -20,6 +20,8 @@ CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)
 FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|transport|config|daemon|e2e|outages|one_writer|daemon_config|daemon_service
+# These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.
+OF_THE_MODEL = FindsCorruption
 
 .NOTPARALLEL:
 .PHONY: all deps demo tests test test-host asan test-asan tsan test-tsan soak fuzz lint format \
@@ -55,7 +57,7 @@ asan:
 	cmake --build $(BUILD)-asan -j$(JOBS)
 
 test-asan: asan ## Run the host tests under AddressSanitizer and UBSan
-	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-asan -LE 'guest|package'
+	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-asan -LE 'guest|package' -E '$(OF_THE_MODEL)'
 
 tsan:
 	$(SANITIZED) -B $(BUILD)-tsan -DFARBLK_SANITIZE=thread

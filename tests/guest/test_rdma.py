@@ -135,4 +135,7 @@ def test_silent_connections_lock_nobody_out(lab, scheme):
 
 @BOTH_LINKS
 def test_end_to_end_suite(lab, scheme):
-    run_gtest(lab, "e2e_test", FARBLK_TEST_LISTEN=f"{scheme}://{ADDRESS}:0", FARBLK_TEST_SMALL="1")
+    # Once connected, the two links run the same code, so the long workloads take only one.
+    pattern = "*" if scheme == "rdma" else "-Ext4Image.*:*FioVerifiesSizes*:*Direct*:*Several*"
+    run_gtest(lab, "e2e_test", pattern, FARBLK_TEST_LISTEN=f"{scheme}://{ADDRESS}:0",
+              FARBLK_TEST_SMALL="1")
