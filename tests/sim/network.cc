@@ -5,7 +5,6 @@
 
 #include "protocol/block_extensions.h"
 #include "protocol/control.h"
-#include "transport/checksum.h"
 
 namespace farblk::sim {
 
@@ -35,8 +34,7 @@ void hide_earlier_writes(Packet& packet) {
   auto open = decode<OpenRequest>(packet.body);
   if (!open || open->header != rnbd::kOpenWithEvidence) return;
   open->expected.was_writable = false;
-  packet.request.header = packet.body = encode(*open);
-  packet.request.checksum = request_checksum(packet.request);
+  packet.body = encode(*open);
 }
 
 enum Side : std::uint8_t { kClient, kServer };

@@ -79,6 +79,7 @@ class Scenario {
     ClientOptions options{.policy = static_cast<Policy>(world_.below(3)),
                           .checksum = world_.one_in(4),
                           .outage_limit = kForever};
+    if (network_.hides_earlier_writes) options.checksum = false;  // It would catch the forgery.
     for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
       options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
                                           path > 0 && world_.one_in(4) ? "?standby" : ""));
