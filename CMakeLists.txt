@@ -54,10 +54,8 @@ function(farblk_library name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(folder core protocol transport nbd sysfs-like-config daemon client)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder core block protocol transport nbd storage sysfs-like-config daemon client)
+  add_subdirectory(${folder})
 endforeach()
 
 add_subdirectory(packaging)

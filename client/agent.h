@@ -4,9 +4,9 @@
 #include <map>
 
 #include "client/mapping.h"
+#include "core/process/signals.h"
+#include "core/process/systemd.h"
 #include "sysfs-like-config/control_server.h"
-#include "sysfs-like-config/signals.h"
-#include "sysfs-like-config/systemd.h"
 
 namespace farblk {
 

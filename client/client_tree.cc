@@ -4,8 +4,8 @@
 
 #include "client/agent.h"
 #include "client/kernel_syntax.h"
+#include "core/net/uri.h"
 #include "core/text.h"
-#include "core/uri.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {

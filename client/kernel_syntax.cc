@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/net/uri.h"
 #include "core/text.h"
-#include "core/uri.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {

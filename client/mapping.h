@@ -1,11 +1,11 @@
 // One export, from its opening to its end: a RemoteDisk, its evidence and a front-end.
 #pragma once
 
-#include "client/evidence_file.h"
-#include "client/frontend.h"
-#include "client/remote_disk.h"
-#include "client/uplink.h"
-#include "core/disk_meter.h"
+#include "block/disk_meter.h"
+#include "block/frontend.h"
+#include "client/remote/evidence_file.h"
+#include "client/remote/remote_disk.h"
+#include "client/remote/uplink.h"
 
 namespace farblk {
 

@@ -1,6 +1,5 @@
-pkg_check_modules(LIBNBD REQUIRED IMPORTED_TARGET GLOBAL libnbd)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
-farblk_library(farblk_daemon farblk_transport farblk_nbd farblk_config PkgConfig::LIBNBD
+farblk_library(farblk_daemon farblk_transport farblk_nbd farblk_storage farblk_config
   PkgConfig::PROMETHEUS)
 
 add_executable(farblkd main.cc)

@@ -4,15 +4,15 @@
 #include <atomic>
 #include <optional>
 
-#include "core/uring_loop.h"
-#include "core/worker.h"
-#include "daemon/block_service.h"
+#include "core/loop/uring_loop.h"
+#include "core/loop/worker.h"
+#include "core/process/systemd.h"
 #include "daemon/export_table.h"
 #include "daemon/listeners.h"
 #include "daemon/nbd_catalog.h"
+#include "daemon/service/block_service.h"
 #include "daemon/settings.h"
 #include "sysfs-like-config/control_server.h"
-#include "sysfs-like-config/systemd.h"
 
 namespace farblk {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/disk_meter.h"
-#include "daemon/volume.h"
+#include "block/disk_meter.h"
+#include "daemon/volume/volume.h"
 
 namespace farblk {
 

@@ -4,9 +4,9 @@
 
 #include <bit>
 
+#include "core/net/uri.h"
 #include "core/text.h"
-#include "core/uri.h"
-#include "daemon/storage/storage.h"
+#include "storage/storage.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {

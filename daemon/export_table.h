@@ -4,7 +4,7 @@
 #include <mutex>
 #include <optional>
 
-#include "daemon/volume_set.h"
+#include "daemon/volume/volume_set.h"
 
 namespace farblk {
 

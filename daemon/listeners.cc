@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 
 namespace farblk {
 namespace {

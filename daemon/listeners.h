@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/uri.h"
+#include "core/net/uri.h"
 #include "farblk/server.h"
 #include "nbd/server.h"
 

@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "core/log.h"
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "core/text.h"
 #include "daemon/daemon.h"
 

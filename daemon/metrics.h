@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "core/event_loop.h"
-#include "core/uri.h"
+#include "core/loop/event_loop.h"
+#include "core/net/uri.h"
 
 namespace farblk {
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "daemon/direct_writer.h"
-#include "nbd/catalog.h"
+#include "block/offer.h"
+#include "daemon/volume/direct_writer.h"
 
 namespace farblk {
 

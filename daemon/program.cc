@@ -7,13 +7,13 @@
 #include <thread>
 
 #include "core/log.h"
-#include "core/sleep.h"
+#include "core/process/signals.h"
+#include "core/process/sleep.h"
 #include "daemon/daemon.h"
 #include "daemon/metrics.h"
 #include "daemon/rehearsal.h"
 #include "sysfs-like-config/control_client.h"
 #include "sysfs-like-config/options.h"
-#include "sysfs-like-config/signals.h"
 
 namespace farblk {
 namespace {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <set>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
+#include "core/process/locations.h"
 #include "core/text.h"
 #include "daemon/export_table.h"
 #include "daemon/listeners.h"
 #include "daemon/nbd_catalog.h"
-#include "daemon/storage/upstream_connection.h"
+#include "storage/nbd/upstream_connection.h"
 #include "sysfs-like-config/control_client.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
+#include "core/process/locations.h"
 #include "core/text.h"
-#include "sysfs-like-config/locations.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/polling.h"
-#include "core/uri.h"
+#include "core/loop/polling.h"
+#include "core/net/uri.h"
 #include "daemon/export_spec.h"
 #include "farblk/server.h"
 #include "nbd/server.h"

@@ -4,7 +4,7 @@
 #include <functional>
 #include <optional>
 
-#include "core/disk.h"
+#include "block/disk.h"
 
 namespace farblk::nbd {
 

@@ -16,7 +16,7 @@
 #include <future>
 #include <thread>
 
-#include "core/disk_users.h"
+#include "block/disk_users.h"
 #include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "core/disk.h"
+#include "block/disk.h"
 #include "core/fd.h"
 
 namespace farblk::nbd {

@@ -1,8 +1,8 @@
 #include "nbd/handshake.h"
 
 #include "core/log.h"
-#include "core/socket.h"
-#include "core/tls.h"
+#include "core/net/socket.h"
+#include "core/net/tls.h"
 
 namespace farblk::nbd {
 

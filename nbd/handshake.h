@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/stream.h"
-#include "core/tls_credentials.h"
+#include "core/net/stream.h"
+#include "core/net/tls_credentials.h"
 #include "nbd/negotiation.h"
 
 namespace farblk::nbd {

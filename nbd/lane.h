@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "nbd/catalog.h"
+#include "block/offer.h"
 #include "nbd/transmission.h"
 
 namespace farblk::nbd {

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 
 namespace farblk::nbd {
 namespace {

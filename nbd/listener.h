@@ -2,8 +2,8 @@
 
 #include <sys/types.h>
 
-#include "core/acceptor.h"
-#include "core/uri.h"
+#include "core/net/acceptor.h"
+#include "core/net/uri.h"
 
 namespace farblk::nbd {
 

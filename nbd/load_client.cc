@@ -5,9 +5,9 @@
 #include <array>
 #include <bit>
 
-#include "core/completer.h"
-#include "core/socket.h"
-#include "core/stream.h"
+#include "block/completer.h"
+#include "core/net/socket.h"
+#include "core/net/stream.h"
 #include "core/text.h"
 #include "nbd/wire.h"
 

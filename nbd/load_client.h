@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "core/disk.h"
-#include "core/event_loop.h"
-#include "core/uri.h"
+#include "block/disk.h"
+#include "core/loop/event_loop.h"
+#include "core/net/uri.h"
 
 namespace farblk::nbd {
 

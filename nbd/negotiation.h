@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "nbd/catalog.h"
+#include "block/offer.h"
 #include "nbd/wire.h"
 
 namespace farblk::nbd {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/stream.h"
+#include "core/net/stream.h"
 #include "nbd/wire.h"
 
 namespace farblk::nbd {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/log.h"
-#include "core/tls.h"
+#include "core/net/tls.h"
 #include "nbd/handshake.h"
 #include "nbd/lane.h"
 #include "nbd/listener.h"

@@ -4,9 +4,9 @@
 #include <chrono>
 #include <memory>
 
+#include "block/offer.h"
 #include "core/fd.h"
-#include "core/uri.h"
-#include "nbd/catalog.h"
+#include "core/net/uri.h"
 
 namespace farblk::nbd {
 

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "nbd/reply.h"
 
 namespace farblk::nbd {

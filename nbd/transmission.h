@@ -1,11 +1,11 @@
 // One client's requests, from the socket to the disk and back.
 #pragma once
 
+#include "block/gate.h"
+#include "core/net/stream.h"
 #include "core/pool.h"
-#include "core/stream.h"
 #include "nbd/buffers.h"
 #include "nbd/wire.h"
-#include "nbd/write_gate.h"
 
 namespace farblk::nbd {
 

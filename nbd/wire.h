@@ -4,7 +4,7 @@
 #include <boost/endian/arithmetic.hpp>
 #include <cstring>
 
-#include "core/disk.h"
+#include "block/disk.h"
 
 namespace farblk::nbd {
 

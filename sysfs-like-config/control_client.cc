@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "sysfs-like-config/control_protocol.h"
 
 namespace farblk {

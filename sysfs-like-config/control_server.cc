@@ -5,10 +5,10 @@
 
 #include <array>
 
-#include "core/socket.h"
-#include "core/state_file.h"
+#include "core/net/socket.h"
+#include "core/process/locations.h"
+#include "core/process/state_file.h"
 #include "sysfs-like-config/control_protocol.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk {
 namespace {

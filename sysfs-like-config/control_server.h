@@ -4,8 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "core/acceptor.h"
-#include "sysfs-like-config/lock_file.h"
+#include "core/net/acceptor.h"
+#include "core/process/lock_file.h"
 #include "sysfs-like-config/tree.h"
 
 namespace farblk {

@@ -8,8 +8,8 @@
 #include <atomic>
 #include <memory>
 
-#include "core/event_loop.h"
-#include "core/uri.h"
+#include "core/loop/event_loop.h"
+#include "core/net/uri.h"
 #include "farblk/server.h"
 #include "protocol/handshake.h"
 

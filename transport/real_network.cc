@@ -1,4 +1,4 @@
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "transport/link.h"
 #include "transport/rdma/rdma_network.h"
 #include "transport/tcp/tcp_network.h"

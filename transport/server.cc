@@ -1,7 +1,7 @@
 // The public faces of ServerCore and ServerSession.
 #include "farblk/server.h"
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "transport/path_info.h"
 #include "transport/server_core.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "core/socket.h"
+#include "core/net/socket.h"
 
 namespace farblk {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "core/tls_credentials.h"
+#include "core/net/tls_credentials.h"
 #include "transport/server_session.h"
 
 namespace farblk {

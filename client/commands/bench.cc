@@ -4,13 +4,13 @@
 #include <csignal>
 #include <cstdio>
 
-#include "client/commands/bench_target.h"
+#include "client/bench/bench_target.h"
 #include "client/commands/json.h"
 #include "client/commands/session_options.h"
 #include "client/commands/table.h"
+#include "core/net/uri.h"
+#include "core/process/signals.h"
 #include "core/text.h"
-#include "core/uri.h"
-#include "sysfs-like-config/signals.h"
 
 namespace farblk::cli {
 namespace {

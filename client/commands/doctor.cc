@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "client/block_client.h"
 #include "client/commands/commands.h"
+#include "client/remote/block_client.h"
 #include "core/system.h"
 #include "core/text.h"
 

@@ -3,10 +3,10 @@
 #include "client/commands/json.h"
 #include "client/commands/session_options.h"
 #include "client/commands/table.h"
-#include "client/uplink.h"
+#include "client/remote/uplink.h"
+#include "core/loop/uring_loop.h"
+#include "core/net/uri.h"
 #include "core/text.h"
-#include "core/uri.h"
-#include "core/uring_loop.h"
 
 namespace farblk::cli {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "client/agent.h"
 #include "client/commands/session_options.h"
+#include "core/net/uri.h"
+#include "core/process/locations.h"
 #include "core/text.h"
-#include "core/uri.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk::cli {
 namespace {

@@ -11,8 +11,8 @@
 
 #include "client/commands/programs.h"
 #include "core/log.h"
+#include "core/process/locations.h"
 #include "core/text.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "core/log.h"
+#include "core/process/locations.h"
 #include "core/text.h"
-#include "sysfs-like-config/locations.h"
 
 namespace farblk::cli {
 

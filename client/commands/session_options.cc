@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "client/kernel_syntax.h"
-#include "core/uri.h"
+#include "core/net/uri.h"
 
 namespace farblk::cli {
 namespace {

@@ -8,10 +8,10 @@
 #include <numeric>
 #include <tuple>
 
+#include "block/disk_meter.h"
 #include "client/commands/snapshot.h"
 #include "client/commands/table.h"
 #include "client/commands/terminal.h"
-#include "core/disk_meter.h"
 #include "core/system.h"
 #include "core/text.h"
 

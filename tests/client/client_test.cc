@@ -1,7 +1,7 @@
 // The client's pure parts: the kernel's syntax, and the histogram behind bench's percentiles.
 #include <gtest/gtest.h>
 
-#include "client/histogram.h"
+#include "client/bench/histogram.h"
 #include "client/kernel_syntax.h"
 
 namespace farblk {

@@ -7,7 +7,7 @@
 
 #include <future>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "core/text.h"
 #include "sysfs-like-config/control_client.h"
 #include "sysfs-like-config/control_protocol.h"

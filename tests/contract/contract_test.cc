@@ -1,4 +1,4 @@
-// What core/disk.h promises, on every implementation.
+// What block/disk.h promises, on every implementation.
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/stat.h>

@@ -2,11 +2,11 @@
 
 #include <filesystem>
 
-#include "client/remote_disk.h"
-#include "core/worker.h"
+#include "client/remote/remote_disk.h"
+#include "core/loop/worker.h"
 #include "daemon/export.h"
-#include "daemon/storage/local_storage.h"
-#include "daemon/storage/upstream_storage.h"
+#include "storage/local/local_storage.h"
+#include "storage/nbd/upstream_storage.h"
 #include "tests/e2e/process.h"
 
 namespace farblk::contract {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "core/disk.h"
-#include "core/uring_loop.h"
+#include "block/disk.h"
+#include "core/loop/uring_loop.h"
 
 namespace farblk::contract {
 

@@ -1,1 +1,1 @@
-farblk_test(core_test farblk_core)
+farblk_test(core_test farblk_process)

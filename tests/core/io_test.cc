@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "core/stream.h"
+#include "core/net/stream.h"
 
 namespace farblk {
 namespace {

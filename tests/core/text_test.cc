@@ -3,9 +3,9 @@
 
 #include <gtest/gtest.h>
 
-#include "core/state_file.h"
+#include "core/net/uri.h"
+#include "core/process/state_file.h"
 #include "core/system.h"
-#include "core/uri.h"
 
 namespace farblk {
 namespace {

@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
-#include "core/socket.h"
-#include "core/uring_loop.h"
+#include "core/loop/uring_loop.h"
+#include "core/net/socket.h"
 #include "nbd/server.h"
 #include "nbd/wire.h"
 #include "tests/support/memory_disk.h"

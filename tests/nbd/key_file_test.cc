@@ -1,7 +1,7 @@
 // A key file reads as people save it, and its errors give the line but never the key.
 #include <gtest/gtest.h>
 
-#include "core/tls_credentials.h"
+#include "core/net/tls_credentials.h"
 
 namespace farblk {
 namespace {

@@ -1,7 +1,7 @@
 // No ghost writes: what a dead connection wrote never lands on top of a newer write.
 #include <future>
 
-#include "core/worker.h"
+#include "core/loop/worker.h"
 #include "tests/nbd/fixture.h"
 
 namespace farblk::nbd {

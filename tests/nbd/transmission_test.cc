@@ -1,5 +1,5 @@
 // Requests move the right bytes, and a bad one gets an error on a connection that lives on.
-#include "core/worker.h"
+#include "core/loop/worker.h"
 #include "nbd/load_client.h"
 #include "tests/nbd/fixture.h"
 

@@ -1,10 +1,10 @@
 // The rules for writers that are there together, which the simulation's model cannot judge.
-#include "daemon/claims.h"
+#include "daemon/volume/claims.h"
 
 #include <gtest/gtest.h>
 
 #include "core/text.h"
-#include "daemon/kernel_claimant.h"
+#include "daemon/volume/kernel_claimant.h"
 #include "tests/sim/medium.h"
 
 namespace farblk::sim {

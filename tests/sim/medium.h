@@ -2,8 +2,8 @@
 // dirty, and a killed process's writes can still land.
 #pragma once
 
-#include "core/state_file.h"
-#include "daemon/storage/storage.h"
+#include "core/process/state_file.h"
+#include "storage/storage.h"
 #include "tests/sim/world.h"
 
 namespace farblk::sim {

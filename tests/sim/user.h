@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "client/remote_disk.h"
+#include "client/remote/remote_disk.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <random>
 
-#include "core/event_loop.h"
+#include "core/loop/event_loop.h"
 
 namespace farblk::sim {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "core/completer.h"
+#include "block/completer.h"
 
 namespace farblk::test {
 

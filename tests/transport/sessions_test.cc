@@ -1,7 +1,7 @@
 // The connection manager: listeners, refusals, and the life of a session.
-#include "core/socket.h"
+#include "core/loop/worker.h"
+#include "core/net/socket.h"
 #include "core/system.h"
-#include "core/worker.h"
 #include "tests/transport/fixture.h"
 
 namespace farblk {

@@ -2,8 +2,8 @@
 // can time a retry to the turn.
 #include <sys/socket.h>
 
-#include "core/socket.h"
-#include "core/uri.h"
+#include "core/net/socket.h"
+#include "core/net/uri.h"
 #include "protocol/handshake.h"
 #include "protocol/tcp_frame.h"
 #include "tests/transport/fixture.h"

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/socket.h"
+#include "core/net/socket.h"
 #include "transport/link.h"
 #include "transport/rdma/verbs.h"
 

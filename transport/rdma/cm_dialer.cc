@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/resolver.h"
+#include "core/net/resolver.h"
 #include "core/text.h"
 #include "transport/rdma/client_link.h"
 #include "transport/rdma/cm_link.h"

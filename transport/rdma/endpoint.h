@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "core/uring_loop.h"
+#include "core/loop/uring_loop.h"
 #include "transport/rdma/path.h"
 
 namespace farblk::rdma {

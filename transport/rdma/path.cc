@@ -1,6 +1,6 @@
 #include "transport/rdma/path.h"
 
-#include "core/worker.h"
+#include "core/loop/worker.h"
 #include "protocol/rtrs.h"
 
 namespace farblk::rdma {

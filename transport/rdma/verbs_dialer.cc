@@ -1,4 +1,4 @@
-#include "core/dialer.h"
+#include "core/net/dialer.h"
 #include "transport/rdma/client_link.h"
 #include "transport/rdma/frame_reader.h"
 #include "transport/rdma/port.h"

@@ -1,7 +1,7 @@
 #include <list>
 
-#include "core/acceptor.h"
 #include "core/log.h"
+#include "core/net/acceptor.h"
 #include "transport/rdma/frame_reader.h"
 #include "transport/rdma/port.h"
 #include "transport/rdma/server_link.h"

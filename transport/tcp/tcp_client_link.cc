@@ -1,6 +1,6 @@
 #include "transport/tcp/tcp_client_link.h"
 
-#include "core/tls.h"
+#include "core/net/tls.h"
 
 namespace farblk {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/dialer.h"
+#include "core/net/dialer.h"
 #include "transport/tcp/tcp_link.h"
 
 namespace farblk {

@@ -1,8 +1,8 @@
 // What the two ends of a TCP link share: the frame loop, heartbeats and control messages.
 #pragma once
 
-#include "core/socket.h"
-#include "core/stream.h"
+#include "core/net/socket.h"
+#include "core/net/stream.h"
 #include "protocol/tcp_frame.h"
 #include "transport/link.h"
 

@@ -1,7 +1,7 @@
 #include "transport/tcp/tcp_listener.h"
 
 #include "core/log.h"
-#include "core/tls.h"
+#include "core/net/tls.h"
 #include "transport/tcp/tcp_server_link.h"
 
 namespace farblk {

@@ -2,8 +2,8 @@
 
 #include <list>
 
-#include "core/acceptor.h"
-#include "core/stream.h"
+#include "core/net/acceptor.h"
+#include "core/net/stream.h"
 #include "transport/link.h"
 
 namespace farblk {

@@ -1,6 +1,6 @@
 #include "transport/tcp/tcp_network.h"
 
-#include "core/tls_credentials.h"
+#include "core/net/tls_credentials.h"
 #include "transport/tcp/tcp_client_link.h"
 #include "transport/tcp/tcp_listener.h"
 

@@ -1,0 +1,1 @@
+farblk_library(farblk_block farblk_core)

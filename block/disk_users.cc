@@ -1,0 +1,85 @@
+#include "block/disk_users.h"
+
+#include <fmt/format.h>
+
+#include "core/system.h"
+#include "core/text.h"
+
+namespace farblk {
+namespace {
+
+std::string last_part(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+bool is_disk_or_partition(std::string_view path, const std::string& name) {
+  return path == "/dev/" + name || path.starts_with("/dev/" + name + "p");
+}
+
+// Such as "/dev/nbd0p1 is mounted on /mnt".
+std::string describe_mount(const std::string& name) {
+  const std::string mounts = read_file("/proc/self/mounts").value_or("");
+  for (const std::string_view line : split(mounts, '\n')) {
+    const auto words = split(line, ' ');
+    if (words.size() < 2 || !is_disk_or_partition(words[0], name)) continue;
+    return fmt::format("{} is mounted on {}", words[0], printable(words[1]));
+  }
+  return "";
+}
+
+std::string describe_holder(const std::string& name) {
+  for (const char* pattern : {"/holders/*", "/*/holders/*"}) {
+    const auto holders = paths_matching("/sys/block/" + name + pattern);
+    if (holders.empty()) continue;
+    return fmt::format("/dev/{} is part of another device, /dev/{}", name, last_part(holders[0]));
+  }
+  return "";
+}
+
+std::string describe_loop_on(const std::string& name) {
+  for (const LoopDevice& loop : loop_devices()) {
+    if (!is_disk_or_partition(loop.backing_path, name)) continue;
+    return fmt::format("{} is in use by {}", printable(loop.backing_path), loop.describe());
+  }
+  return "";
+}
+
+// Reads only the names of open files: looking at the files could wait for the device.
+std::string describe_opener(const std::string& name) {
+  for (const std::string& process : paths_matching("/proc/[0-9]*")) {
+    for (const std::string& link : paths_matching(process + "/fd/*")) {
+      const std::string file = read_link(link);
+      if (!is_disk_or_partition(file, name)) continue;
+      return fmt::format("process {} ({}) has {} open", last_part(process),
+                         printable(read_attribute(process + "/comm")), printable(file));
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string LoopDevice::describe() const {
+  const std::string mount = describe_mount(name);
+  return fmt::format("the loop device /dev/{}{}", name, mount.empty() ? "" : " (" + mount + ")");
+}
+
+std::vector<LoopDevice> loop_devices() {
+  constexpr std::uint64_t kSysfsSector = 512;
+  std::vector<LoopDevice> loops;
+  for (const std::string& folder : paths_matching("/sys/block/loop*/loop")) {
+    const std::string disk = folder.substr(0, folder.rfind('/'));
+    const std::uint64_t begin = parse_number(read_attribute(folder + "/offset")).value_or(0);
+    const std::uint64_t sectors = parse_number(read_attribute(disk + "/size")).value_or(0);
+    loops.push_back({last_part(disk), read_attribute(folder + "/backing_file"), begin,
+                     begin + sectors * kSysfsSector});
+  }
+  return loops;
+}
+
+std::string describe_user_of_disk(const std::string& name) {
+  for (const auto describe : {describe_mount, describe_holder, describe_loop_on, describe_opener}) {
+    if (std::string user = describe(name); !user.empty()) return user;
+  }
+  return "";
+}
+
+}  // namespace farblk

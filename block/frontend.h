@@ -1,0 +1,64 @@
+// How applications reach a mapping: through an NBD listener, or as a block device.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "block/offer.h"
+#include "core/loop/uring_loop.h"
+
+namespace farblk {
+
+struct FrontendOptions {
+  std::string nbd_uri;  // Either this,
+  std::string device;   // or "/dev/nbdN" or "auto".
+  std::string mapping_name;
+  Uuid owner{};  // The same for a restarted process, for as long as its evidence is kept.
+  std::chrono::milliseconds outage_limit{};
+  TlsOptions tls;
+};
+
+// Made before the export is opened, so a constructor should throw for all that it can foresee.
+// Callbacks run from the loop, and not inside a call unless it says so.
+class Frontend {
+ public:
+  enum class Ending : std::uint8_t {
+    restart,       // The process ends, and a successor may carry on.
+    unmap,         // Nobody is using it.
+    forced_unmap,  // Whoever is using it gets errors.
+  };
+
+  virtual ~Frontend() = default;
+
+  // Once. It throws, or `ready` gets null or the reason for failure.
+  virtual void start(nbd::Offer offer, std::function<void(const Error*)> ready) = 0;
+  virtual std::string address() const = 0;  // Once ready: the URI or the device.
+  virtual void resized(const Geometry& geometry) = 0;
+  virtual void reload_keys() {}  // Throws, and changes nothing, if the files are bad.
+
+  // The operator has accepted the disk as it is now, so what is cached of it may be wrong. `done`
+  // may run inside this call.
+  virtual void forget_contents(const std::function<void()>& done) { done(); }
+
+  // Who is using it, as far as that shows without waiting. Empty for nobody.
+  virtual std::string usage() const { return ""; }
+  // The last step before an unmap without force. `done`, which may run inside this call, gets who
+  // is using it. If that is empty, stop() must follow at once.
+  virtual void withdraw_if_unused(const std::function<void(const std::string&)>& done) {
+    done(usage());
+  }
+  // Whether something may hold on to the disk's contents while this process is replaced.
+  virtual bool expects_successor() const = 0;
+
+  // Once, in any state. `stopped` runs when the disk has none of its requests left.
+  virtual void stop(Ending ending, std::function<void()> stopped) = 0;
+  // After stop(): the disk is about to fail what it has, as the server is out of reach. With
+  // Ending::restart those errors must not reach applications, which a successor can still serve.
+  virtual void abandon() = 0;
+};
+
+// Throws if the options cannot be used.
+std::unique_ptr<Frontend> make_frontend(UringLoop& loop, const FrontendOptions& options);
+
+}  // namespace farblk

@@ -1,0 +1,85 @@
+#include "client/bench/bench_target.h"
+
+#include <fmt/format.h>
+
+#include "core/text.h"
+#include "nbd/load_client.h"
+
+namespace farblk::cli {
+
+BenchTarget::BenchTarget(UringLoop& loop, const std::string& export_name,
+                         const ClientOptions& options, const Load& load, std::size_t sessions,
+                         const bool& interrupted)
+    : loop_(loop) {
+  if (Uri uri = Uri::parse(options.paths.front()); uri.is_nbd()) {
+    if (uri.path.empty()) uri.path = export_name;
+    while (nbd_disks_.size() < sessions) nbd_disks_.push_back(nbd::connect_load_client(loop, uri));
+    return;
+  }
+  // A server limits the handshakes that are unfinished.
+  constexpr std::size_t kOpeningAtOnce = 16;
+  for (std::size_t open = 0; open < sessions; ++open) {
+    while (sessions_.size() < std::min(sessions, open + kOpeningAtOnce)) {
+      ClientOptions own = options;
+      if (sessions > 1 && !own.session_name.empty()) {
+        own.session_name += fmt::format("-{}", sessions_.size());
+      }
+      start_session(export_name, std::move(own), load);
+    }
+    wait_until_open(sessions_[open], export_name, interrupted);
+  }
+}
+
+void BenchTarget::start_session(const std::string& export_name, ClientOptions options,
+                                const Load& load) {
+  const Uuid owner = options.owner = loop_.random_uuid();
+  if (options.session_name.empty()) options.session_name = default_session_name("bench", owner);
+  Session& session = sessions_.emplace_back();
+  session.uplink = std::make_unique<Uplink>(loop_, std::move(options), load.memory_size());
+  session.disk = std::make_unique<RemoteDisk>(
+      session.uplink->block_client(),
+      RemoteDiskOptions{.export_name = export_name,
+                        .mode = load.writes ? AccessMode::read_write : AccessMode::read_only,
+                        .evidence = Evidence::for_new_run(std::nullopt, owner),
+                        .store_evidence = [](const Evidence&) {},  // No later run takes over.
+                        .changed = [] {}});
+}
+
+void BenchTarget::wait_until_open(Session& session, const std::string& export_name,
+                                  const bool& interrupted) {
+  const std::string action = "cannot open " + printable(export_name);
+  const RemoteDisk& disk = *session.disk;
+  const auto is_settled = [&] {
+    return interrupted || disk.state() != RemoteDisk::State::opening ||
+           session.uplink->unreachable(action);
+  };
+  loop_.run_until(is_settled, std::chrono::seconds(30));
+  if (disk.state() == RemoteDisk::State::open) return;
+  if (disk.problem()) throw Error(*disk.problem());
+  if (const auto failure = session.uplink->unreachable(action)) throw Error(*failure);
+  throw Error(ETIMEDOUT, action, interrupted ? "interrupted" : "the server does not answer");
+}
+
+std::vector<Disk*> BenchTarget::disks() const {
+  std::vector<Disk*> all;
+  all.reserve(sessions_.size() + nbd_disks_.size());
+  for (const Session& session : sessions_) all.push_back(session.disk.get());
+  for (const auto& disk : nbd_disks_) all.push_back(disk.get());
+  return all;
+}
+
+void BenchTarget::close() {
+  for (Session& session : sessions_) {
+    session.disk->close(false, [this](int error) {
+      ++closed_;
+      if (error != 0) close_error_ = error;
+    });
+  }
+  const bool finished =
+      loop_.run_until([this] { return closed_ == sessions_.size(); }, std::chrono::minutes(10));
+  if (!finished || close_error_ != 0) {
+    throw Error(finished ? close_error_ : ETIMEDOUT, "cannot flush and close the disk");
+  }
+}
+
+}  // namespace farblk::cli

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "client/bench/load_generator.h"
+#include "client/remote/remote_disk.h"
+#include "client/remote/uplink.h"
+#include "core/loop/uring_loop.h"
+
+namespace farblk::cli {
+
+// The disk under test, opened once per session: on a block server, or on any NBD server.
+class BenchTarget {
+ public:
+  // Runs the loop until all are open. Throws, also if `interrupted` turns true.
+  BenchTarget(UringLoop& loop, const std::string& export_name, const ClientOptions& options,
+              const Load& load, std::size_t sessions, const bool& interrupted);
+
+  std::vector<Disk*> disks() const;
+  // With nothing in flight: flushes, and frees the export for the next writer. Throws.
+  void close();
+
+ private:
+  struct Session {
+    std::unique_ptr<Uplink> uplink;
+    std::unique_ptr<RemoteDisk> disk;
+  };
+
+  void start_session(const std::string& export_name, ClientOptions options, const Load& load);
+  void wait_until_open(Session& session, const std::string& export_name, const bool& interrupted);
+
+  UringLoop& loop_;
+  std::size_t closed_ = 0;
+  int close_error_ = 0;
+  std::deque<Session> sessions_;
+  std::vector<std::unique_ptr<Disk>> nbd_disks_;
+};
+
+}  // namespace farblk::cli

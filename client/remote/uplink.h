@@ -1,0 +1,64 @@
+// A session with a block server as the program sees it: it follows the attempts of its paths, and
+// knows when the server is out of reach.
+#pragma once
+
+#include <map>
+
+#include "client/remote/block_client.h"
+
+namespace farblk {
+
+class Uplink {
+ public:
+  // Called from the loop after each event of a path. Destroying it ends the calls.
+  struct Watcher : ListNode {
+    std::function<void()> changed;
+  };
+
+  // Throws like Client.
+  Uplink(EventLoop& loop, ClientOptions options,
+         std::size_t arena_size = BlockClient::kDefaultArenaSize);
+  ~Uplink();
+
+  BlockClient& block_client() { return client_; }
+  Client& session() { return client_.session(); }
+  std::chrono::milliseconds outage_limit() const { return outage_limit_; }
+
+  void watch(Watcher& watcher) { watchers_.push_back(watcher); }
+  // The transport logs what happens to a path once it has been up. This has the rest logged. It
+  // comes late, so that a failed start gives a single message.
+  void start_logging();
+  // If the latest attempt of every path has failed: why.
+  std::optional<Error> unreachable(std::string_view action);
+
+  // `done` gets null once the path is up, or why its attempt failed. A new path is then removed.
+  using Done = std::function<void(const Error*)>;
+  void add_path(const std::string& uri, Done done);
+  void reconnect_path(std::uint32_t id, Done done);
+  void disconnect_path(std::uint32_t id);
+  void remove_path(std::uint32_t id);
+
+ private:
+  struct PathState {
+    std::optional<Error> failure;  // Of the latest attempt.
+    std::string logged;            // The last complaint, which is not repeated.
+    bool was_up = false;
+    Done waiting;
+  };
+
+  void on_path(const PathEvent& event);
+  void log_first_success(const PathInfo& path);
+  void log_first_failure(PathState& state);
+  void cancel_wait(std::uint32_t id);
+
+  std::chrono::milliseconds outage_limit_;
+  bool logging_ = false;
+  std::map<std::uint32_t, PathState> paths_;
+  List<Watcher> watchers_;
+  BlockClient client_;
+};
+
+// Made from the hostname, and such that a Linux server accepts it. The same for the same owner.
+std::string default_session_name(std::string_view purpose, const Uuid& owner);
+
+}  // namespace farblk

@@ -1,0 +1,269 @@
+#include "core/net/stream.h"
+
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+
+#include "core/net/tls.h"
+
+namespace farblk {
+namespace {
+
+// Below this, a copy costs less than a scatter entry.
+constexpr std::size_t kCopyLimit = 512;
+// From this size, a system call of its own costs a payload less than a copy. After one such,
+// another is likely, so only enough for its header is read ahead.
+constexpr std::size_t kLargePayload = 32 << 10;
+constexpr std::size_t kHeaderReadAhead = 2048;
+
+// Cancelled means that the thread which ran the loop before has exited.
+bool should_retry(int result) {
+  return result == -EINTR || result == -EAGAIN || result == -ECANCELED;
+}
+
+}  // namespace
+
+Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
+    : handler_(handler),
+      socket_(std::move(connection.socket)),
+      end_(connection.unread.size()),
+      tls_(std::move(connection.tls)),
+      pump_(loop, [this] { pump(); }),
+      wake_(loop,
+            [this] {
+              if (!is_open()) return;
+              pump_.schedule();
+              handler_.on_input();
+            }),
+      receive_(loop, [this](int result) { on_receive_done(result); }),
+      send_(loop, [this](int result) { on_send_done(result); }) {
+  FARBLK_CHECK(end_ <= kInputCapacity);
+  std::ranges::copy(connection.unread, buffer_->bytes().begin());
+  if (end_ > 0) wake();
+  pump_.schedule();
+}
+
+bool Stream::receive(Bytes target) {
+  target_ = target;
+  expect_large_payload_ = target.size() >= kLargePayload;
+  fill_target();
+  if (!target_.empty()) pump_.schedule();
+  return target_.empty();
+}
+
+void Stream::fill_target() {
+  const std::size_t count = std::min(target_.size(), end_ - begin_);
+  if (count == 0) return;
+  std::memcpy(target_.data(), input().data(), count);
+  consume(count);
+  target_ = target_.subspan(count);
+}
+
+void Stream::write(ConstBytes bytes) {
+  if (bytes.empty() || !is_open()) return;
+  filling_.copies.insert(filling_.copies.end(), bytes.begin(), bytes.end());
+  if (filling_.pieces.empty() || filling_.pieces.back().iov_base != nullptr) {
+    filling_.pieces.push_back({});
+  }
+  filling_.pieces.back().iov_len += bytes.size();
+  written_bytes_ += bytes.size();
+  pump_.schedule();
+}
+
+void Stream::write_borrowed(ConstBytes bytes) {
+  if (bytes.size() <= kCopyLimit || !is_open()) {
+    write(bytes);
+    return;
+  }
+  filling_.pieces.push_back({const_cast<std::byte*>(bytes.data()), bytes.size()});
+  written_bytes_ += bytes.size();
+  pump_.schedule();
+}
+
+void Stream::close() {
+  if (tls_ && is_open() && !failed_ && !discards_output_) send_last_ciphertext();
+  receive_.cancel();
+  send_.cancel();
+  target_ = {};
+  socket_.reset();
+}
+
+Connection Stream::release() {
+  FARBLK_CHECK(unsent_bytes() == 0 && target_.empty());
+  if (tls_) recall_ciphertext();
+  if (const int count = receive_.cancel().value_or(0); count > 0) take_received(count);
+  return {.socket = std::move(socket_),
+          .unread = {input().begin(), input().end()},
+          .tls = std::move(tls_)};
+}
+
+void Stream::trim() {
+  if (!is_open() || begin_ != end_ || is_receiving() || unsent_bytes() != 0) return;
+  filling_ = {};
+  sending_ = {};
+  next_piece_ = 0;
+  if (tls_) {
+    recall_ciphertext();
+    tls_->trim();
+  }
+  if (const int count = receive_.cancel().value_or(0); count > 0) {
+    take_received(count);
+    wake();
+  } else {
+    discard_pages(buffer_->bytes());
+    pump_.schedule();
+  }
+}
+
+void Stream::discard_output() {
+  discards_output_ = true;
+  send_.cancel();
+  shutdown(socket(), SHUT_WR);  // A peer that is still there must not wait for the rest.
+  pump_.schedule();
+}
+
+void Stream::drop_unsent() {
+  filling_ = {};
+  sending_ = {};
+  next_piece_ = 0;
+  sent_bytes_ = written_bytes_;
+  pump_.schedule();
+  handler_.on_sent();
+}
+
+void Stream::make_room_for_the_rest() {
+  if (!is_open()) return;
+  // What arrives from here on is either counted below, or lands in the new buffer.
+  if (const int count = receive_.cancel().value_or(0); count > 0) {
+    tls_ ? tls_->add_input(count) : take_received(count);
+  }
+  int in_socket = 0;
+  ioctl(socket(), SIOCINQ, &in_socket);
+  // With room to spare for what TLS holds, and to see the end.
+  auto larger = std::make_unique<Region>(input().size() + in_socket + 2 * kInputCapacity);
+  std::ranges::copy(input(), larger->bytes().begin());
+  end_ -= std::exchange(begin_, 0);
+  buffer_ = std::move(larger);
+  wake();
+}
+
+void Stream::pump() {
+  if (!is_open() || failed_) return;
+  if (discards_output_ && unsent_bytes() != 0) return drop_unsent();
+  if (tls_) {
+    pump_tls();
+    return;
+  }
+  if (!send_.is_active() && unsent_bytes() != 0) start_send();
+  if (!receive_.is_active() && !input_ended_) start_receive();
+}
+
+void Stream::compact_input() {
+  if (begin_ == 0) return;
+  std::memmove(buffer_->bytes().data(), input().data(), input().size());
+  end_ -= std::exchange(begin_, 0);
+}
+
+void Stream::start_receive() {
+  compact_input();
+  std::byte* buffer = buffer_->bytes().data();
+  std::size_t room = capacity() - end_;
+  if (room == 0) return;
+  if (std::exchange(expect_large_payload_, false) || target_.size() >= kLargePayload) {
+    room = std::min(room, kHeaderReadAhead);
+  }
+  receive_pieces_ = {{{target_.data(), target_.size()}, {buffer + end_, room}}};
+  receive_message_ = {.msg_iov = receive_pieces_.data(), .msg_iovlen = receive_pieces_.size()};
+  receive_.start([&](io_uring_sqe* entry) {
+    if (target_.empty()) {
+      io_uring_prep_recv(entry, socket(), buffer + end_, room, 0);
+    } else {
+      io_uring_prep_recvmsg(entry, socket(), &receive_message_, 0);
+    }
+  });
+}
+
+void Stream::take_received(std::size_t count) {
+  const std::size_t direct = std::min(count, receive_pieces_[0].iov_len);
+  target_ = target_.subspan(direct);
+  end_ += count - direct;
+  fill_target();
+}
+
+void Stream::on_receive_done(int result) {
+  pump_.schedule();
+  if (result < 0 && !should_retry(result) && outlasts_failures_) {
+    discard_output();
+    result = 0;
+  }
+  if (tls_ && result >= 0) {
+    tls_->add_input(result);
+    ciphertext_ended_ = result == 0;
+  } else if (result > 0) {
+    take_received(result);
+    if (!wake_.is_linked()) handler_.on_input();  // Else its turn is still to come.
+  } else if (result == 0) {
+    input_ended_ = true;
+    handler_.on_closed(0);
+  } else if (!should_retry(result)) {
+    fail(-result);
+  }
+}
+
+void Stream::begin_batch() {
+  std::swap(sending_, filling_);
+  filling_.copies.clear();
+  filling_.pieces.clear();
+  next_piece_ = 0;
+  std::byte* copy = sending_.copies.data();
+  for (iovec& piece : sending_.pieces) {
+    if (piece.iov_base == nullptr) piece.iov_base = std::exchange(copy, copy + piece.iov_len);
+  }
+}
+
+void Stream::advance_batch(std::size_t count) {
+  while (count > 0) {
+    iovec& piece = sending_.pieces[next_piece_];
+    const std::size_t taken = std::min(count, piece.iov_len);
+    piece = {static_cast<std::byte*>(piece.iov_base) + taken, piece.iov_len - taken};
+    if (piece.iov_len == 0) ++next_piece_;
+    count -= taken;
+  }
+}
+
+void Stream::start_send() {
+  if (next_piece_ == sending_.pieces.size()) begin_batch();
+  iovec* pieces = &sending_.pieces[next_piece_];
+  const std::size_t count = std::min<std::size_t>(sending_.pieces.size() - next_piece_, IOV_MAX);
+  send_message_ = {.msg_iov = pieces, .msg_iovlen = count};
+  send_.start([&](io_uring_sqe* entry) {
+    io_uring_prep_sendmsg(entry, socket(), &send_message_, MSG_NOSIGNAL);
+  });
+}
+
+void Stream::on_send_done(int result) {
+  pump_.schedule();
+  if (result < 0) {
+    if (!should_retry(result)) outlasts_failures_ ? discard_output() : fail(-result);
+    return;
+  }
+  if (tls_) {
+    on_ciphertext_sent(result);
+    return;
+  }
+  sent_bytes_ += result;
+  advance_batch(result);
+  handler_.on_sent();
+}
+
+void Stream::fail(int error) {
+  failed_ = true;
+  receive_.cancel();
+  send_.cancel();
+  handler_.on_closed(error);
+}
+
+}  // namespace farblk

@@ -1,0 +1,153 @@
+// A connected socket on io_uring, batched in both directions: one receive takes in whatever has
+// arrived, and all that is written during a turn leaves in one send.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "core/loop/uring_loop.h"
+#include "core/memory.h"
+
+namespace farblk {
+
+class TlsSession;
+
+// A connection that belongs to no loop, on its way to a Stream.
+struct Connection {
+  Fd socket;
+  std::vector<std::byte> unread;
+  std::shared_ptr<TlsSession> tls;  // Null for plain text.
+};
+
+class Stream {
+ public:
+  static constexpr std::size_t kInputCapacity = 128 << 10;
+
+  // A handler takes requests for about this many bytes and then yields. The peer can then start on
+  // the first answers, the data is sent while the CPU still caches it, and others get their turn.
+  static constexpr std::size_t kSharePerTurn = 128 << 10;
+
+  // Called from the loop, never from inside a call to the stream. A handler may close() the
+  // stream from any of them, but destroy it only from on_closed.
+  class Handler {
+   public:
+    // Bytes arrived, in input() or in the target of receive(); or wake() was called.
+    virtual void on_input() = 0;
+    virtual void on_sent() {}  // sent_bytes() grew.
+    // The peer has finished sending (0), and writing still works; or the connection failed.
+    // What is in input() stays readable.
+    virtual void on_closed(int error) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  Stream(UringLoop& loop, Connection connection, Handler& handler);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() { close(); }
+
+  // Receiving goes on while there is room, so leaving input unconsumed is the back-pressure.
+  ConstBytes input() const { return {buffer_->bytes().data() + begin_, end_ - begin_}; }
+  void consume(std::size_t count) { begin_ += count; }
+  // Directs the next bytes to `target`; large amounts go there without a copy. Returns whether it
+  // is full already. If not, it is on loan, and input() is empty, while is_receiving().
+  bool receive(Bytes target);
+  bool is_receiving() const { return !target_.empty(); }
+  // Has on_input() called again, for a handler that had to leave input unconsumed.
+  void wake() { wake_.schedule(); }
+  // The same, but not before the next turn, for a handler that has had its share of this one.
+  void yield() { wake_.schedule_next_turn(); }
+
+  void write(ConstBytes bytes);  // Copies them.
+  // `bytes` are on loan until sent_bytes() reaches the written_bytes() of just after this call.
+  void write_borrowed(ConstBytes bytes);
+  std::uint64_t written_bytes() const { return written_bytes_; }
+  std::uint64_t sent_bytes() const { return sent_bytes_; }
+  std::uint64_t unsent_bytes() const { return written_bytes_ - sent_bytes_; }
+
+  // From now on, and also once sending has failed, what is written counts as sent at once.
+  void discard_output();
+  // For a peer whose last words matter. A broken connection then only discards the output: all that
+  // had arrived is still delivered, and ends with on_closed(0).
+  void outlast_failures() { outlasts_failures_ = true; }
+  // For a peer that has stopped sending: makes room in input() for all that is still to be read.
+  void make_room_for_the_rest();
+
+  // From now on the connection is encrypted, and what is in input() counts as ciphertext. Nothing
+  // may be unsent or on loan. Writes wait for the handshake, whose end calls on_input(). A failure
+  // of TLS closes the stream with EPROTO.
+  void start_tls(std::shared_ptr<TlsSession> session);
+  const TlsSession* tls() const { return tls_.get(); }
+  std::string tls_problem() const;  // Empty unless TLS has failed.
+
+  // Ends all loans and all calls to the handler at once. Unsent bytes are dropped.
+  void close();
+  bool is_open() const { return static_cast<bool>(socket_); }
+  // Closes the stream but not the connection, for another loop. Nothing may be unsent or on loan.
+  Connection release();
+  // Frees the memory of an idle stream.
+  void trim();
+
+  int socket() const { return socket_.get(); }
+
+ private:
+  // What one round of sends carries. A piece without a base is the next stretch of `copies`.
+  struct Batch {
+    std::vector<std::byte> copies;
+    std::vector<iovec> pieces;
+  };
+
+  std::size_t capacity() const { return buffer_->bytes().size(); }
+  void pump();
+  void drop_unsent();
+  void start_receive();
+  void take_received(std::size_t count);
+  void on_receive_done(int result);
+  void fill_target();
+  void start_send();
+  void on_send_done(int result);
+  void compact_input();
+  void begin_batch();
+  void advance_batch(std::size_t count);
+  void fail(int error);
+
+  void pump_tls();
+  bool decrypt_input();
+  void receive_ciphertext();
+  void send_ciphertext();
+  void encrypt_output();
+  void on_ciphertext_sent(std::size_t count);
+  void recall_ciphertext();
+  void send_last_ciphertext();
+
+  Handler& handler_;
+  Fd socket_;
+  bool input_ended_ = false;
+  bool failed_ = false;
+  bool outlasts_failures_ = false, discards_output_ = false;
+
+  std::unique_ptr<Region> buffer_ = std::make_unique<Region>(kInputCapacity);
+  std::size_t begin_ = 0, end_ = 0;
+  Bytes target_;
+  bool expect_large_payload_ = false;
+  std::array<iovec, 2> receive_pieces_{};
+  msghdr receive_message_{};
+
+  Batch filling_, sending_;
+  std::size_t next_piece_ = 0;  // In sending_.
+  std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
+  msghdr send_message_{};
+
+  std::shared_ptr<TlsSession> tls_;
+  bool ciphertext_ended_ = false;
+  std::size_t encrypted_bytes_ = 0;  // Plaintext whose ciphertext is being sent.
+
+  Task pump_, wake_;
+  Operation receive_, send_;
+};
+
+}  // namespace farblk

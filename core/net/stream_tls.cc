@@ -1,0 +1,123 @@
+// The part of Stream that runs when the connection is encrypted. The socket then carries the
+// session's buffers, and the stream's own hold plaintext.
+#include <algorithm>
+
+#include "core/net/stream.h"
+#include "core/net/tls.h"
+
+namespace farblk {
+namespace {
+
+// Enough to share a system call, and little enough to stay in the cache.
+constexpr std::size_t kPlaintextPerSend = 256 << 10;
+
+}  // namespace
+
+void Stream::start_tls(std::shared_ptr<TlsSession> session) {
+  static_assert(kInputCapacity <= TlsSession::kInputCapacity);
+  FARBLK_CHECK(!tls_ && unsent_bytes() == 0 && target_.empty());
+  if (const int count = receive_.cancel().value_or(0); count > 0) take_received(count);
+  tls_ = std::move(session);
+  std::ranges::copy(input(), tls_->input_room().begin());
+  tls_->add_input(end_ - begin_);
+  begin_ = end_ = 0;
+  ciphertext_ended_ = input_ended_;
+  pump_.schedule();
+}
+
+std::string Stream::tls_problem() const { return tls_ ? tls_->problem() : ""; }
+
+void Stream::pump_tls() {
+  const bool was_handshaking = tls_->state() == TlsSession::State::handshaking;
+  const bool has_news = decrypt_input() || (was_handshaking && tls_->can_write());
+  if (!send_.is_active() && !discards_output_) send_ciphertext();
+  if (!receive_.is_active() && !ciphertext_ended_) receive_ciphertext();
+
+  const bool has_room = is_receiving() || end_ < capacity();
+  if (has_news) {
+    pump_.schedule();
+    handler_.on_input();
+  } else if (tls_->state() == TlsSession::State::failed) {
+    send_last_ciphertext();
+    fail(EPROTO);
+  } else if (!input_ended_ && has_room &&
+             (ciphertext_ended_ || tls_->state() == TlsSession::State::peer_finished)) {
+    input_ended_ = true;
+    handler_.on_closed(0);
+  }
+}
+
+// Returns whether any plaintext arrived.
+bool Stream::decrypt_input() {
+  compact_input();
+  bool arrived = false;
+  while (is_receiving() || end_ < capacity()) {
+    const std::size_t count =
+        tls_->decrypt(is_receiving() ? target_ : buffer_->bytes().subspan(end_));
+    if (count == 0) break;
+    arrived = true;
+    if (!is_receiving()) {
+      end_ += count;
+    } else if (target_ = target_.subspan(count); target_.empty()) {
+      break;  // What follows may have a target too.
+    }
+  }
+  return arrived;
+}
+
+void Stream::receive_ciphertext() {
+  const Bytes room = tls_->input_room();
+  if (room.empty()) return;
+  receive_.start([&](io_uring_sqe* entry) {
+    io_uring_prep_recv(entry, socket(), room.data(), room.size(), 0);
+  });
+}
+
+void Stream::send_ciphertext() {
+  if (tls_->output().empty() && tls_->can_write() && unsent_bytes() != 0) encrypt_output();
+  const ConstBytes output = tls_->output();
+  if (output.empty() || tls_->state() == TlsSession::State::failed) return;
+  send_.start([&](io_uring_sqe* entry) {
+    io_uring_prep_send(entry, socket(), output.data(), output.size(), MSG_NOSIGNAL);
+  });
+}
+
+void Stream::encrypt_output() {
+  if (next_piece_ == sending_.pieces.size()) begin_batch();
+  while (next_piece_ < sending_.pieces.size() && encrypted_bytes_ < kPlaintextPerSend) {
+    const iovec piece = sending_.pieces[next_piece_];
+    const std::size_t count = std::min(piece.iov_len, kPlaintextPerSend - encrypted_bytes_);
+    tls_->encrypt({static_cast<const std::byte*>(piece.iov_base), count});
+    advance_batch(count);
+    encrypted_bytes_ += count;
+  }
+  tls_->flush();
+}
+
+// Plaintext counts as sent only with the last of its ciphertext, so that closing then loses none.
+void Stream::on_ciphertext_sent(std::size_t count) {
+  tls_->consume_output(count);
+  if (!tls_->output().empty() || encrypted_bytes_ == 0) return;
+  sent_bytes_ += std::exchange(encrypted_bytes_, 0);
+  handler_.on_sent();
+}
+
+void Stream::recall_ciphertext() {
+  tls_->add_input(std::max(receive_.cancel().value_or(0), 0));
+  tls_->consume_output(std::max(send_.cancel().value_or(0), 0));
+}
+
+// An alert or a goodbye, if the socket takes it at once.
+void Stream::send_last_ciphertext() {
+  recall_ciphertext();
+  if (encrypted_bytes_ != 0) return;
+  tls_->say_goodbye();
+  for (ConstBytes output = tls_->output(); !output.empty(); output = tls_->output()) {
+    const ssize_t count =
+        ::send(socket(), output.data(), output.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (count <= 0) break;
+    tls_->consume_output(count);
+  }
+}
+
+}  // namespace farblk

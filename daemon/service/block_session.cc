@@ -1,0 +1,326 @@
+#include "daemon/service/block_session.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "daemon/service/rnbd_translation.h"
+#include "daemon/volume/kernel_claimant.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::size_t kMaxDevicesPerSession = 1024;
+
+// Pads with zeroes, so that nothing of an earlier request goes out with it.
+void answer_with(Request request, ConstBytes reply) {
+  const Bytes room = request.data();
+  if (reply.size() > room.size()) {
+    resp_rdma(request, EINVAL);
+    return;
+  }
+  std::ranges::fill(std::ranges::copy(reply, room.begin()).out, room.end(), std::byte{0});
+  resp_rdma(request, 0);
+}
+
+}  // namespace
+
+BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& catalog)
+    : session_(std::move(session)),
+      loop_(EventLoop::of(session_.loop())),
+      control_(control),
+      catalog_(catalog),
+      reap_(loop_, [this] { reap(); }) {}
+
+int BlockSession::handle(Request request, bool is_write) {
+  const auto header = wire_load<rnbd::Header>(request.header());
+  if (!header) return EINVAL;
+  if (header->type == rnbd::kIo) return start_io(request, is_write);
+
+  const auto message = wire_load<rnbd::NumberMessage>(request.header());
+  const bool is_close = header->type == rnbd::kClose || header->type == rnbd::kCloseKeepingClaim;
+  if (!message || is_write != is_close) return EINVAL;
+  if (is_close) return close(request, message->number, header->type == rnbd::kClose);
+  switch (header->type) {
+    case rnbd::kSessionInfo: {
+      auto info = wire_load<rnbd::SessionInfo>(request.header());
+      if (!info) return EINVAL;
+      info = {.header = {rnbd::kSessionInfoReply},
+              .version = std::min(info->version, rnbd::kVersion)};
+      answer_with(request, wire_bytes(*info));
+      return 0;
+    }
+    case rnbd::kOpen:
+      return handle_kernel_open(request);
+    case rnbd::kOpenWithEvidence: {
+      auto wanted = decode<OpenRequest>(request.header());
+      if (!wanted || request.data().size() != kExtensionReplySize) return EINVAL;
+      return open(request, std::move(*wanted), false);
+    }
+    case rnbd::kList:
+      return list(request, message->number);
+    case rnbd::kQuerySize: {
+      const Device* device = find_open(message->number);
+      if (device == nullptr) return ENOTCONN;
+      answer_with(request, Encoder()(device->disk->geometry().size).take());
+      return 0;
+    }
+    default:
+      return EINVAL;
+  }
+}
+
+BlockSession::Device* BlockSession::find_open(std::uint32_t id) {
+  const auto found = devices_.find(id);
+  return found == devices_.end() || found->second.closing ? nullptr : &found->second;
+}
+
+// I/O.
+
+int BlockSession::start_io(Request request, bool is_write) {
+  const auto message = rnbd::parse_io(request.header());
+  if (!message) return EINVAL;
+  Device* device = find_open(message->device);
+  if (device == nullptr) return ENOTCONN;
+
+  Transfer& transfer = transfers_.take();
+  Geometry geometry = device->disk->geometry();
+  geometry.read_only = device->reply.geometry.read_only;
+  int error = translate_io(*message, is_write, request.data(), session_.peer().is_farblk, transfer);
+  if (error == 0) error = validate(transfer, geometry);
+  if (error != 0) {
+    transfers_.give_back(transfer);
+    return error;
+  }
+  if (transfer.kind == IoKind::extents) {
+    transfer.extent_room.resize(kMaxExtentsPerReply);
+    transfer.extents = transfer.extent_room;
+  }
+  if ((message->operation & rnbd::kPreflush) != 0 && transfer.kind != IoKind::flush) {
+    transfer.kind_after_flush = std::exchange(transfer.kind, IoKind::flush);
+  }
+  transfer.session = this;
+  transfer.device = device;
+  transfer.request = request;
+  transfer.done = [](Io& io) {
+    auto& finished = static_cast<Transfer&>(io);
+    finished.session->finish_io(finished);
+  };
+  ++device->in_flight;
+  device->disk->submit(transfer);
+  return 0;
+}
+
+void BlockSession::finish_io(Transfer& transfer) {
+  Device& device = *transfer.device;
+  if (const auto next = std::exchange(transfer.kind_after_flush, {}); next && transfer.error == 0) {
+    transfer.kind = *next;
+    device.disk->submit(transfer);
+    return;
+  }
+  if (transfer.kind == IoKind::extents && transfer.error == 0) {
+    answer_with(transfer.request, encode_extents(transfer.extents));
+  } else {
+    resp_rdma(transfer.request, status_of_disk_error(transfer.error));
+  }
+  transfers_.give_back(transfer);
+  if (--device.in_flight == 0 && device.closing) reap_.schedule();
+}
+
+// Opening.
+
+int BlockSession::handle_kernel_open(Request request) {
+  const auto message = wire_load<rnbd::Open>(request.header());
+  const auto name = message ? rnbd::name_of(*message) : std::nullopt;
+  if (!name || request.data().size() < sizeof(rnbd::OpenReply)) return EINVAL;
+  // The kernel's users name a device by its path.
+  const std::string relative = name->substr(std::min(name->find_first_not_of('/'), name->size()));
+  return open(
+      request,
+      {.mode = message->mode, .name = relative, .owner = kernel_owner(session_.name(), *name)},
+      true);
+}
+
+int BlockSession::open(Request request, OpenRequest wanted, bool from_kernel) {
+  if (wanted.mode > AccessMode::migration) return EINVAL;
+  // A repeat, after a failover or a kernel's reconnect.
+  for (const auto& [id, device] : devices_) {
+    if (!device.closing && device.owner == wanted.owner && device.run == wanted.run &&
+        device.opened.requested_name == wanted.name) {
+      answer_open(request, device, from_kernel);
+      return 0;
+    }
+  }
+  if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
+
+  ++opens_in_progress_;
+  const std::uint32_t id = next_device_++;
+  const auto on_this_loop = [weak = weak_from_this(), &loop = loop_](auto work) {
+    loop.post([weak, work]() mutable {
+      if (const auto self = weak.lock()) work(*self);
+    });
+  };
+  const std::uint64_t mapping = from_kernel ? kernel_mapping(session_.id(), wanted.name) : 0;
+  const OpenAttempt attempt{
+      .request = std::move(wanted),
+      .session_name = session_.name(),
+      .peers = peers(),
+      .from_kernel = from_kernel,
+      .kernel_mapping = mapping,
+      .evict = [=] { on_this_loop([id](BlockSession& self) { self.start_closing(id); }); }};
+  control_.post([=, &catalog = catalog_] {
+    open_export(catalog, attempt, [=](OpenOutcome outcome) {
+      on_this_loop([=, outcome = std::move(outcome)](BlockSession& self) mutable {
+        self.finish_open(request, id, attempt, std::move(outcome));
+      });
+    });
+  });
+  return 0;
+}
+
+void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAttempt& attempt,
+                               OpenOutcome outcome) {
+  --opens_in_progress_;
+  std::unique_ptr<Disk> disk;
+  try {
+    // A path may have joined meanwhile.
+    if (outcome.offer && (!session_.is_open() || !allows_all(catalog_, *outcome.offer, peers()))) {
+      throw Error(ENOENT, "the session has ended, or lost its access");
+    }
+    if (outcome.offer) disk = outcome.offer->open(loop_);
+  } catch (const Error& error) {
+    let_go(std::move(outcome.offer), outcome.ticket, session_.is_open());
+    outcome.reply = {.error = static_cast<std::uint16_t>(error.code()), .reason = error.what()};
+  }
+  const std::string& name = attempt.request.name;
+  if (!disk) {
+    log::warning("session {}: cannot open export {}: {}", session_.name(), name,
+                 outcome.reply.reason);
+    if (attempt.from_kernel) {
+      resp_rdma(request, outcome.reply.error == EBUSY ? EPERM : outcome.reply.error);
+    } else {
+      answer_with(request, encode(outcome.reply));
+    }
+    return;
+  }
+
+  const bool read_only = outcome.reply.geometry.read_only;
+  log::info("session {}: opened export {} for {}", session_.name(), name,
+            read_only ? "reading" : "writing");
+  outcome.reply.device = id;
+  Device& device = devices_[id];
+  device = {.opened = {.offer = std::move(outcome.offer),
+                       .requested_name = name,
+                       .mode = read_only ? AccessMode::read_only : attempt.request.mode},
+            .owner = attempt.request.owner,
+            .run = attempt.request.run,
+            .reply = std::move(outcome.reply),
+            .ticket = outcome.ticket,
+            .disk = std::move(disk)};
+  answer_open(request, device, attempt.from_kernel);
+}
+
+void BlockSession::answer_open(Request request, const Device& device, bool from_kernel) {
+  OpenReply reply = device.reply;
+  reply.geometry.size = device.disk->geometry().size;
+  if (!from_kernel) {
+    answer_with(request, encode(reply));
+    return;
+  }
+  if (const std::uint64_t rest = reply.geometry.size % rnbd::kSectorSize; rest != 0) {
+    log::warning(
+        "session {}: the size of export {} is not a multiple of 512, so a kernel client "
+        "does not see its last {} bytes",
+        session_.name(), device.opened.requested_name, rest);
+  }
+  answer_with(request, wire_bytes(kernel_open_reply(reply, session_.limits())));
+}
+
+// Closing: refuse new I/O, wait for what has started, and only then let go of the claim.
+
+int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
+  const auto found = devices_.find(id);
+  if (found == devices_.end()) {
+    resp_rdma(request, 0);
+    return 0;
+  }
+  found->second.claim_given_up = give_up_claim;
+  found->second.close_requests.push_back(request);
+  start_closing(id);
+  return 0;
+}
+
+void BlockSession::start_closing(std::uint32_t id) {
+  if (Device* device = find_open(id)) device->closing = true;
+  reap_.schedule();
+}
+
+void BlockSession::close_where(const std::function<bool(const Export&)>& condition) {
+  for (const auto& [id, device] : devices_) {
+    if (condition(*device.opened.offer)) start_closing(id);
+  }
+}
+
+void BlockSession::reap() {
+  reap_.cancel();
+  for (auto& [id, device] : devices_) {
+    if (!device.closing || device.in_flight != 0) continue;
+    log::info("session {}: closed export {}", session_.name(), device.opened.requested_name);
+    device.disk.reset();
+    let_go(std::move(device.opened.offer), device.ticket, device.claim_given_up);
+    for (const Request request : device.close_requests) resp_rdma(request, 0);
+  }
+  std::erase_if(devices_, [](const auto& entry) { return !entry.second.disk; });
+}
+
+void BlockSession::let_go(std::shared_ptr<const Export> offer, std::uint64_t ticket,
+                          bool given_up) {
+  control_.post([offer = std::move(offer), ticket, given_up] {
+    offer->volume->claims().detach(ticket, given_up);
+  });
+}
+
+// Access.
+
+std::vector<Peer> BlockSession::peers() const {
+  std::vector<Peer> peers;
+  for (PathInfo& path : session_.paths()) peers.push_back(std::move(path.peer));
+  if (peers.empty()) peers.push_back(session_.peer());
+  return peers;
+}
+
+bool BlockSession::admits(const Peer& peer) const {
+  return std::ranges::all_of(devices_, [&](const auto& entry) {
+    return entry.second.closing || catalog_.allows(*entry.second.opened.offer, peer);
+  });
+}
+
+void BlockSession::recheck_access() {
+  const std::vector<Peer> current = peers();
+  close_where([&](const Export& offer) { return !allows_all(catalog_, offer, current); });
+}
+
+std::vector<OpenedExport> BlockSession::opened() const {
+  std::vector<OpenedExport> exports;
+  for (const auto& [id, device] : devices_) {
+    if (!device.closing) exports.push_back(device.opened);
+  }
+  return exports;
+}
+
+int BlockSession::list(Request request, std::uint32_t first) {
+  // Finding exports may block. The answer goes through our loop, where the slot is known to exist.
+  control_.post([request, first, current = peers(), &catalog = catalog_, &loop = loop_] {
+    std::vector<ExportListing> listings;
+    for (const auto& offer : catalog.list(current.front())) {
+      if (!allows_all(catalog, *offer, current)) continue;
+      const Geometry geometry = offer->volume->geometry();
+      listings.push_back(
+          {offer->name, geometry.size, offer->read_only || geometry.read_only, offer->shared});
+    }
+    const auto wanted = std::span(listings).subspan(std::min<std::size_t>(first, listings.size()));
+    loop.post([request, page = encode_listing_page(wanted)] { answer_with(request, page); });
+  });
+  return 0;
+}
+
+}  // namespace farblk

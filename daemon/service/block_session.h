@@ -1,0 +1,74 @@
+// The block service's state for one session: its open exports and its I/O.
+#pragma once
+
+#include <map>
+
+#include "core/pool.h"
+#include "daemon/service/block_service.h"
+#include "daemon/service/export_opening.h"
+
+namespace farblk {
+
+class BlockSession : public std::enable_shared_from_this<BlockSession> {
+ public:
+  BlockSession(Session session, EventLoop& control, ExportCatalog& catalog);
+
+  // Returns 0 if it has taken over the request, or else its status.
+  int handle(Request request, bool is_write);
+
+  std::vector<OpenedExport> opened() const;
+  bool admits(const Peer& peer) const;
+  void close_where(const std::function<bool(const Export&)>& condition);
+  void recheck_access();
+  // Frees the devices that are closing and idle. Not from inside a disk's callback.
+  void reap();
+
+ private:
+  struct Device {
+    OpenedExport opened;
+    Uuid owner{};
+    std::uint64_t run = 0;
+    OpenReply reply;
+    std::uint64_t ticket = 0;
+    std::unique_ptr<Disk> disk;
+    std::uint32_t in_flight = 0;
+    bool closing = false;
+    bool claim_given_up = false;
+    std::vector<Request> close_requests;
+  };
+
+  struct Transfer : Io {
+    BlockSession* session = nullptr;
+    Device* device = nullptr;
+    Request request;
+    std::optional<IoKind> kind_after_flush;
+    std::vector<Extent> extent_room;
+  };
+
+  int start_io(Request request, bool is_write);
+  void finish_io(Transfer& transfer);
+  int handle_kernel_open(Request request);
+  int open(Request request, OpenRequest wanted, bool from_kernel);
+  void finish_open(Request request, std::uint32_t id, const OpenAttempt& attempt,
+                   OpenOutcome outcome);
+  void answer_open(Request request, const Device& device, bool from_kernel);
+  int close(Request request, std::uint32_t id, bool give_up_claim);
+  void start_closing(std::uint32_t id);
+  void let_go(std::shared_ptr<const Export> offer, std::uint64_t ticket, bool given_up);
+  int list(Request request, std::uint32_t first);
+  Device* find_open(std::uint32_t id);
+  std::vector<Peer> peers() const;
+
+  Session session_;
+  EventLoop& loop_;
+  EventLoop& control_;
+  ExportCatalog& catalog_;
+  Pool<Transfer> transfers_;
+  std::map<std::uint32_t, Device> devices_;
+  // Ids are not reused, so that a request that is sent again cannot reach another disk.
+  std::uint32_t next_device_ = 0;
+  std::uint32_t opens_in_progress_ = 0;
+  Task reap_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,105 @@
+#include "daemon/service/export_opening.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace farblk {
+namespace {
+
+OpenOutcome failed_open(int error, std::string reason) {
+  return {.reply = {.error = static_cast<std::uint16_t>(error), .reason = std::move(reason)}};
+}
+
+// Empty if the disk is as the mapping left it, other writers aside.
+std::string why_not_resumable(const Expectation& expected, const OpenReply& now,
+                              const Storage& storage) {
+  if (expected.disk_id != now.disk_id &&
+      std::ranges::count(storage.former_ids(), expected.disk_id) == 0) {
+    return fmt::format("it is another disk now ({}, not {})", now.disk_id, expected.disk_id);
+  }
+  if (now.geometry.size < expected.size) {
+    return fmt::format("it has shrunk from {} to {} bytes", expected.size, now.geometry.size);
+  }
+  if (expected.has_unflushed_writes && expected.cache_epoch != now.cache_epoch) {
+    return "writes that were answered but not flushed may be lost, since the server's host has "
+           "restarted or its upstream was lost";
+  }
+  return expected.was_writable && now.geometry.read_only ? "it is read-only now" : "";
+}
+
+ClaimRequest claim_for(OpenAttempt& attempt, const Export& offer) {
+  const OpenRequest& request = attempt.request;
+  ClaimRequest claim{.claimant = {.owner = request.owner,
+                                  .run = request.run,
+                                  .hostname = attempt.peers.front().hostname,
+                                  .address = attempt.peers.front().address,
+                                  .session = attempt.session_name,
+                                  .kernel_mapping = attempt.kernel_mapping},
+                     .migration = request.mode == AccessMode::migration,
+                     .has_written = request.expected.was_writable,
+                     .shared = offer.shared,
+                     .evict = std::move(attempt.evict)};
+  if (request.resumes && request.expected.was_writable) {
+    claim.generation = request.expected.generation;
+  }
+  return claim;
+}
+
+}  // namespace
+
+bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers) {
+  return std::ranges::all_of(peers, [&](const Peer& peer) { return catalog.allows(offer, peer); });
+}
+
+void open_export(ExportCatalog& catalog, OpenAttempt attempt,
+                 std::function<void(OpenOutcome)> done) {
+  const OpenRequest& request = attempt.request;
+  OpenOutcome outcome;
+  try {
+    outcome.offer = catalog.find(request.name, attempt.peers.front(), attempt.session_name);
+  } catch (const Error& error) {
+    done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
+                                         errno_text(error.code()))));
+    return;
+  }
+  if (!outcome.offer || !allows_all(catalog, *outcome.offer, attempt.peers)) {
+    done(failed_open(ENOENT, "the server has no such export, or none for this client"));
+    return;
+  }
+
+  Volume& volume = *outcome.offer->volume;
+  OpenReply& reply = outcome.reply;
+  reply = {.geometry = volume.geometry(),
+           .disk_id = volume.storage().id(),
+           .cache_epoch = volume.claims().cache_epoch()};
+  const bool wants_to_write = request.mode != AccessMode::read_only;
+  reply.geometry.read_only |= outcome.offer->read_only || !wants_to_write;
+  // RNBD's reply cannot say that the disk is read-only.
+  if (attempt.from_kernel && wants_to_write && reply.geometry.read_only) {
+    done(failed_open(EROFS, "it is read-only, so map it with access_mode=ro"));
+    return;
+  }
+  Expectation expected = request.expected;
+  expected.was_writable &= wants_to_write;
+  if (auto why = request.resumes ? why_not_resumable(expected, reply, volume.storage()) : "";
+      !why.empty()) {
+    done(failed_open(ESTALE, std::move(why)));
+    return;
+  }
+  if (reply.geometry.read_only) {
+    done(std::move(outcome));
+    return;
+  }
+  volume.claims().acquire(
+      claim_for(attempt, *outcome.offer),
+      [outcome, done = std::move(done)](const ClaimResult& claim) mutable {
+        outcome.ticket = claim.ticket;
+        outcome.reply.generation = claim.generation;
+        done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
+      });
+}
+
+}  // namespace farblk

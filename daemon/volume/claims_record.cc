@@ -1,0 +1,108 @@
+// The part of Claims that stores them. Keys that came after the first release are optional, and
+// are left out while they have their default.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "daemon/volume/claims.h"
+#include "daemon/volume/kernel_claimant.h"
+
+namespace farblk {
+namespace {
+
+constexpr const char* kSharingEnded = "ended";
+
+// A farblk client counts its runs from 1, and its owner is random to the last byte.
+bool is_kernel(const Claimant& claimant) {
+  return claimant.run == 0 &&
+         std::ranges::count(std::span(claimant.owner).last(4), std::byte{0}) == 4;
+}
+
+}  // namespace
+
+void Claims::mark_clean() {
+  if (!stored_text_.empty()) save(true);  // Otherwise nobody has ever written.
+}
+
+void Claims::save(bool clean) {
+  if (!keeps_record_) return;
+  StateRecord record;
+  record.set("disk", disk_id_);
+  record.set("cache", cache_id_);
+  record.set("cache-epoch", to_hex(cache_epoch_));
+  record.set("clean", clean ? 1 : 0);
+  record.set("generation", last_generation_);
+  if (shared_generation_ != 0U) {
+    record.set("shared-generation",
+               shared_generation_ ? std::to_string(*shared_generation_) : kSharingEnded);
+  }
+  if (!dismissed_.empty()) record.set("dismissed", fmt::to_string(fmt::join(dismissed_, ",")));
+  std::uint64_t count = 0;
+  for (const Writer& writer : writers_) {
+    if (writer.transient || writer.revoked) continue;
+    const std::string prefix = fmt::format("writer.{}.", count++);
+    record.set(prefix + "owner", to_hex(writer.claimant.owner));
+    record.set(prefix + "run", writer.claimant.run);
+    record.set(prefix + "hostname", writer.claimant.hostname);
+    record.set(prefix + "address", writer.claimant.address);
+    record.set(prefix + "session", writer.claimant.session);
+    record.set(prefix + "generation", writer.generation);
+    if (const auto mapping = writer.claimant.kernel_mapping)
+      record.set(prefix + "mapping", mapping);
+    record.set(prefix + "held", holds(writer) ? 1 : 0);
+  }
+  record.set("writers", count);
+  // A reconnect usually changes nothing, and then does not wait for the disk.
+  std::string text = record.serialize();
+  if (text == stored_text_) return;
+  stored_text_ = "unknown";  // A failed save may have taken effect.
+  store_.save(record_name(disk_id_), record);
+  stored_text_ = std::move(text);
+}
+
+void Claims::load_epoch(const StateRecord& record) {
+  if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
+  const bool nothing_was_lost = record.number("clean") != 0 || record.text("cache") == cache_id_;
+  cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
+}
+
+void Claims::load_writers(const StateRecord& record) {
+  writers_.clear();
+  last_generation_ = record.number("generation");
+  if (record.has("shared-generation")) {
+    const bool has_ended = record.text("shared-generation") == kSharingEnded;
+    shared_generation_ =
+        has_ended ? std::nullopt : std::optional(record.number("shared-generation"));
+  }
+  if (record.has("dismissed")) {
+    for (const std::string_view word : split(record.text("dismissed"), ',')) {
+      const auto mapping = parse_number(word);
+      if (!mapping) record.reject("'dismissed' is not a list of numbers");
+      dismissed_.push_back(*mapping);
+    }
+  }
+  for (std::uint64_t index = 0; index < record.number("writers"); ++index) {
+    const std::string prefix = fmt::format("writer.{}.", index);
+    const bool held = record.number(prefix + "held") != 0;
+    // Apart from the writer: g++ 12 destroys a nested aggregate twice if a later member throws.
+    Claimant claimant{.owner = record.uuid(prefix + "owner"),
+                      .run = record.number(prefix + "run"),
+                      .hostname = record.text(prefix + "hostname"),
+                      .address = record.text(prefix + "address"),
+                      .session = record.text(prefix + "session")};
+    if (record.has(prefix + "mapping")) claimant.kernel_mapping = record.number(prefix + "mapping");
+    if (is_kernel(claimant)) claimant.owner = renew_kernel_owner(claimant.owner, claimant.session);
+    writers_.push_back({.claimant = std::move(claimant),
+                        .generation = record.number(prefix + "generation"),
+                        .held_until = held ? loop_.now() + grace_ : TimePoint::min()});
+  }
+  stored_text_ = record.serialize();
+}
+
+std::string Claims::record_name(const std::string& disk_id) {
+  return to_file_name(disk_id) + ".claims";
+}
+
+}  // namespace farblk

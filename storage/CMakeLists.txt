@@ -1,0 +1,2 @@
+pkg_check_modules(LIBNBD REQUIRED IMPORTED_TARGET GLOBAL libnbd)
+farblk_library(farblk_storage farblk_block farblk_process PkgConfig::LIBNBD)

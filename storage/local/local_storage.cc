@@ -1,0 +1,136 @@
+#include "storage/local/local_storage.h"
+
+#include <fcntl.h>
+
+#include <fmt/format.h>
+
+#include "core/text.h"
+#include "storage/local/content_warnings.h"
+#include "storage/local/exclusive_open.h"
+#include "storage/local/local_disk.h"
+#include "storage/local/loop_users.h"
+#include "storage/local/probes.h"
+
+namespace farblk {
+
+LocalStorage::LocalStorage(Target target, const StorageOptions& options)
+    : target_(std::move(target)),
+      first_path_(target_.current_path()),
+      is_rehearsal_(options.is_rehearsal),
+      in_memory_(is_in_tmpfs(target_)),
+      direct_(options.direct && !in_memory_),  // There, the cache is all there is.
+      file_(open_file(options.read_only, options.patience)),
+      ids_(identify_disk(target_, file(), options.id)),
+      boot_id_(boot_id()),
+      fixed_geometry_(probe_geometry(target_, file(), direct_)),
+      size_(target_, file(), fixed_geometry_.block_size),
+      read_only_(options.read_only),
+      ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
+      blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
+      slow_lane_(blocking_file_) {
+  check_size(size_.known());
+  warn_about_contents(target_, file(), geometry(), options.sector_size);
+}
+
+Fd LocalStorage::open_file(bool read_only, Duration patience) const {
+  // O_NONBLOCK changes nothing for tmpfs, but lets io_uring read it without a kernel thread.
+  const int flags = (direct_ ? O_DIRECT : 0) | (in_memory_ ? O_NONBLOCK : 0);
+  if (read_only) return open_for_reading(target_, flags);
+  if (target_.device_attribute("ro") == "1") {
+    throw Error(EROFS, fmt::format("cannot open {} for writing", printable(target_.path())),
+                "the device is read-only", "export it with 'ro'");
+  }
+  return is_rehearsal_ ? rehearse_writing(target_, flags)
+                       : open_for_writing(target_, flags, patience);
+}
+
+Geometry LocalStorage::geometry() const {
+  Geometry geometry = fixed_geometry_;
+  geometry.size = size_.known();
+  geometry.read_only = read_only_.load(std::memory_order_acquire);
+  return geometry;
+}
+
+std::unique_ptr<Disk> LocalStorage::open(EventLoop& loop) {
+  return std::make_unique<LocalDisk>(UringLoop::of(loop), *this);
+}
+
+void LocalStorage::check_size(std::uint64_t size) const {
+  if (size % fixed_geometry_.block_size == 0) return;
+  throw Error(
+      EINVAL, fmt::format("cannot serve {} with direct I/O", printable(target_.path())),
+      fmt::format("a size of {} bytes is not a multiple of {}", size, fixed_geometry_.block_size),
+      "leave out 'direct', or round the size up");
+}
+
+void LocalStorage::refresh_size() {
+  size_.look_for_shrink();
+  const std::uint64_t size = size_.measure();
+  if (size <= size_.known()) return;
+  check_size(size);
+  size_.set(size);
+}
+
+std::string LocalStorage::how_it_has_vanished() const {
+  if (target_.is_device()) {
+    return target_.device_attribute("dev").empty() ? "the device has been removed from the system"
+                                                   : "";
+  }
+  const std::string path = target_.current_path();
+  if (path == first_path_) return {};
+  if (!path.ends_with(" (deleted)")) {
+    return fmt::format(
+        "it has been moved to {}, where a restart will not find it; move it back, or change the "
+        "export",
+        path);
+  }
+  return fmt::format(
+      "it has been deleted or replaced, and its data is lost when the daemon lets go of it; unmap "
+      "its clients and save it with 'cp --sparse=always /proc/{}/fd/{} NEW-FILE'",
+      getpid(), file());
+}
+
+std::string LocalStorage::problem(const std::vector<LoopDevice>& loops) const {
+  if (std::string how = how_it_has_vanished(); !how.empty()) return how;
+  if (const std::uint64_t before = size_.before_shrink()) {
+    return fmt::format(
+        "it was cut down from {} bytes, and the data past the cut is lost; check it, then write "
+        "'auto' to the export's resize attribute",
+        before);
+  }
+  const auto loop = read_only_ ? std::nullopt : find_loop_user_by_name(target_, loops);
+  if (!loop) return {};
+  return fmt::format(
+      "it is also in use by {}, so the two will corrupt it; detach that with 'losetup -d'",
+      loop->describe());
+}
+
+void LocalStorage::grow(std::uint64_t size) {
+  const std::string action = "cannot resize " + printable(target_.path());
+  size_.look_for_shrink();
+  const std::uint64_t before = size_.measure();
+  if (size < before) throw Error(EINVAL, action, "shrinking it would destroy data");
+  if (size > before) {
+    if (target_.is_device()) {
+      throw Error(EINVAL, action, "it is a block device", "grow it with its own tools");
+    }
+    if (read_only_) throw Error(EROFS, action, "it is exported read-only");
+    check_size(size);
+    if (ftruncate(file(), static_cast<off_t>(size)) != 0) throw Error(errno, action);
+  }
+  refresh_size();
+}
+
+void LocalStorage::make_writable() {
+  if (!read_only_) return;
+  Fd writable = open_file(false, std::chrono::milliseconds(100));
+  // Atomic, and reads in flight keep the old description.
+  if (dup3(writable.get(), file(), O_CLOEXEC) < 0) {
+    throw Error(errno, "cannot reopen " + printable(target_.path()));
+  }
+  writable.reset();
+  show_presence(file());
+  read_only_ = false;
+}
+
+}  // namespace farblk

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+
+#include "storage/local/disk_id.h"
+#include "storage/local/slow_lane.h"
+#include "storage/local/target.h"
+#include "storage/managed_storage.h"
+
+namespace farblk {
+
+// A regular file or a block device. It outlives its views, which need a UringLoop.
+class LocalStorage final : public ManagedStorage {
+ public:
+  // Throws if it cannot be served as asked.
+  LocalStorage(Target target, const StorageOptions& options);
+
+  const std::string& id() const override { return ids_.current; }
+  std::vector<std::string> former_ids() const override { return ids_.former; }
+  std::string cache_id() const override { return boot_id_; }
+  Geometry geometry() const override;
+  std::unique_ptr<Disk> open(EventLoop& loop) override;
+
+  void refresh_size() override;
+  void grow(std::uint64_t size) override;
+  void make_writable() override;
+  std::string problem(const std::vector<LoopDevice>& loops) const override;
+  void accept_size() override { size_.accept_shrink(); }
+
+  // For the views.
+  int file() const { return file_.get(); }
+  DiskSize& size() { return size_; }
+  const BlockingFile& blocking_file() const { return blocking_file_; }
+  SlowLane& slow_lane() { return slow_lane_; }
+  bool is_direct() const { return direct_; }
+  bool is_in_memory() const { return in_memory_; }
+  bool ring_reads_inline() const { return ring_reads_inline_; }
+
+ private:
+  Fd open_file(bool read_only, Duration patience) const;
+  void check_size(std::uint64_t size) const;
+  std::string how_it_has_vanished() const;
+
+  Target target_;
+  std::string first_path_;  // Without links, to notice when it is moved or deleted.
+  bool is_rehearsal_;
+  bool in_memory_;
+  bool direct_;
+  Fd file_;
+  DiskIds ids_;
+  std::string boot_id_;
+  Geometry fixed_geometry_;  // The next two override it.
+  DiskSize size_;
+  std::atomic<bool> read_only_;
+  bool ring_reads_inline_;
+  BlockingFile blocking_file_;
+  SlowLane slow_lane_;
+};
+
+}  // namespace farblk

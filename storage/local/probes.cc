@@ -1,0 +1,91 @@
+#include "storage/local/probes.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/ioctl.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+
+#include "core/loop/uring_loop.h"
+#include "core/text.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::uint32_t kSmallestSector = 512;
+constexpr std::uint32_t kLargestBlock = 64 << 10;  // The most that NBD can advertise as a minimum.
+
+std::uint32_t sector_size(int device) {
+  int size = 0;
+  return ioctl(device, BLKSSZGET, &size) == 0 ? size : kSmallestSector;
+}
+
+std::uint32_t direct_alignment(const Target& target, int file) {
+  if (target.is_device()) return sector_size(file);
+  struct statx status{};
+  if (statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
+      (status.stx_mask & STATX_DIOALIGN) != 0 && status.stx_dio_offset_align != 0) {
+    return status.stx_dio_offset_align;
+  }
+  // Before Linux 6.1 nothing tells, and a trial read of a hole succeeds at any alignment.
+  return kPageSize;
+}
+
+}  // namespace
+
+bool is_in_tmpfs(const Target& target) {
+  struct statfs status{};
+  return !target.is_device() && statfs(target.pinned_path().c_str(), &status) == 0 &&
+         status.f_type == TMPFS_MAGIC;
+}
+
+bool probe_inline_reads(int file) {
+  io_uring ring{};
+  if (io_uring_queue_init(1, &ring, 0) != 0) return false;
+  // Several, because a kernel thread can win the race now and then.
+  constexpr int kTrials = 16;
+  bool is_inline = true;
+  std::byte sample{};
+  for (int trial = 0; trial < kTrials && is_inline; ++trial) {
+    io_uring_prep_read(io_uring_get_sqe(&ring), file, &sample, 1, 0);
+    if (io_uring_submit(&ring) != 1) {
+      is_inline = false;
+      break;
+    }
+    is_inline = io_uring_cq_ready(&ring) == 1;
+    io_uring_cqe* completion = nullptr;
+    while (io_uring_wait_cqe(&ring, &completion) == -EINTR) {
+    }
+    is_inline = is_inline && completion != nullptr && completion->res >= 0;
+    io_uring_cqe_seen(&ring, completion);
+  }
+  io_uring_queue_exit(&ring);
+  return is_inline;
+}
+
+Geometry probe_geometry(const Target& target, int file, bool direct) {
+  Geometry geometry;
+  geometry.block_size = direct ? direct_alignment(target, file) : 1;
+  if (geometry.block_size > kLargestBlock) {
+    throw Error(EINVAL, "cannot open " + printable(target.path()),
+                "direct I/O on it needs blocks of " + format_size(geometry.block_size),
+                "leave out 'direct'");
+  }
+  const auto physical = static_cast<std::uint32_t>(
+      std::min<std::uint64_t>(target.queue_attribute("physical_block_size"), kLargestBlock));
+  geometry.preferred_block_size =
+      std::max({geometry.preferred_block_size, geometry.block_size, physical});
+  geometry.rotational = target.queue_attribute("rotational") != 0;
+  return geometry;
+}
+
+FileTraits probe_traits(const Target& target, const Geometry& geometry) {
+  const auto sector = static_cast<std::uint32_t>(target.queue_attribute("logical_block_size"));
+  const auto page = static_cast<std::uint32_t>(sysconf(_SC_PAGESIZE));
+  return {.is_device = target.is_device(),
+          .device_zeroes = target.queue_attribute("write_zeroes_max_bytes") != 0,
+          .device_unit = geometry.block_size > 1 ? geometry.block_size : std::max(sector, page)};
+}
+
+}  // namespace farblk

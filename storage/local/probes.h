@@ -1,0 +1,16 @@
+// Asks the kernel how a file or block device behaves.
+#pragma once
+
+#include "storage/local/blocking_file.h"
+#include "storage/local/target.h"
+
+namespace farblk {
+
+bool is_in_tmpfs(const Target& target);
+// Whether io_uring reads `file` during submission, rather than on a kernel thread.
+bool probe_inline_reads(int file);
+// All but the size and whether it is read-only. Throws if direct I/O cannot work.
+Geometry probe_geometry(const Target& target, int file, bool direct);
+FileTraits probe_traits(const Target& target, const Geometry& geometry);
+
+}  // namespace farblk

@@ -1,0 +1,231 @@
+#include "storage/nbd/upstream_link.h"
+
+#include <poll.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/process/sleep.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::chrono::milliseconds kUpstreamRetryPause{200};
+
+// libnbd's word for a stranded command, and the server's for its own end.
+bool means_lost(int error) { return error == ENOTCONN || error == ESHUTDOWN; }
+
+}  // namespace
+
+UpstreamLink::UpstreamLink(UringLoop& loop, std::string uri,
+                           std::shared_ptr<UpstreamConnection> connection, Duration outage_limit)
+    : loop_(loop),
+      uri_(std::move(uri)),
+      outage_limit_(outage_limit),
+      geometry_(connection->geometry()),
+      size_(geometry_.size),
+      connection_(std::move(connection)),
+      watcher_(loop, [this](int events) { on_ready(events); }),
+      pump_(loop, [this] { pump(); }),
+      reconnect_later_(loop, [this] { reconnect(); }),
+      outage_timer_(loop, [this] {
+        log::error("{} is still away; its I/O fails until it is back", uri_);
+        outage_expired_ = true;
+        pump_.schedule();
+      }) {}
+
+Geometry UpstreamLink::geometry() const {
+  Geometry geometry = geometry_;
+  geometry.size = size_.load(std::memory_order_relaxed);
+  return geometry;
+}
+
+std::string UpstreamLink::fault() const {
+  const std::lock_guard lock(fault_mutex_);
+  return fault_;
+}
+
+void UpstreamLink::submit(Request& request) {
+  request.link_ = this;
+  request.progress_ = 0;
+  waiting_.push_back(request);
+  pump_.schedule();
+}
+
+void UpstreamLink::pump() {
+  while (connection_ && fault_.empty() && !waiting_.empty()) send(waiting_.front());
+  take_answers();
+  if (!connection_ || !fault_.empty()) answer_without_server();
+  if (!connection_) return;
+  const unsigned direction = nbd_aio_get_direction(connection_->handle());
+  watcher_.watch(nbd_aio_get_fd(connection_->handle()),
+                 ((direction & LIBNBD_AIO_DIRECTION_READ) != 0 ? POLLIN : 0) |
+                     ((direction & LIBNBD_AIO_DIRECTION_WRITE) != 0 ? POLLOUT : 0));
+}
+
+void UpstreamLink::send(Request& request) {
+  request.writes_before_ = writes_answered_;
+  request.extent_count_ = 0;
+  sent_.push_back(request);
+  const auto start = connection_->start(*request.io, request.progress_,
+                                        {.callback = on_extents, .user_data = &request},
+                                        {.callback = on_answer, .user_data = &request});
+  request.command_length_ = start.length;
+  if (start.outcome == UpstreamConnection::Start::Outcome::sent) return;
+  request.error_ = start.error != 0 && connection_->is_lost() ? ENOTCONN : start.error;
+  answered_.push_back(request);
+}
+
+void UpstreamLink::on_ready(int events) {
+  nbd_handle* handle = connection_->handle();
+  const bool wants_read = (nbd_aio_get_direction(handle) & LIBNBD_AIO_DIRECTION_READ) != 0;
+  // Never both: the first changes what libnbd waits for. A failure shows as a lost connection.
+  if (wants_read && (events & ~POLLOUT) != 0) {
+    nbd_aio_notify_read(handle);
+  } else {
+    nbd_aio_notify_write(handle);
+  }
+  pump_.schedule();
+}
+
+int UpstreamLink::on_answer(void* context, int* error) {
+  auto& request = *static_cast<Request*>(context);
+  request.error_ = *error;
+  request.link_->answered_.push_back(request);
+  return 1;  // Retires the command.
+}
+
+int UpstreamLink::on_extents(void* context, const char* name, std::uint64_t /*offset*/,
+                             std::uint32_t* entries, std::size_t count, int* /*error*/) {
+  auto& request = *static_cast<Request*>(context);
+  if (std::string_view(name) != LIBNBD_CONTEXT_BASE_ALLOCATION) return 0;
+  const Io& io = *request.io;
+  std::uint64_t rest = io.length;
+  request.extent_count_ = 0;
+  for (std::size_t i = 0; i + 1 < count && request.extent_count_ < io.extents.size(); i += 2) {
+    const std::uint64_t length = std::min<std::uint64_t>(entries[i], rest);
+    if (length == 0) break;
+    io.extents[request.extent_count_++] = {length, (entries[i + 1] & LIBNBD_STATE_HOLE) != 0,
+                                           (entries[i + 1] & LIBNBD_STATE_ZERO) != 0};
+    rest -= length;
+  }
+  return 0;
+}
+
+void UpstreamLink::take_answers() {
+  bool lost = connection_ && connection_->is_lost();
+  while (Request* request = answered_.pop_front()) {
+    if (means_lost(request->error_)) {
+      lost = true;
+      sent_.push_back(*request);
+      continue;
+    }
+    request->progress_ += request->command_length_;
+    if (request->error_ == 0 && request->progress_ < request->io->length) {
+      waiting_.push_back(*request);
+      pump_.schedule();
+    } else {
+      complete(*request);
+    }
+  }
+  if (lost) lose_connection();
+}
+
+void UpstreamLink::complete(Request& request) {
+  Io& io = *request.io;
+  if (request.error_ != 0) return request.finish(request.error_);
+  if (modifies(io.kind)) ++writes_answered_;
+  if (io.kind == IoKind::flush) writes_flushed_ = std::max(writes_flushed_, request.writes_before_);
+  if (io.kind == IoKind::extents) {
+    if (request.extent_count_ == 0) io.extents[request.extent_count_++] = {io.length};
+    io.extents = io.extents.first(request.extent_count_);
+  }
+  request.finish(0);
+}
+
+void UpstreamLink::lose_connection() {
+  watcher_.cancel();
+  connection_.reset();
+  waiting_.splice(sent_);
+  // From the start, because the server may have lost the pieces that it answered.
+  for (Request& request : waiting_) request.progress_ = 0;
+  log::warning("lost the connection to {}; reconnecting", uri_);
+  if (std::exchange(writes_flushed_, writes_answered_) != writes_answered_) {
+    set_fault("the connection was lost with writes that were answered but not flushed");
+  }
+  outage_timer_.start(outage_limit_);
+  reconnect();
+}
+
+void UpstreamLink::reconnect() try {
+  connector_ = std::jthread([this, weak = weak_from_this()](const std::stop_token& stop) {
+    // Also before the first attempt, so that a server that drops us at once is not hammered.
+    while (sleep_unless_stopped(kUpstreamRetryPause, stop)) {
+      try {
+        loop_.post([weak, connection = std::make_shared<UpstreamConnection>(uri_, stop)] {
+          if (const auto self = weak.lock()) self->adopt(connection);
+        });
+        return;
+      } catch (const Error& error) {
+        log::debug("{}", error.what());
+      }
+    }
+  });
+} catch (const std::system_error& error) {
+  log::warning("cannot start a thread to reach {}: {}; raise the limit on tasks", uri_,
+               error.what());
+  reconnect_later_.start(kUpstreamRetryPause);
+}
+
+void UpstreamLink::adopt(std::shared_ptr<UpstreamConnection> connection) {
+  log::info("connected to {} again", uri_);
+  connection_ = std::move(connection);
+  outage_timer_.cancel();
+  outage_expired_ = false;
+  const Geometry& now = connection_->geometry();
+  if (now.size < size_) {
+    set_fault(fmt::format("it came back smaller, with {} bytes of {}", now.size, size_.load()));
+  } else if (now.block_size > geometry_.block_size || (now.read_only && !geometry_.read_only)) {
+    set_fault("it came back read-only, or with larger blocks");
+  } else {
+    size_ = now.size;
+  }
+  pump_.schedule();
+}
+
+void UpstreamLink::set_fault(std::string why) {
+  log::error(
+      "{}: {}; its I/O fails until you check the disk and write 1 to the export's "
+      "clear_sync_error",
+      uri_, why);
+  const std::lock_guard lock(fault_mutex_);
+  fault_ = std::move(why);
+}
+
+void UpstreamLink::clear_fault() {
+  if (connection_ && connection_->geometry().block_size > geometry_.block_size) {
+    throw Error(
+        EINVAL, "cannot clear the error",
+        "the upstream has larger blocks than its clients were told",
+        "give it its old block size back; or remove the export and add it again with sector-size=");
+  }
+  if (connection_) size_ = connection_->geometry().size;
+  const std::lock_guard lock(fault_mutex_);
+  fault_.clear();
+}
+
+void UpstreamLink::answer_without_server() {
+  List<Request> due;
+  due.splice(waiting_);
+  while (Request* request = due.pop_front()) {
+    if (fault_.empty() && request->io->kind == IoKind::flush) {
+      request->finish(0);  // Unflushed writes would have set the fault.
+    } else if (!fault_.empty() || outage_expired_) {
+      request->finish(EIO);
+    } else {
+      waiting_.push_back(*request);
+    }
+  }
+}
+
+}  // namespace farblk

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "block/disk.h"
+#include "core/loop/event_loop.h"
+
+namespace farblk {
+
+// A file, a block device or an NBD upstream, opened once and shared by all threads.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  // Tells this disk from every other one, across reboots. At most kMaxDiskIdSize bytes.
+  virtual const std::string& id() const = 0;
+  // What the disk was called by an earlier release, or before the operator gave it an id.
+  virtual std::vector<std::string> former_ids() const { return {}; }
+  // Names the cache that holds unflushed writes, and changes whenever they may have been lost:
+  // for local storage, the host's boot id.
+  virtual std::string cache_id() const = 0;
+  virtual Geometry geometry() const = 0;
+  // A view for one loop. Its flush is one plain sync that covers every view, and it ignores FUA:
+  // Volume adds promise 1.
+  virtual std::unique_ptr<Disk> open(EventLoop& loop) = 0;
+};
+
+inline constexpr std::size_t kMaxDiskIdSize = 200;
+
+}  // namespace farblk
