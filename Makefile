@@ -21,7 +21,7 @@ FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|transport|config|daemon|e2e|outages|one_writer|daemon_config|daemon_service
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.
-OF_THE_MODEL = FindsCorruption
+OF_THE_MODEL = Simulation.Finds
 
 .NOTPARALLEL:
 .PHONY: all deps demo tests test test-host asan test-asan tsan test-tsan soak fuzz lint format \

@@ -1,26 +1,15 @@
-// What local storage, an NBD upstream and a mapped remote device have in common.
+// The interface in the middle: storages provide a Disk, front-ends consume one, filters do both.
 #pragma once
 
 #include <cerrno>
 #include <cstdint>
 #include <functional>
 
+#include "core/geometry.h"
 #include "core/list.h"
 #include "core/memory.h"
 
 namespace farblk {
-
-inline constexpr std::uint32_t kMaxTransfer = 64 << 20;  // The longest read or write.
-// The longest that NBD ends are told of, or are expected to take. Some never ask, and send more.
-inline constexpr std::uint32_t kUsualMaxTransfer = 32 << 20;
-
-struct Geometry {
-  std::uint64_t size = 0;
-  std::uint32_t block_size = 1;  // Offsets and lengths must be multiples of it.
-  std::uint32_t preferred_block_size = 4096;
-  bool read_only = false;
-  bool rotational = false;
-};
 
 enum class IoKind : std::uint8_t {
   read,
@@ -35,12 +24,6 @@ enum class IoKind : std::uint8_t {
 constexpr bool modifies(IoKind kind) {
   return kind == IoKind::write || kind == IoKind::trim || kind == IoKind::zero;
 }
-
-struct Extent {
-  std::uint64_t length = 0;
-  bool hole = false;  // Not allocated.
-  bool zero = false;  // Reads as zeroes.
-};
 
 // One request, owned by the caller, who leaves it and its buffer alone until `done` has run. The
 // list node is the disk's to use meanwhile.
@@ -63,6 +46,33 @@ struct Io : ListNode {
     error = result;
     done(*this);
   }
+};
+
+// For a filter that must see a request end: a copy of it, to submit in its place.
+template <class Filter>
+struct Relay : Io {
+  // Filter::on_done() gets the relay, as a `Derived`, when the disk beneath has ended it.
+  template <class Derived = Relay>
+  void stand_in_for(Io& io, Filter& owner) {
+    kind = io.kind;
+    fua = io.fua;
+    no_hole = io.no_hole;
+    fast_only = io.fast_only;
+    offset = io.offset;
+    length = io.length;
+    data = io.data;
+    extents = io.extents;
+    done = [](Io& ended) {
+      auto& relay = static_cast<Derived&>(ended);
+      relay.original->extents = relay.extents;
+      relay.filter->on_done(relay);
+    };
+    original = &io;
+    filter = &owner;
+  }
+
+  Io* original = nullptr;
+  Filter* filter = nullptr;
 };
 
 // The one check of a request from outside. Returns 0 or the errno value to answer with.

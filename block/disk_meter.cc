@@ -91,21 +91,8 @@ void MeteredDisk::add_to(DiskStats& stats) const {
 
 void MeteredDisk::submit(Io& io) {
   Timed& timed = requests_.take();
-  timed.kind = io.kind;
-  timed.fua = io.fua;
-  timed.no_hole = io.no_hole;
-  timed.fast_only = io.fast_only;
-  timed.offset = io.offset;
-  timed.length = io.length;
-  timed.data = io.data;
-  timed.extents = io.extents;
-  timed.done = [](Io& self) {
-    static_cast<Timed&>(self).owner->on_done(static_cast<Timed&>(self));
-  };
-  timed.owner = this;
-  timed.original = &io;
+  timed.stand_in_for<Timed>(io, *this);
   timed.start = loop_.now();
-  if (modifies(io.kind)) ++open_modifications_;
   in_flight_.store(requests_.in_use(), std::memory_order_relaxed);
   disk_->submit(timed);
 }
@@ -118,8 +105,6 @@ void MeteredDisk::on_done(Timed& timed) {
   count_up(counters.latencies[std::min(bucket, kLatencyBuckets - 1)], 1);
   count_up(counters.nanoseconds, nanoseconds);
   timed.error == 0 ? count_up(counters.bytes, io.length) : count_up(counters.errors, 1);
-  if (modifies(io.kind)) --open_modifications_;
-  io.extents = timed.extents;
   requests_.give_back(timed);
   in_flight_.store(requests_.in_use(), std::memory_order_relaxed);
   io.finish(timed.error);

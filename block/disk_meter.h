@@ -66,13 +66,10 @@ class MeteredDisk final : public Disk {
   void submit(Io& io) override;
   Arena* arena() override { return disk_->arena(); }
 
-  std::size_t open_modifications() const { return open_modifications_; }
-
  private:
   friend class DiskMeter;
-  struct Timed : Io {
-    MeteredDisk* owner = nullptr;
-    Io* original = nullptr;
+  friend Relay<MeteredDisk>;
+  struct Timed : Relay<MeteredDisk> {
     TimePoint start;
   };
 
@@ -83,7 +80,6 @@ class MeteredDisk final : public Disk {
   std::shared_ptr<DiskMeter> meter_;
   Pool<Timed> requests_;
   std::unique_ptr<Disk> disk_;
-  std::size_t open_modifications_ = 0;
   std::atomic<std::uint64_t> in_flight_ = 0;
   std::array<KindCounters<std::atomic<std::uint64_t>>, kIoKindNames.size()> kinds_;
 };

@@ -1,4 +1,4 @@
-// How applications reach a mapping: through an NBD listener, or as a block device.
+// How applications reach a mapping: the interface that each front-end provides.
 #pragma once
 
 #include <functional>
@@ -11,15 +11,15 @@
 namespace farblk {
 
 struct FrontendOptions {
-  std::string nbd_uri;  // Either this,
-  std::string device;   // or "/dev/nbdN" or "auto".
+  std::string address;  // Where applications are to find the disk, as the operator wrote it.
   std::string mapping_name;
   Uuid owner{};  // The same for a restarted process, for as long as its evidence is kept.
   std::chrono::milliseconds outage_limit{};
   TlsOptions tls;
 };
 
-// Made before the export is opened, so a constructor should throw for all that it can foresee.
+// Made before the export is opened, so a constructor should throw for all that it can foresee. It
+// runs on a helper thread: it may block, but must not start anything on the loop.
 // Callbacks run from the loop, and not inside a call unless it says so.
 class Frontend {
  public:
@@ -32,10 +32,12 @@ class Frontend {
   virtual ~Frontend() = default;
 
   // Once. It throws, or `ready` gets null or the reason for failure.
-  virtual void start(nbd::Offer offer, std::function<void(const Error*)> ready) = 0;
+  virtual void start(Offer offer, std::function<void(const Error*)> ready) = 0;
   virtual std::string address() const = 0;  // Once ready: the URI or the device.
   virtual void resized(const Geometry& geometry) = 0;
-  virtual void reload_keys() {}  // Throws, and changes nothing, if the files are bad.
+  // The smallest request that its users make, whatever the disk would allow.
+  virtual std::uint32_t smallest_request() const { return 1; }
+  virtual void reload_keys() {}  // If the files are bad, it logs that and keeps the old keys.
 
   // The operator has accepted the disk as it is now, so what is cached of it may be wrong. `done`
   // may run inside this call.
@@ -57,8 +59,5 @@ class Frontend {
   // Ending::restart those errors must not reach applications, which a successor can still serve.
   virtual void abandon() = 0;
 };
-
-// Throws if the options cannot be used.
-std::unique_ptr<Frontend> make_frontend(UringLoop& loop, const FrontendOptions& options);
 
 }  // namespace farblk

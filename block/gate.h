@@ -1,45 +1,105 @@
+// The one place where writes are held back and waited for. Closing an export, evicting a writer and
+// outliving a dead NBD connection all go through it.
 #pragma once
 
 #include <atomic>
-#include <deque>
-#include <functional>
 #include <mutex>
 #include <vector>
 
-namespace farblk::nbd {
+#include "block/completer.h"
+#include "core/pool.h"
 
-// Keeps a departed connection's writes from landing on top of newer ones: while it stands in the
-// gate, no other connection to the same storage starts a write. Shared by all threads; while nobody
-// stands in it, passing costs one load.
-class WriteGate {
+namespace farblk {
+
+class GatedDisk;
+
+// One per volume, shared by all threads. While it is open, a write pays one atomic load for it.
+// It must outlive its views and holds.
+class Gate {
  public:
-  // One connection's side of the gate.
-  class Pass {
-   public:
-    // `retry` is called on any thread, with the gate locked, after may_write() has said no.
-    Pass(WriteGate& gate, std::function<void()> retry) : gate_(gate), retry_(std::move(retry)) {}
-    Pass(const Pass&) = delete;
-    Pass& operator=(const Pass&) = delete;
-    ~Pass();
+  // The gate stays closed for as long as a copy of this exists.
+  using Hold = std::shared_ptr<void>;
 
-    bool may_write() { return !gate_.blocked_.load() || is_first_or_wait(); }
-    // Writes that have started cannot wait for anyone, so their connection goes to the front.
-    void block_others(bool has_started_writes);
-    void unblock_others();
-
-   private:
-    bool is_first_or_wait();
-
-    WriteGate& gate_;
-    std::function<void()> retry_;
-    bool is_blocking_ = false;
-  };
+  // Holds new writes on every view. `done` runs on `loop` when the started ones have ended.
+  void quiesce(EventLoop& loop, std::function<void(Hold)> done);
 
  private:
-  std::atomic<bool> blocked_ = false;
+  friend class GatedDisk;
+  struct Quiescence;
+  void on_change();  // With the mutex held.
+
+  std::atomic<bool> is_closed_ = false;
   std::mutex mutex_;
-  std::deque<const Pass*> blockers_;
-  std::vector<const Pass*> waiters_;
+  std::size_t holds_ = 0;
+  std::vector<const GatedDisk*> line_;  // Those that hold the others back. The first may write.
+  std::vector<GatedDisk*> views_;
+  std::vector<GatedDisk*> awaiting_change_;
 };
 
-}  // namespace farblk::nbd
+// One user's view of a volume, behind its gate. A "write" here is any request that modifies. Writes
+// that cannot start are held, in order. Other requests always pass.
+class GatedDisk final : public Disk {
+ public:
+  GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate);
+  ~GatedDisk() override;
+
+  Geometry geometry() const override { return disk_->geometry(); }
+  Arena* arena() override { return disk_->arena(); }
+  void submit(Io& io) override;
+
+  // Holds this view's own writes, or lets them go.
+  void set_paused(bool paused);
+  // Whether neither a pause nor the gate stands in the way of a write. After a no,
+  // `on_writable` is called when that may have changed.
+  bool may_write() { return !paused_ && (!gate_.is_closed_.load() || is_first_in_line()); }
+  std::function<void()> on_writable;
+
+  // Writes also wait for permit_writes(). `ask` is called when one waits for nothing else.
+  void require_permit(std::function<void()> ask) { ask_permit_ = std::move(ask); }
+  void permit_writes();
+  void deny_permit(int error);    // Fails the held writes. The next one asks again.
+  void refuse_writes(int error);  // Fails the held writes, and all later ones.
+
+  // For a user who has left: keeps all other views from starting a write. Otherwise one of this
+  // view's last writes could land on top of the retry that the user sends elsewhere.
+  void hold_others();
+  void release_others();
+
+  bool has_writes() const { return started_writes_ != 0 || !held_.empty(); }
+  bool is_idle() const { return relays_.in_use() == 0 && held_.empty(); }
+  // Refuses writes with ECANCELED, and calls `done` from the loop once the view is idle. The view
+  // may be destroyed from there.
+  void close(std::function<void()> done);
+
+ private:
+  friend Gate;
+  friend Relay<GatedDisk>;
+
+  bool is_first_in_line();
+  bool may_start_write();
+  Relay<GatedDisk>& relay_for(Io& io);
+  void start(Io& io);
+  void fail(Io& io, int error);
+  void fail_held_writes(int error);
+  void on_done(Relay<GatedDisk>& relay);
+  void start_held_writes();
+  void post(std::function<void(GatedDisk*)> work);  // Any thread. Gets null if the view has gone.
+  void report_if_closed();
+
+  EventLoop& loop_;
+  Gate& gate_;
+  std::shared_ptr<GatedDisk*> self_ = std::make_shared<GatedDisk*>(this);
+  bool paused_ = false, holds_others_ = false;
+  std::function<void()> ask_permit_;  // Empty if no permit is needed, or it has been given.
+  bool has_asked_ = false;
+  int refusal_ = 0;
+  List<Io> held_;
+  std::size_t started_writes_ = 0;
+  std::vector<std::function<void()>> awaiting_writes_;
+  std::function<void()> closed_;
+  Completer completer_;
+  Pool<Relay<GatedDisk>> relays_;
+  std::shared_ptr<Disk> disk_;
+};
+
+}  // namespace farblk

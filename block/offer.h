@@ -1,4 +1,4 @@
-// What the NBD server asks of its owner.
+// What a front-end is given to serve.
 #pragma once
 
 #include <functional>
@@ -7,34 +7,36 @@
 #include <string>
 #include <vector>
 
-#include "block/disk.h"
-#include "core/loop/event_loop.h"
+#include "block/gate.h"
 
-namespace farblk::nbd {
+namespace farblk {
 
-// An export as one peer may use it. Looking at one must disturb nobody.
+// An export as one peer may use it. Looking at an offer disturbs nobody; only open() does.
 struct Offer {
   std::string name;   // Its own name, also when it was asked for as the default export.
   Geometry geometry;  // `read_only` here is enforced, whatever the disk says.
-  // Equal for all exports of the same storage, whose writes must be kept in order together.
-  const void* storage = nullptr;
-  // Called once per connection, on the loop that will serve it, where the disk is also dropped
-  // once that connection is idle. Connections of one loop may share a disk. It may throw.
-  std::function<std::shared_ptr<Disk>(EventLoop&)> open;
-  // Whether this peer may still use the export. Asked by Server::recheck(); empty means yes.
+  // The gate of the volume: equal for all offers whose writes must be kept in order together.
+  const Gate* gate = nullptr;
+  // Called once per connection, on the loop that will serve it. The view is dropped on that loop
+  // too, once it is idle. It may throw.
+  std::function<std::shared_ptr<GatedDisk>(EventLoop&)> open;
+  // Whether this peer may still use the export, after the rules have changed. Empty means yes.
   std::function<bool()> is_allowed;
 };
 
-// Called on the server's own loop, never on a worker.
+// The offers of a front-end whose users choose a disk by name. Called on the front-end's own loop.
 class Catalog {
  public:
+  // Gets nothing if there is no such export or the peer is not allowed: the two must look the same.
+  using Found = std::function<void(std::optional<Offer>)>;
+
   virtual std::vector<std::string> list(const Peer& peer) = 0;
-  // The empty name asks for the default export. Nothing if there is no such export or the peer is
-  // not allowed: the two must look the same. If it throws, the client is shown the message.
-  virtual std::optional<Offer> find(const std::string& name, const Peer& peer) = 0;
+  // The empty name asks for the default export. `found` runs inside this call, or later if a disk
+  // has to be opened first. If it throws instead, the peer is shown the message.
+  virtual void find(const std::string& name, const Peer& peer, Found found) = 0;
 
  protected:
   ~Catalog() = default;
 };
 
-}  // namespace farblk::nbd
+}  // namespace farblk

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <csignal>
-#include <cstdio>
 
 #include "client/client_tree.h"
 #include "core/log.h"
+#include "core/system.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -21,30 +21,71 @@ Agent::Agent(UringLoop& loop, const std::string& control_socket, ClientOptions d
                  signal == SIGHUP ? reload_keys() : terminate();
                }),
       control_(loop, control_socket, [this](tree::Directory& root) { list_client(root, *this); }),
+      evidence_folder_(EvidenceFile::folder_for(control_socket)),
       watchdog_(loop),
-      report_status_(loop, [this] { report_status(); }) {}
+      report_status_(loop, [this] { report_status(); }),
+      abandon_starts_(loop,
+                      [this] {
+                        starts_.clear();
+                        stop_if_finished();
+                      }),
+      standard_output_([](const std::string& line) { write_all(STDOUT_FILENO, line); }) {
+  log::write_in_background();
+  Helpers::keep_spare_thread();
+  if (lifetime_ == Lifetime::until_signalled) control_.start();
+}
 
-void Agent::map(MappingOptions options, Mapping::Done started) {
+void Agent::map(MappingOptions options, Done started) {
   const std::string name = options.name;
   const std::string action = "cannot map " + printable(name);
   if (terminating_) throw Error(ESHUTDOWN, action, "the process is stopping");
-  if (mappings_.contains(name)) throw Error(EEXIST, action, "a mapping has that name already");
-  // A session opens an export once. The old mapping's writes and its close would hit the new one.
-  for (const auto& [key, old] : leaving_) {
-    if (old->options().export_name == options.export_name &&
-        old->uplink() == sessions()[options.session.session_name]) {
-      throw Error(EBUSY, action, "requests of its last mapping are still with the server",
-                  "try again when the session's paths are up");
-    }
-  }
+  if (has_mapping(name)) throw Error(EEXIST, action, "a mapping has that name already");
+  check_export_is_free(options);
 
   // Emptied once it is called. Its address also stands for the mapping when the name no longer
   // does.
-  const auto answer = std::make_shared<Mapping::Done>(std::move(started));
+  const auto answer = std::make_shared<Done>(std::move(started));
+  starts_[name] = std::make_shared<MappingStart>(
+      loop_, std::move(options),
+      std::make_shared<EvidenceFile>(loop_, evidence_folder_, control_.socket_path(), name),
+      [this, answer](MappingParts& parts) { build(parts, answer); },
+      [this, name, answer](const Error& error) {
+        finish_start(name);
+        on_ended(name, &error, std::exchange(*answer, {}));
+      });
+}
+
+void Agent::check_export_is_free(const MappingOptions& options) const {
+  const auto is_same = [&](const Mapping& other) {
+    return other.options().export_name == options.export_name &&
+           other.options().session.session_name == options.session.session_name;
+  };
+  for (const auto& [name, other] : mappings_) {
+    if (!is_same(*other)) continue;
+    throw Error(EEXIST, "cannot map " + printable(options.export_name),
+                "it is mapped in this session already");
+  }
+  // A session opens an export once. The old mapping's writes and its close would hit the new one.
+  for (const auto& [key, old] : leaving_) {
+    if (!is_same(*old) || old->uplink() != sessions()[options.session.session_name]) continue;
+    throw Error(EBUSY, "cannot map " + printable(options.name),
+                "requests of its last mapping are still with the server",
+                "try again when the session's paths are up");
+  }
+}
+
+void Agent::finish_start(const std::string& name) {
+  loop_.dispose(std::move(starts_.extract(name).mapped()));
+  // Not earlier, so that whoever asks `farblk map` for its mapping finds it.
+  control_.start();
+}
+
+void Agent::build(MappingParts& parts, const std::shared_ptr<Done>& answer) {
+  check_export_is_free(parts.options);  // Another start may have overtaken this one.
+  const std::string name = parts.options.name;
   MappingEvents events;
   events.ready = [this, name, answer] {
-    (void)std::puts(mappings_.at(name)->address().c_str());
-    (void)std::fflush(stdout);
+    standard_output_.write(mappings_.at(name)->address() + "\n");
     std::exchange(*answer, {})(nullptr);
   };
   events.changed = [this] { report_status_.schedule(); };
@@ -55,10 +96,12 @@ void Agent::map(MappingOptions options, Mapping::Done started) {
   events.idle = [this, answer] {
     loop_.dispose(std::move(leaving_.extract(answer.get()).mapped()));
   };
-  auto mapping = std::make_shared<Mapping>(
-      loop_, control_.socket_path(), std::move(options),
-      [this](const ClientOptions& wanted) { return connect(wanted); }, std::move(events));
-  mappings_.emplace(name, std::move(mapping));
+  const auto mapping = std::make_shared<Mapping>(
+      loop_, parts, [this](const ClientOptions& wanted) { return connect(wanted); },
+      std::move(events));
+  mappings_.emplace(name, mapping);
+  finish_start(name);
+  if (terminating_) mapping->terminate();
 }
 
 std::map<std::string, std::shared_ptr<Uplink>> Agent::sessions() const {
@@ -79,7 +122,7 @@ std::shared_ptr<Uplink> Agent::connect(const ClientOptions& options) {
   return std::make_shared<Uplink>(loop_, options);
 }
 
-void Agent::on_ended(const std::string& name, const Error* error, const Mapping::Done& unanswered) {
+void Agent::on_ended(const std::string& name, const Error* error, const Done& unanswered) {
   if (error != nullptr) {
     log::error("{}", error->what());
     failed_ = failed_ || terminating_ || (lifetime_ == Lifetime::while_mapped && mappings_.empty());
@@ -97,24 +140,20 @@ void Agent::on_ended(const std::string& name, const Error* error, const Mapping:
 }
 
 void Agent::reload_keys() {
-  for (const auto& [name, mapping] : mappings_) {
-    try {
-      mapping->reload_keys();
-    } catch (const Error& error) {
-      log::error("mapping {} keeps its old keys: {}", name, error.what());
-    }
-  }
+  for (const auto& [name, mapping] : mappings_) mapping->reload_keys();
 }
 
 void Agent::terminate() {
   terminating_ = true;
   systemd::notify_stopping();
+  if (!starts_.empty()) abandon_starts_.start(std::chrono::seconds(2));
   for (const auto& [name, mapping] : Mappings(mappings_)) mapping->terminate();
   stop_if_finished();
 }
 
 void Agent::stop_if_finished() {
-  if (mappings_.empty() && (terminating_ || lifetime_ == Lifetime::while_mapped)) loop_.stop();
+  if (mappings_.empty() && starts_.empty() && (terminating_ || lifetime_ == Lifetime::while_mapped))
+    loop_.stop();
 }
 
 void Agent::announce_ready() {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "client/mapping.h"
+#include "core/outlet.h"
 #include "core/process/signals.h"
 #include "core/process/systemd.h"
 #include "sysfs-like-config/control_server.h"
@@ -21,18 +22,24 @@ class Agent {
 
   // Throws, or calls `started` once with null or the reason for failure. A mapping that is ready
   // prints its address.
-  void map(MappingOptions options, Mapping::Done started);
+  void map(MappingOptions options, Done started);
   // Returns the exit status.
   int run();
 
   const Mappings& mappings() const { return mappings_; }
+  bool has_mapping(const std::string& name) const {
+    return mappings_.contains(name) || starts_.contains(name);
+  }
   // Those that a mapping is using.
   std::map<std::string, std::shared_ptr<Uplink>> sessions() const;
   const ClientOptions& defaults() const { return defaults_; }
 
  private:
+  void check_export_is_free(const MappingOptions& options) const;
+  void build(MappingParts& parts, const std::shared_ptr<Done>& answer);
+  void finish_start(const std::string& name);
   std::shared_ptr<Uplink> connect(const ClientOptions& options);
-  void on_ended(const std::string& name, const Error* error, const Mapping::Done& unanswered);
+  void on_ended(const std::string& name, const Error* error, const Done& unanswered);
   void reload_keys();
   void terminate();
   void stop_if_finished();
@@ -47,12 +54,16 @@ class Agent {
   bool failed_ = false;
   SignalWatcher signals_;
   ControlServer control_;
+  std::shared_ptr<StateStore> evidence_folder_;
+  std::map<std::string, std::shared_ptr<MappingStart>> starts_;
   Mappings mappings_;
   // Ended, but with requests still out.
   std::map<const void*, std::shared_ptr<Mapping>> leaving_;
   systemd::Watchdog watchdog_;
   std::string status_line_;
   Task report_status_;
+  Timer abandon_starts_;
+  Outlet standard_output_;
 };
 
 }  // namespace farblk

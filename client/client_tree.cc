@@ -141,8 +141,7 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.value("nr_poll_queues", "0");
   out.value("name", options.name);
   out.value("status", mapping.status());
-  out.value("problem",
-            mapping.status() == "blocked" && disk.problem() ? disk.problem()->what() : "");
+  out.value("problem", disk.problem() ? disk.problem()->what() : "");
   out.value("address", mapping.address());
   out.value("size_bytes", disk.geometry().size);
   out.value("disk_id", disk.evidence().disk_id);
@@ -183,15 +182,11 @@ void map_device(Agent& agent, const std::string& line, tree::Done done) {
   const std::string& session = options.session.session_name;
   for (const auto& [name, other] : agent.mappings()) {
     if (other->options().session.session_name != session) continue;
-    if (other->options().export_name == options.export_name) {
-      throw Error(EEXIST, "cannot map " + printable(options.export_name),
-                  "it is mapped in this session already");
-    }
     options.destination_port = other->options().destination_port;
   }
   if (options.name.empty()) {
     options.name = options.export_name;
-    if (agent.mappings().contains(options.name)) options.name += "@" + session;
+    if (agent.has_mapping(options.name)) options.name += "@" + session;
   }
   agent.map(std::move(options), std::move(done));
 }

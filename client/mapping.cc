@@ -15,35 +15,19 @@ constexpr std::chrono::milliseconds kUserRecheck{20};
 
 }  // namespace
 
-Mapping::Mapping(UringLoop& loop, const std::string& control_socket, MappingOptions options,
-                 const Connect& connect, MappingEvents events)
+Mapping::Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events)
     : loop_(loop),
-      options_(std::move(options)),
+      options_(parts.options),
       events_(std::move(events)),
-      evidence_file_(control_socket, options_.name),
+      evidence_file_(parts.evidence_file),
+      is_fresh_(!parts.evidence.opened),
+      frontend_(std::move(parts.frontend)),
       review_(loop, [this] { review(); }),
       check_users_(loop, [this] { check_users(); }),
       open_deadline_(loop, [this] { on_open_deadline(); }),
       stop_deadline_(loop, [this] { on_stop_deadline(); }) {
-  Evidence evidence = evidence_file_.begin_run(loop.random_uuid());
-  is_fresh_ = !evidence.opened;
-  try {
-    frontend_ = make_frontend(loop, {.nbd_uri = options_.nbd_uri,
-                                     .device = options_.device,
-                                     .mapping_name = options_.name,
-                                     .owner = evidence.owner,
-                                     .outage_limit = options_.session.outage_limit,
-                                     .tls = options_.session.tls});
-    connect_disk(connect, std::move(evidence));
-  } catch (const Error&) {
-    if (is_fresh_) evidence_file_.remove();
-    throw;
-  }
-  if (!is_patient()) {
-    open_deadline_.start(kOpenPatience);
-  } else if (!is_fresh_ && uplink_->outage_limit() != kForever) {
-    open_deadline_.start(uplink_->outage_limit());
-  }
+  connect_disk(connect, parts.evidence);
+  if (!is_patient()) open_deadline_.start(kOpenPatience);
   review_.schedule();
 }
 
@@ -56,27 +40,26 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
   if (is_patient()) uplink_->start_logging();
   watcher_.changed = [this] { review_.schedule(); };
   uplink_->watch(watcher_);
-  const auto store = [this](const Evidence& latest) {
+  const auto store = [this](const Evidence& latest, Done stored) {
     // Once this has ended, the file may be that of a new mapping with the same name.
-    if (phase_ != Phase::ended) evidence_file_.store(latest);
+    phase_ >= Phase::ending ? stored(nullptr) : evidence_file_->store(latest, std::move(stored));
   };
   auto disk = std::make_unique<RemoteDisk>(
-      uplink_->block_client(),
-      RemoteDiskOptions{.export_name = options_.export_name,
-                        .mode = options_.mode,
-                        .smallest_request = options_.device.empty() ? 1U : 512U,
-                        .evidence = std::move(evidence),
-                        .store_evidence = store,
-                        .changed = watcher_.changed});
+      uplink_->block_client(), RemoteDiskOptions{.export_name = options_.export_name,
+                                                 .mode = options_.mode,
+                                                 .smallest_request = frontend_->smallest_request(),
+                                                 .evidence = std::move(evidence),
+                                                 .store_evidence = store,
+                                                 .changed = watcher_.changed});
   disk_ = disk.get();
   metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::move(disk), meter_);
 }
 
 std::string_view Mapping::status() const {
   if (phase_ >= Phase::draining) return "stopping";
-  if (disk_->state() == RemoteDisk::State::blocked) return "blocked";
+  if (disk_->is_blocked()) return "blocked";
   if (phase_ != Phase::serving) return "starting";
-  if (uplink_->block_client().is_past_outage_limit()) return "failed";
+  if (disk_->is_past_outage_limit()) return "failed";
   return is_reachable() ? "open" : "waiting";
 }
 
@@ -85,7 +68,7 @@ std::string Mapping::action(std::string_view verb) const {
 }
 
 bool Mapping::is_reachable() const {
-  return disk_->state() == RemoteDisk::State::open && uplink_->session().is_connected();
+  return disk_->state() == MappingState::open && uplink_->session().is_connected();
 }
 
 void Mapping::review() {
@@ -95,17 +78,19 @@ void Mapping::review() {
     frontend_->resized(disk_->geometry());
   }
   // Only the farewell to the server is left, and that is not worth waiting out an outage.
-  if (phase_ == Phase::closing && !disk_->has_unflushed_writes() &&
-      !uplink_->session().is_connected()) {
+  if (phase_ == Phase::closing && disk_->state() == MappingState::closed &&
+      !disk_->has_unflushed_writes() && !uplink_->session().is_connected()) {
     give_up();
   }
   if (phase_ != Phase::opening) return;
-  if (disk_->state() == RemoteDisk::State::opening) {
+  if (disk_->is_waiting()) {
+    // As in any outage that has lasted too long, applications are now better off with errors.
+    if (!is_fresh_ && disk_->is_past_outage_limit()) return attach();
     if (is_patient()) return;
     if (const auto error = uplink_->unreachable(action("map"))) {
       fail_start(*error);
     }
-  } else if (disk_->state() == RemoteDisk::State::rejected || !disk_->has_geometry()) {
+  } else if (disk_->state() == MappingState::rejected || !disk_->has_geometry()) {
     fail_start(*disk_->problem());
   } else {
     attach();
@@ -113,8 +98,6 @@ void Mapping::review() {
 }
 
 void Mapping::on_open_deadline() {
-  // As in any outage that has lasted too long, applications are now better off with errors.
-  if (!is_fresh_) return attach();
   fail_start(Error(ETIMEDOUT, action("map"),
                    fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
                    "see the server's log, or use --wait"));
@@ -128,8 +111,11 @@ void Mapping::attach() {
   try {
     frontend_->start({.name = options_.export_name,
                       .geometry = disk_->geometry(),
-                      .storage = this,
-                      .open = [this](EventLoop&) { return metered_disk_; }},
+                      .gate = &gate_,
+                      .open =
+                          [this](EventLoop& loop) {
+                            return std::make_shared<GatedDisk>(loop, metered_disk_, gate_);
+                          }},
                      [this](const Error* error) { on_attached(error); });
   } catch (const Error& error) {
     fail_start(error);
@@ -178,8 +164,7 @@ void Mapping::terminate() {
   after_passing_users(kUserPatience, [this] {
     if (phase_ >= Phase::draining) return;
     // A restart must not be a way around a block, nor forget what an earlier run left behind.
-    const bool unsettled =
-        disk_->state() == RemoteDisk::State::blocked || (!was_ready_ && !is_fresh_);
+    const bool unsettled = disk_->is_blocked() || (!was_ready_ && !is_fresh_);
     stop(Ending::restart,
          unsettled || (phase_ != Phase::opening && frontend_->expects_successor()));
   });
@@ -201,6 +186,7 @@ void Mapping::start_unmap(Ending ending, const Done& done) {
   if (phase_ == Phase::ended) return done(nullptr);
   unmaps_.push_back(done);
   if (phase_ < Phase::draining) return stop(ending, false);
+  if (phase_ == Phase::ending) return;
   if (ending == Ending::forced_unmap) {
     ending_ = ending;
     stop_deadline_.start(kStopRecheck);
@@ -215,14 +201,14 @@ std::optional<Error> Mapping::obstacle_to_unmap() const {
   if (phase_ >= Phase::draining) {
     return Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
   }
-  const bool blocked = disk_->state() == RemoteDisk::State::blocked;
+  const bool blocked = disk_->is_blocked();
   if (blocked || is_reachable() || !disk_->has_unflushed_writes()) return std::nullopt;
   return Error(ENOTCONN, action("unmap"), "the server is out of reach, and writes may be unflushed",
                "wait for it to return, or use --force");
 }
 
 void Mapping::resume(Done done) {
-  if (phase_ >= Phase::draining || disk_->state() != RemoteDisk::State::blocked) {
+  if (phase_ >= Phase::draining || !disk_->is_blocked()) {
     throw Error(EALREADY, action("resume"), fmt::format("it is not blocked but {}", status()));
   }
   disk_->resume([this, done = std::move(done)](const Error* error) {
@@ -242,23 +228,27 @@ void Mapping::stop(Ending ending, bool keep_evidence) {
 }
 
 void Mapping::on_drained() {
-  if (phase_ != Phase::ended) phase_ = Phase::closing;
+  if (phase_ < Phase::ending) phase_ = Phase::closing;
   // Unmapping is how an operator gets rid of a blocked disk, so that is no failure.
-  const bool is_discarded =
-      disk_->state() == RemoteDisk::State::blocked && ending_ != Ending::restart;
+  const bool is_discarded = disk_->is_blocked() && ending_ != Ending::restart;
   disk_->close(keep_evidence_,
                [this, is_discarded](int error) { on_closed(is_discarded ? 0 : error); });
 }
 
 void Mapping::on_closed(int error) {
-  if (phase_ != Phase::ended) {
-    const std::string_view fix = "the latest writes may be lost; see the logs of both ends";
-    end(error == 0 ? std::nullopt : std::optional(Error(error, action("flush"), {}, fix)));
-  }
-  events_.idle();
+  is_idle_ = true;
+  if (phase_ == Phase::ended) return events_.idle();
+  if (phase_ == Phase::ending) return;
+  const std::string_view fix = "the latest writes may be lost; see the logs of both ends";
+  end(error == 0 ? std::nullopt : std::optional(Error(error, action("flush"), {}, fix)));
 }
 
 void Mapping::on_stop_deadline() {
+  if (phase_ == Phase::ending) {
+    const Error stuck(ETIMEDOUT, action("remove the evidence of"),
+                      "the control socket's folder does not answer");
+    return report_end(&stuck);
+  }
   if (ending_ == Ending::forced_unmap || !is_reachable()) return give_up();
   // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.
   const Error slow(EINPROGRESS, "still unmapping " + printable(options_.name),
@@ -281,23 +271,28 @@ void Mapping::drop_requests() {
 }
 
 void Mapping::end(std::optional<Error> failure) {
-  phase_ = Phase::ended;
+  phase_ = Phase::ending;
   stop_awaiting_users();
-  stop_deadline_.cancel();
   if (failure && ending_ == Ending::forced_unmap) {
     log::warning("{}", failure->what());
     failure.reset();
     keep_evidence_ = false;
   }
-  try {
-    const bool never_used = is_fresh_ && !was_ready_;
-    if (!keep_evidence_ && (!failure || never_used)) evidence_file_.remove();
-  } catch (const Error& error) {
-    failure = error;
-  }
-  answer_unmaps(failure ? &*failure : nullptr);
-  if (start_failure_) failure = start_failure_;
+  stop_failure_ = std::move(failure);
+  const bool never_used = is_fresh_ && !was_ready_;
+  if (keep_evidence_ || (stop_failure_ && !never_used)) return report_end(nullptr);
+  stop_deadline_.start(kStopPatience);
+  evidence_file_->remove([this](const Error* error) { report_end(error); });
+}
+
+void Mapping::report_end(const Error* removal_error) {
+  if (std::exchange(phase_, Phase::ended) == Phase::ended) return;
+  stop_deadline_.cancel();
+  if (removal_error != nullptr) stop_failure_ = *removal_error;
+  answer_unmaps(stop_failure_ ? &*stop_failure_ : nullptr);
+  const std::optional<Error>& failure = start_failure_ ? start_failure_ : stop_failure_;
   events_.ended(failure ? &*failure : nullptr);
+  if (is_idle_) events_.idle();
 }
 
 void Mapping::answer_unmaps(const Error* error) {

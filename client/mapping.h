@@ -2,22 +2,11 @@
 #pragma once
 
 #include "block/disk_meter.h"
-#include "block/frontend.h"
-#include "client/remote/evidence_file.h"
+#include "client/mapping_start.h"
 #include "client/remote/remote_disk.h"
 #include "client/remote/uplink.h"
 
 namespace farblk {
-
-struct MappingOptions {
-  std::string name;
-  std::string export_name;
-  AccessMode mode = AccessMode::read_write;
-  std::string nbd_uri, device;  // One of them.
-  bool wait = false;            // For a server that cannot be reached at first.
-  ClientOptions session;
-  std::uint16_t destination_port = 1234;  // For paths that are added in the kernel's form.
-};
 
 // Called from the loop. All but the first come at most once, and in this order.
 struct MappingEvents {
@@ -31,13 +20,11 @@ struct MappingEvents {
 class Mapping {
  public:
   using Ending = Frontend::Ending;
-  using Done = std::function<void(const Error*)>;
   // Finds the session that the options name, or makes it.
   using Connect = std::function<std::shared_ptr<Uplink>(const ClientOptions&)>;
 
   // Throws if something is wrong that can be seen without the server.
-  Mapping(UringLoop& loop, const std::string& control_socket, MappingOptions options,
-          const Connect& connect, MappingEvents events);
+  Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events);
 
   const MappingOptions& options() const { return options_; }
   const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
@@ -56,7 +43,7 @@ class Mapping {
   void drop_requests();
 
  private:
-  enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ended };
+  enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ending, ended };
 
   void connect_disk(const Connect& connect, Evidence evidence);
   std::string action(std::string_view verb) const;
@@ -79,12 +66,13 @@ class Mapping {
   void on_stop_deadline();
   void give_up();
   void end(std::optional<Error> failure);
+  void report_end(const Error* removal_error);
   void answer_unmaps(const Error* error);
 
   UringLoop& loop_;
   MappingOptions options_;
   MappingEvents events_;
-  EvidenceFile evidence_file_;
+  std::shared_ptr<EvidenceFile> evidence_file_;
   bool is_fresh_ = true;  // No earlier run has opened the disk.
   Phase phase_ = Phase::opening;
   bool was_ready_ = false;
@@ -94,11 +82,13 @@ class Mapping {
   TimePoint users_deadline_;
   Ending ending_ = Ending::restart;
   bool keep_evidence_ = false;
-  std::optional<Error> start_failure_;
+  bool is_idle_ = false;  // The disk has closed.
+  std::optional<Error> start_failure_, stop_failure_;
   std::vector<Done> unmaps_;
 
   std::shared_ptr<Uplink> uplink_;
   std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
+  Gate gate_;
   std::shared_ptr<Disk> metered_disk_;
   RemoteDisk* disk_ = nullptr;  // Inside it.
   std::unique_ptr<Frontend> frontend_;

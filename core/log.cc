@@ -9,7 +9,10 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <optional>
 
+#include "core/outlet.h"
+#include "core/system.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -38,12 +41,17 @@ struct Logger {
   bool journal = stderr_is_journal();
   std::function<void(LogLevel, std::string_view)> handler;
   std::map<const char*, CallSite> sites;
+  std::optional<Outlet> background;
+  unsigned lines_lost = 0;  // Since the last one that the outlet took.
 };
 
 Logger& logger() {
   static auto* const instance = new Logger;  // Never freed: threads may log during exit.
   return *instance;
 }
+
+// Not through stdio, whose lock a stuck write would hold while exit() needs it.
+void write_to_stderr(const std::string& line) { write_all(STDERR_FILENO, line); }
 
 std::string_view label(LogLevel level) {
   if (level == LogLevel::error) return "error: ";
@@ -64,6 +72,21 @@ void log::set_program_name(std::string_view name) {
   logger().program = name;
 }
 
+void log::write_in_background() {
+  const std::lock_guard lock(logger().mutex);
+  if (logger().background) return;
+  logger().background.emplace(write_to_stderr);
+  (void)std::atexit(drain);
+}
+
+void log::drain() {
+  if (auto& outlet = logger().background) outlet->drain(std::chrono::seconds(1));
+}
+
+bool log::is_enabled(LogLevel level) {
+  return level <= logger().level.load(std::memory_order_relaxed);
+}
+
 void log::write(LogLevel level, fmt::string_view format, fmt::format_args arguments) {
   Logger& out = logger();
   if (level > out.level) return;
@@ -79,13 +102,17 @@ void log::write(LogLevel level, fmt::string_view format, fmt::format_args argume
 
   std::string text = printable(fmt::vformat(format, arguments));
   if (dropped != 0) text += fmt::format(" ({} similar lines were dropped)", dropped);
+  if (out.lines_lost != 0) {
+    text += fmt::format(" ({} lines were lost, since nobody read the log)", out.lines_lost);
+  }
   if (out.handler) {
     out.handler(level, text);
     return;
   }
   const std::string line = out.journal ? fmt::format("<{}>{}\n", static_cast<int>(level), text)
                                        : fmt::format("{}: {}{}\n", out.program, label(level), text);
-  (void)std::fputs(line.c_str(), stderr);
+  if (!out.background) return write_to_stderr(line);
+  out.lines_lost = out.background->write(line) ? 0 : out.lines_lost + 1;
 }
 
 }  // namespace farblk

@@ -11,6 +11,11 @@ namespace farblk::log {
 
 // Starts each line on standard error, unless that leads to the journal.
 void set_program_name(std::string_view name);
+// From now on, a reader of standard error that stops reading holds up no thread. Throws.
+void write_in_background();
+// Gives the reader a moment to take the last lines. exit() does this by itself.
+void drain();
+bool is_enabled(LogLevel level);
 void write(LogLevel level, fmt::string_view format, fmt::format_args arguments);
 
 template <class... T>

@@ -64,6 +64,15 @@ std::optional<std::string> read_file(const std::string& path, std::size_t limit)
   return std::nullopt;
 }
 
+bool write_all(int file, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t count = TEMP_FAILURE_RETRY(write(file, text.data(), text.size()));
+    if (count < 0) return false;
+    text.remove_prefix(count);
+  }
+  return true;
+}
+
 std::string read_attribute(const std::string& path) {
   return std::string(trim(read_file(path).value_or("")));
 }

@@ -19,6 +19,7 @@ bool is_dying(std::uint64_t process);
 
 // On failure, errno says why: EFBIG for a file over `limit`.
 std::optional<std::string> read_file(const std::string& path, std::size_t limit = 16 << 20);
+bool write_all(int file, std::string_view text);  // On failure, errno says why.
 // A value in sysfs or procfs, without its line end. Empty if there is none.
 std::string read_attribute(const std::string& path);
 std::string read_link(const std::string& path);                       // Empty if it is none.

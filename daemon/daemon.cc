@@ -5,12 +5,14 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/net/tls_credentials.h"
 #include "daemon/daemon_tree.h"
 
 namespace farblk {
 namespace {
 
 constexpr std::chrono::seconds kChoreInterval{1};
+constexpr std::size_t kMostSettingsReaders = 8;  // Earlier ones may hang.
 constexpr int kMostDefaultThreads = 8;
 
 unsigned default_thread_count() {
@@ -29,34 +31,47 @@ std::vector<std::unique_ptr<Worker>> start_workers(unsigned count, Duration poll
   return workers;
 }
 
+std::shared_ptr<StateStore> open_state_folder(const std::string& path) {
+  // Syncs that overlap share the filesystem's commits, which is what makes a stop quick.
+  constexpr std::size_t kMostStateThreads = 64;
+  make_private_folder(path);
+  return std::make_shared<StateDirectory>(path, kMostStateThreads);
+}
+
 }  // namespace
+
+struct Daemon::FreshSettings {
+  Settings settings;
+  std::shared_ptr<const TlsCredentials> credentials;  // Null if the daemon has no use for any.
+};
 
 Daemon::Daemon(UringLoop& control, Settings settings)
     : control_(control),
       settings_(std::move(settings)),
       control_server_(control, settings_.control_socket_or_default(),
                       [this](tree::Directory& root) { list_daemon(root, *this); }),
-      state_(settings_.state_folder_or_default()),
       workers_(start_workers(settings_.threads, settings_.poll_limit)),
-      volumes_(control, state_,
+      volumes_(control, open_state_folder(settings_.state_folder_or_default()),
                {settings_.claim_grace, settings_.upstream_outage_limit, worker_loops()}),
-      exports_(volumes_),
+      exports_(control, volumes_),
       block_service_(control, exports_),
       nbd_catalog_(exports_),
       sessions_(control, session_options()),
       nbd_(control, nbd_catalog_, nbd_options()),
+      settings_reader_(control, kMostSettingsReaders),
       chores_(control, [this] { do_chores(); }),
       watchdog_(control, [this] { return workers_respond(); }) {
   try {
     exports_.install(
-        exports_.prepare(settings_.exports, settings_.search_path, StorageOptions().patience));
+        exports_.prepare_now(settings_.exports, settings_.search_path, StorageOptions().patience));
     sessions_.register_service(std::string(kBlockService), block_service_);
     listeners_.emplace(sessions_, nbd_, settings_.listen);
+    control_server_.start();
   } catch (...) {
     for (const auto& worker : workers_) worker->stop();
     throw;
   }
-  // The start may have waited long for a lock, and the loop's clock stood still meanwhile.
+  // The start may have waited long for a lock, and nobody could reach us during that time.
   control_.post([this] {
     for (const auto& entry : exports_.entries()) entry.offer->volume->claims().renew_grace();
   });
@@ -140,43 +155,64 @@ void Daemon::require_running() const {
   if (!listeners_) throw Error(ESHUTDOWN, "cannot change the exports", "the daemon is stopping");
 }
 
-void Daemon::reload() {
-  try {
-    last_reload_ = "done: " + apply_fresh_settings();
-    log::info("reloaded the settings; {}", last_reload_);
-  } catch (const Error& error) {
-    last_reload_ = fmt::format("refused: {}", error.what());
-    log::error("cannot reload, so nothing has changed: {}", error.what());
-    throw;
-  }
+void Daemon::reload(Done done) {
+  require_running();
+  awaiting_reload_.push_back(std::move(done));
+  settings_reader_.cancel();
+  exports_.cancel_preparing();
+  settings_reader_.fetch(
+      [arguments = settings_.arguments, uses_tls = has_tls_files(settings_.tls)] {
+        auto fresh = std::make_shared<FreshSettings>();
+        fresh->settings = Settings::load(arguments);
+        if (uses_tls) fresh->credentials = load_server_credentials(fresh->settings.tls);
+        return fresh;
+      },
+      [this](const std::shared_ptr<FreshSettings>& fresh, const Error* unreadable) {
+        if (unreadable != nullptr) return finish_reload(unreadable);
+        exports_.prepare(fresh->settings.exports, fresh->settings.search_path, kLivePatience,
+                         [this, fresh](ExportTable::Contents contents, const Error* error) {
+                           if (error == nullptr) apply(*fresh, std::move(contents));
+                           finish_reload(error);
+                         });
+      });
 }
 
-// Returns what it has changed.
-std::string Daemon::apply_fresh_settings() {
-  require_running();
-  Settings fresh = Settings::load(settings_.arguments);
-  ExportTable::Contents contents =
-      exports_.prepare(fresh.exports, fresh.search_path, kLivePatience);
-  nbd_.reload_tls(fresh.tls);
-  sessions_.reload_tls(fresh.tls);
+void Daemon::apply(FreshSettings& fresh, ExportTable::Contents contents) {
+  Settings& wanted = fresh.settings;
+  const PreloadedCredentials preloaded(fresh.credentials);
+  nbd_.reload_tls(wanted.tls);
+  sessions_.reload_tls(wanted.tls);
   exports_.install(std::move(contents));
-  set_log_level(fresh.log_level);
-  for (const std::string& key : fresh.needing_restart(settings_)) {
+  set_log_level(wanted.log_level);
+  for (const std::string& key : wanted.needing_restart(settings_)) {
     log::warning("the change to '{}' takes effect at the next start", key);
   }
-  std::string changes = fresh.describe_changes(settings_);
-  settings_.exports = std::move(fresh.exports);
-  settings_.search_path = std::move(fresh.search_path);
+  last_reload_ = "done: " + wanted.describe_changes(settings_);
+  settings_.exports = std::move(wanted.exports);
+  settings_.search_path = std::move(wanted.search_path);
   exports_changed();
   do_chores();
-  return changes;
 }
 
-void Daemon::add_export(const ExportSpec& spec) {
+void Daemon::finish_reload(const Error* error) {
+  if (error == nullptr) {
+    log::info("reloaded the settings; {}", last_reload_);
+  } else {
+    last_reload_ = fmt::format("refused: {}", error->what());
+    log::error("cannot reload, so nothing has changed: {}", error->what());
+  }
+  for (const Done& done : std::exchange(awaiting_reload_, {})) done(error);
+}
+
+void Daemon::add_export(const ExportSpec& spec, const Done& done) {
   require_running();
-  exports_.add(spec);
-  log::info("export {}: added", spec.name);
-  exports_changed();
+  exports_.add(spec, [this, name = spec.name, done](const Error* error) {
+    if (error == nullptr) {
+      log::info("export {}: added", name);
+      exports_changed();
+    }
+    done(error);
+  });
 }
 
 void Daemon::remove_export(const std::string& name) {
@@ -199,12 +235,21 @@ void Daemon::exports_changed() {
   }
 }
 
-void Daemon::resize(Volume& volume, std::optional<std::uint64_t> size) {
+void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
+                    const Done& done) {
   require_running();
-  ManagedStorage& storage = VolumeSet::storage_of(volume);
-  size ? storage.grow(*size) : storage.refresh_size();
-  storage.accept_size();
-  do_chores();
+  const auto follow_disk = [this, volume, done](const Error* error) {
+    if (error != nullptr) return done(error);
+    try {
+      VolumeSet::storage_of(*volume).refresh_size();
+    } catch (const Error& unusable) {
+      return done(&unusable);
+    }
+    VolumeSet::storage_of(*volume).accept_size();
+    do_chores();
+    done(nullptr);
+  };
+  size ? volumes_.grow(volume, *size, follow_disk) : follow_disk(nullptr);
 }
 
 void Daemon::do_chores() {
@@ -226,21 +271,28 @@ bool Daemon::workers_respond() {
   return true;
 }
 
+// Each volume is flushed as soon as its own users have gone, so that one whose requests hang does
+// not keep the data of the others in the cache.
 void Daemon::stop(std::function<void(bool)> done) {
   listeners_.reset();
   chores_.cancel();
+  settings_reader_.cancel();
   volumes_.report_new_problems();
-  const auto on_one_drained = [this, left = std::make_shared<int>(2), done = std::move(done)] {
-    if (--*left == 0) flush_after_workers(done);
+  struct Progress {
+    int parts_left = 3;
+    bool all_safe = false;
   };
-  nbd_.shutdown(on_one_drained);
-  sessions_.unregister_service(std::string(kBlockService), on_one_drained);
-}
-
-void Daemon::flush_after_workers(std::function<void(bool)> done) {
-  // Writers that have just left may still have news for the claims, which must come first.
-  for (EventLoop* loop : worker_loops()) run_on(*loop, [] {});
-  control_.post([this, done = std::move(done)] { volumes_.flush_all(done); });
+  const auto progress = std::make_shared<Progress>();
+  const auto on_part_stopped = [progress, done = std::move(done)] {
+    if (--progress->parts_left == 0) done(progress->all_safe);
+  };
+  nbd_.shutdown(on_part_stopped);
+  sessions_.unregister_service(std::string(kBlockService), on_part_stopped);
+  exports_.withdraw_all();
+  volumes_.close_all([progress, on_part_stopped](bool all_safe) {
+    progress->all_safe = all_safe;
+    on_part_stopped();
+  });
 }
 
 }  // namespace farblk

@@ -47,12 +47,14 @@ class Daemon {
   // "done: " and what has changed, or "refused: " and why. Empty before the first.
   const std::string& last_reload() const { return last_reload_; }
 
-  // Each throws, and then has changed nothing that a client can see.
-  void reload();
-  void add_export(const ExportSpec& spec);
+  // Each of these may throw or fail through `done`, and then has changed nothing that a client can
+  // see. A reload takes the place of an unfinished one, whose caller gets the same answer.
+  void reload(Done done);
+  void add_export(const ExportSpec& spec, const Done& done);
   void remove_export(const std::string& name);
   // To `size`, or to what the disk has if there is none.
-  void resize(Volume& volume, std::optional<std::uint64_t> size);
+  void resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
+              const Done& done);
 
   // Finishes what is in flight and flushes. `done` learns whether all data is safe.
   void stop(std::function<void(bool)> done);
@@ -62,17 +64,17 @@ class Daemon {
   ServerOptions session_options() const;
   nbd::ServerOptions nbd_options() const;
   void require_running() const;
-  std::string apply_fresh_settings();
+  struct FreshSettings;
+  void apply(FreshSettings& fresh, ExportTable::Contents contents);
+  void finish_reload(const Error* error);
   void exports_changed();
   void for_each_session(void (*act)(const Session&));
   void do_chores();
   bool workers_respond();
-  void flush_after_workers(std::function<void(bool)> done);
 
   UringLoop& control_;
   Settings settings_;
   ControlServer control_server_;  // First, because it keeps a second copy out.
-  StateDirectory state_;
   std::atomic<std::size_t> unanswered_pings_ = 0;
   std::vector<std::unique_ptr<Worker>> workers_;
   VolumeSet volumes_;
@@ -83,6 +85,8 @@ class Daemon {
   nbd::Server nbd_;
   std::optional<Listeners> listeners_;  // Empty once it is stopping.
   std::string status_line_, last_reload_;
+  std::vector<Done> awaiting_reload_;
+  Offloader settings_reader_;
   Timer chores_;
   systemd::Watchdog watchdog_;
 };

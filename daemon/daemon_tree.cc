@@ -1,6 +1,6 @@
 #include "daemon/daemon_tree.h"
 
-#include <algorithm>
+#include <set>
 
 #include "core/log.h"
 #include "core/system.h"
@@ -41,31 +41,40 @@ std::string sync_error_of(Volume& volume) {
 
 void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   const std::shared_ptr<const Export>& offer = entry.offer;
-  out.trigger("release_claim", [offer] {
+  out.slow_trigger("release_claim", [offer](const Done& done) {
     // The stored claims may then be those of another daemon.
-    if (offer->volume->storage().geometry().read_only) {
+    if (!offer->volume->claims().keeps_record()) {
       throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
     }
     log::warning("export {}: an operator releases its claims", offer->name);
-    offer->volume->claims().release_all();
+    offer->volume->claims().release_all(done);
   });
-  out.trigger("clear_sync_error", [offer] {
+  out.slow_trigger("clear_sync_error", [offer](const Done& done) {
     log::warning("export {}: an operator clears its sync error", offer->name);
     VolumeSet::storage_of(*offer->volume).clear_fault();
-    offer->volume->syncs().clear_error();
+    offer->volume->syncs().clear_error(
+        [keep_open = offer, done](const Error* error) { done(error); });
   });
-  out.action("resize", "Usage: echo <SIZE|auto> > resize",
-             [&daemon, offer](const std::string& text) {
-               std::optional<std::uint64_t> size;
-               if (text != "auto") size = to_size(text, 0, INT64_MAX);
-               if (size && offer->read_only) throw Error(EROFS, "cannot resize a read-only export");
-               daemon.resize(*offer->volume, size);
-             });
+  out.slow_action("resize", "Usage: echo <SIZE|auto> > resize",
+                  [&daemon, offer](const std::string& text, const Done& done) {
+                    std::optional<std::uint64_t> size;
+                    if (text != "auto") size = to_size(text, 0, INT64_MAX);
+                    if (size && offer->read_only)
+                      throw Error(EROFS, "cannot resize a read-only export");
+                    daemon.resize(offer->volume, size, done);
+                  });
   if (entry.origin == ExportTable::Origin::search_path) return;
   out.trigger("remove_export", [&daemon, offer] { daemon.remove_export(offer->name); });
 }
 
-void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry) {
+// What is looked up once for all exports, so that listing them takes linear time.
+struct Surroundings {
+  std::vector<LoopDevice> loops = loop_devices();
+  std::multiset<std::string> opened_over_nbd;
+};
+
+void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
+                 const Surroundings& around) {
   const Export& offer = *entry.offer;
   const Storage& storage = offer.volume->storage();
   std::string rules;
@@ -81,9 +90,8 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   out.value("direct", entry.spec.direct ? "1" : "0");
   out.value("allow", rules);
   out.value("sync_error", sync_error_of(*offer.volume));
-  out.value("problem", VolumeSet::storage_of(*offer.volume).problem(loop_devices()));
-  out.value("nbd_clients",
-            std::ranges::count(daemon.nbd_clients(), offer.name, &nbd::ClientInfo::export_name));
+  out.value("problem", VolumeSet::storage_of(*offer.volume).problem(around.loops));
+  out.value("nbd_clients", around.opened_over_nbd.count(offer.name));
   out.directory("claims",
                 [entry](Directory& claims) { list_claims(claims, entry.offer->volume->claims()); });
   out.directory("stats",
@@ -198,14 +206,20 @@ void list_parameters(Directory& out, const Daemon& daemon) {
 }  // namespace
 
 void list_daemon(Directory& root, Daemon& daemon) {
-  root.trigger("reload", [&daemon] { daemon.reload(); });
-  root.action("add_export", "Usage: echo NAME=TARGET[,OPTION]... > add_export",
-              [&daemon](const std::string& text) { daemon.add_export(ExportSpec::parse(text)); });
+  root.slow_trigger("reload", [&daemon](Done done) { daemon.reload(std::move(done)); });
+  root.slow_action("add_export", "Usage: echo NAME=TARGET[,OPTION]... > add_export",
+                   [&daemon](const std::string& text, const Done& done) {
+                     daemon.add_export(ExportSpec::parse(text), done);
+                   });
   root.directory("parameters", [&daemon](Directory& out) { list_parameters(out, daemon); });
   root.directory("exports", [&daemon](Directory& out) {
+    const auto around = std::make_shared<Surroundings>();
+    for (const auto& client : daemon.nbd_clients())
+      around->opened_over_nbd.insert(client.export_name);
     for (const ExportEntry& entry : daemon.exports()) {
-      out.directory(entry.offer->name,
-                    [&daemon, entry](Directory& one) { list_export(one, daemon, entry); });
+      out.directory(entry.offer->name, [&daemon, entry, around](Directory& one) {
+        list_export(one, daemon, entry, *around);
+      });
     }
   });
   root.directory("rtrs-server", [&daemon](Directory& out) {

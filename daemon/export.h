@@ -18,19 +18,23 @@ struct Export {
   std::shared_ptr<Volume> volume;
   std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();
 
-  // The volume's view, counted for this export.
-  std::unique_ptr<Disk> open(EventLoop& loop) const {
-    return std::make_unique<MeteredDisk>(loop, volume->open(loop), meter);
+  // A view of the volume for one user, behind its gate and counted for this export.
+  std::unique_ptr<GatedDisk> open(EventLoop& loop) const {
+    return std::make_unique<GatedDisk>(
+        loop, std::make_shared<MeteredDisk>(loop, volume->open(loop), meter), volume->gate());
   }
 };
 
-// The exports as a peer may see them. Any thread; find() may block, so it is kept off the workers.
+// The exports as a peer may see them. find() belongs on the control loop; the rest on any thread.
 class ExportCatalog {
  public:
-  // Null if there is none, or the peer is not allowed: the two must look the same. Throws if it
-  // is there for the peer, but cannot be opened just now.
-  virtual std::shared_ptr<const Export> find(const std::string& name, const Peer& peer,
-                                             const std::string& session_name) = 0;
+  // Gets null if there is no such export, or the peer is not allowed: the two must look the same.
+  // With an error, the export may be there for the peer, but cannot be opened just now.
+  using Found = std::function<void(std::shared_ptr<const Export>, const Error*)>;
+
+  // `found` runs inside this call, or later if a disk has to be opened first.
+  virtual void find(const std::string& name, const Peer& peer, const std::string& session_name,
+                    Found found) = 0;
   virtual std::vector<std::shared_ptr<const Export>> list(const Peer& peer) = 0;
   // Whether the export is still offered, and to this peer.
   virtual bool allows(const Export& offer, const Peer& peer) = 0;

@@ -4,9 +4,8 @@
 
 #include <bit>
 
-#include "core/net/uri.h"
 #include "core/text.h"
-#include "storage/storage.h"
+#include "storage/choice.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -81,19 +80,14 @@ void check_export(const ExportSpec& spec) {
     reject_export(spec.name, fmt::format("its name must have 1 to {} bytes", kMaxNameSize));
   }
   if (spec.target.empty()) reject_export(spec.name, "it has no path");
-  if (!spec.is_upstream()) return;
-  if (!Uri::parse(spec.target).is_nbd()) {
+  if (!is_address(spec.target)) return;
+  if (!has_storage_for_address(spec.target)) {
     reject_export(spec.name, "its target is neither a file, a block device nor an NBD address");
   }
   if (spec.direct) reject_export(spec.name, "'direct' is only for files and block devices");
 }
 
 }  // namespace
-
-bool ExportSpec::is_upstream() const {
-  const std::size_t scheme_end = target.find("://");
-  return scheme_end != std::string::npos && scheme_end < target.find('/');
-}
 
 ExportSpec ExportSpec::parse(std::string_view text) {
   const std::size_t equals = text.find('=');
@@ -108,7 +102,7 @@ ExportSpec ExportSpec::parse(std::string_view text) {
 
 ExportSpec ExportSpec::parse_search_path(std::string_view text) {
   ExportSpec spec = parse_target(text, text);
-  if (spec.target.empty() || spec.is_upstream()) reject_export(text, "it names no folder");
+  if (spec.target.empty() || is_address(spec.target)) reject_export(text, "it names no folder");
   if (!spec.id.empty()) reject_export(text, "the disks under a search path cannot share one id");
   return spec;
 }

@@ -26,7 +26,6 @@ struct ExportSpec {
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...
   static ExportSpec from_section(const IniSection& section);   // [export.NAME]
 
-  bool is_upstream() const;
   bool operator==(const ExportSpec&) const = default;
 };
 

@@ -58,19 +58,57 @@ class MetricSheet {
   std::map<std::string, MetricFamily> families_;
 };
 
-void describe_export(MetricSheet& sheet, const Export& offer,
-                     const std::vector<LoopDevice>& loops) {
-  const Labels labels{{"export", printable(offer.name)}};
-  Volume& volume = *offer.volume;
-  const bool failed = volume.syncs().error() != 0 || !VolumeSet::storage_of(volume).fault().empty();
-  const DiskStats stats = offer.meter->since_start();
-  sheet.gauge("export_size_bytes", "Size of the disk.", labels, volume.geometry().size);
+// What the control loop copies for a scrape. The far larger work of making metrics of it is left
+// to the scrape's own thread.
+struct ExportFigures {
+  std::string name;
+  std::uint64_t size = 0, claims = 0;
+  bool has_sync_error = false, has_problem = false;
+  std::shared_ptr<const DiskMeter> meter;
+};
+
+struct SessionFigures {
+  std::string name;
+  Peer peer;
+  std::vector<PathInfo> paths;
+};
+
+struct DaemonFigures {
+  std::vector<ExportFigures> exports;
+  std::vector<SessionFigures> sessions;
+  std::size_t nbd_clients = 0;
+};
+
+DaemonFigures take_figures(const Daemon& daemon) {
+  DaemonFigures figures{.nbd_clients = daemon.nbd_clients().size()};
+  const auto loops = loop_devices();
+  for (const auto& entry : daemon.exports()) {
+    Volume& volume = *entry.offer->volume;
+    const ManagedStorage& storage = VolumeSet::storage_of(volume);
+    figures.exports.push_back(
+        {.name = entry.offer->name,
+         .size = volume.geometry().size,
+         .claims = volume.claims().holders().size(),
+         .has_sync_error = volume.syncs().error() != 0 || !storage.fault().empty(),
+         .has_problem = !storage.problem(loops).empty(),
+         .meter = entry.offer->meter});
+  }
+  for (SessionReport& report : daemon.sessions()) {
+    figures.sessions.push_back(
+        {std::move(report.name), std::move(report.peer), std::move(report.paths)});
+  }
+  return figures;
+}
+
+void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
+  const Labels labels{{"export", printable(figures.name)}};
+  const DiskStats stats = figures.meter->since_start();
+  sheet.gauge("export_size_bytes", "Size of the disk.", labels, figures.size);
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
-              failed ? 1 : 0);
+              figures.has_sync_error ? 1 : 0);
   sheet.gauge("export_problem", "1 while the disk is deleted, moved, cut down or used by another.",
-              labels, VolumeSet::storage_of(volume).problem(loops).empty() ? 0 : 1);
-  sheet.gauge("export_claims", "Writers that hold the disk.", labels,
-              volume.claims().holders().size());
+              labels, figures.has_problem ? 1 : 0);
+  sheet.gauge("export_claims", "Writers that hold the disk.", labels, figures.claims);
   sheet.gauge("requests_in_flight", "Requests in storage.", labels, stats.in_flight);
   for (std::size_t kind = 0; kind < kIoKindNames.size(); ++kind) {
     const Labels of_kind{labels[0], {"op", std::string(kIoKindNames[kind])}};
@@ -82,7 +120,7 @@ void describe_export(MetricSheet& sheet, const Export& offer,
   }
 }
 
-void describe_session(MetricSheet& sheet, const SessionReport& report) {
+void describe_session(MetricSheet& sheet, const SessionFigures& report) {
   const Labels labels{{"session", printable(report.name)},
                       {"hostname", printable(report.peer.hostname)},
                       {"address", printable(report.peer.address)}};
@@ -97,17 +135,15 @@ void describe_session(MetricSheet& sheet, const SessionReport& report) {
               checksum_errors);
 }
 
-std::vector<MetricFamily> describe_daemon(const Daemon& daemon) {
+std::vector<MetricFamily> describe_daemon(const DaemonFigures& figures) {
   MetricSheet sheet;
-  const auto exports = daemon.exports();
-  const auto sessions = daemon.sessions();
+  const auto& [exports, sessions, nbd_clients] = figures;
   sheet.gauge("build_info", "The version.", {{"version", std::string(version())}}, 1);
   sheet.gauge("exports", "Exports on offer.", {}, exports.size());
   sheet.gauge("sessions", "Open sessions.", {}, sessions.size());
-  sheet.gauge("nbd_clients", "Connections on the NBD listeners.", {}, daemon.nbd_clients().size());
-  const auto loops = loop_devices();
-  for (const auto& entry : exports) describe_export(sheet, *entry.offer, loops);
-  for (const SessionReport& report : sessions) describe_session(sheet, report);
+  sheet.gauge("nbd_clients", "Connections on the NBD listeners.", {}, nbd_clients);
+  for (const ExportFigures& one : exports) describe_export(sheet, one);
+  for (const SessionFigures& one : sessions) describe_session(sheet, one);
   return std::move(sheet).families();
 }
 
@@ -117,14 +153,14 @@ class DaemonCollectable final : public prometheus::Collectable {
       : control_(control), daemon_(daemon) {}
 
   std::vector<MetricFamily> Collect() const override {
-    const auto task = std::make_shared<std::packaged_task<std::vector<MetricFamily>()>>(
-        [&daemon = daemon_] { return describe_daemon(daemon); });
+    const auto task = std::make_shared<std::packaged_task<DaemonFigures()>>(
+        [&daemon = daemon_] { return take_figures(daemon); });
     auto result = task->get_future();
     control_.post([task] { (*task)(); });
     while (result.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
       if (loop_has_stopped) return {};
     }
-    return result.get();
+    return describe_daemon(result.get());
   }
 
   std::atomic<bool> loop_has_stopped = false;

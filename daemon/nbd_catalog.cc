@@ -8,14 +8,15 @@ std::vector<std::string> NbdCatalog::list(const Peer& peer) {
   return names;
 }
 
-std::shared_ptr<const Export> NbdCatalog::look_up(const std::string& name, const Peer& peer) {
-  try {
-    if (!name.empty()) return exports_.find(name, peer, "");
-  } catch (const Error&) {
-    return nullptr;  // It is in the log, and NBD has no way to say "later".
-  }
+void NbdCatalog::find(const std::string& name, const Peer& peer, Found found) {
+  // An error is in the log already, and NBD has no way to say "try again later".
+  const auto answer = [this, peer, found = std::move(found)](
+                          const std::shared_ptr<const Export>& exported, const Error*) {
+    found(exported ? std::optional(offer_for(exported, peer)) : std::nullopt);
+  };
+  if (!name.empty()) return exports_.find(name, peer, "", answer);
   const auto visible = exports_.list(peer);
-  return visible.size() == 1 ? visible.front() : nullptr;
+  answer(visible.size() == 1 ? visible.front() : nullptr, nullptr);
 }
 
 std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer) {
@@ -26,21 +27,19 @@ std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer) {
   return writer;
 }
 
-std::optional<nbd::Offer> NbdCatalog::find(const std::string& name, const Peer& peer) {
-  const auto offer = look_up(name, peer);
-  if (!offer) return std::nullopt;
-  Geometry geometry = offer->volume->geometry();
-  geometry.read_only = offer->read_only;
-  const auto writer = offer->read_only ? nullptr : writer_for(*offer);
-  return nbd::Offer{.name = offer->name,
-                    .geometry = geometry,
-                    .storage = offer->volume.get(),
-                    .open = [offer, writer, peer](EventLoop& loop) -> std::shared_ptr<Disk> {
-                      if (writer) return writer->open(loop, offer, peer);
-                      // The deleter keeps the volume alive for as long as its view.
-                      return {offer->open(loop).release(), [offer](Disk* disk) { delete disk; }};
-                    },
-                    .is_allowed = [this, offer, peer] { return exports_.allows(*offer, peer); }};
+Offer NbdCatalog::offer_for(const std::shared_ptr<const Export>& exported, const Peer& peer) {
+  Offer offer{.name = exported->name,
+              .geometry = exported->volume->geometry(),
+              .gate = &exported->volume->gate()};
+  offer.geometry.read_only = exported->read_only;
+  const auto writer = exported->read_only ? nullptr : writer_for(*exported);
+  offer.open = [exported, writer, peer](EventLoop& loop) -> std::shared_ptr<GatedDisk> {
+    if (writer) return writer->open(loop, exported, peer);
+    // The deleter keeps the volume alive for as long as its view.
+    return {exported->open(loop).release(), [exported](GatedDisk* disk) { delete disk; }};
+  };
+  offer.is_allowed = [this, exported, peer] { return exports_.allows(*exported, peer); };
+  return offer;
 }
 
 }  // namespace farblk

@@ -8,16 +8,16 @@
 namespace farblk {
 
 // The exports as the daemon's own NBD listeners offer them.
-class NbdCatalog final : public nbd::Catalog {
+class NbdCatalog final : public Catalog {
  public:
   explicit NbdCatalog(ExportCatalog& exports) : exports_(exports) {}
 
   std::vector<std::string> list(const Peer& peer) override;
   // The default export is the only one that the peer may see.
-  std::optional<nbd::Offer> find(const std::string& name, const Peer& peer) override;
+  void find(const std::string& name, const Peer& peer, Found found) override;
 
  private:
-  std::shared_ptr<const Export> look_up(const std::string& name, const Peer& peer);
+  Offer offer_for(const std::shared_ptr<const Export>& exported, const Peer& peer);
   std::shared_ptr<DirectWriter> writer_for(const Export& offer);
 
   ExportCatalog& exports_;

@@ -21,12 +21,13 @@ namespace {
 constexpr int kUsageStatus = 2;
 constexpr std::chrono::seconds kStopLimit{9};
 
-// A thread, because storage that hangs may take the control loop along.
+// On a thread of its own, so that the limit holds even if closing a file hangs after the loop ends.
 std::jthread exit_unless_stopped_in_time() try {
   return std::jthread([](const std::stop_token& stop) {
     if (!sleep_unless_stopped(kStopLimit, stop)) return;
     log::error("storage has not finished after {} s; writes that were not flushed may be lost",
                kStopLimit.count());
+    log::drain();
     _exit(EXIT_FAILURE);
   });
 } catch (const std::system_error& error) {
@@ -55,11 +56,7 @@ void prepare_process() {
 
 void reload_on_signal(Daemon& daemon) {
   systemd::notify_reloading();
-  try {
-    daemon.reload();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the daemon has logged it.
-  }
-  systemd::notify_ready();
+  daemon.reload([](const Error*) { systemd::notify_ready(); });  // The daemon logs a failure.
 }
 
 int serve(const Settings& settings) {
@@ -67,6 +64,7 @@ int serve(const Settings& settings) {
   bool is_stopping = false;
   int status = EXIT_FAILURE;
   prepare_process();
+  log::write_in_background();
   UringLoop control;
   Daemon daemon(control, settings);
   const SignalWatcher signals(control, {SIGHUP, SIGINT, SIGTERM}, [&](int signal) {
@@ -114,6 +112,7 @@ int run_daemon(const std::vector<std::string>& arguments) {
     } else if (settings.version) {
       fmt::print("farblkd {}\n", version());
     } else if (settings.check) {
+      raise_soft_limit(RLIMIT_NOFILE);
       rehearse_start(settings);
       fmt::print("The settings are valid.\n");
     } else if (settings.reload) {

@@ -9,7 +9,7 @@
 #include "daemon/export_table.h"
 #include "daemon/listeners.h"
 #include "daemon/nbd_catalog.h"
-#include "storage/nbd/upstream_connection.h"
+#include "storage/choice.h"
 #include "sysfs-like-config/control_client.h"
 
 namespace farblk {
@@ -57,12 +57,12 @@ std::set<std::string> targets_of_running_daemon(const std::string& control_socke
 
 // One that the daemon has open may have no room for a second client.
 void check_upstreams(const Settings& settings, const std::string& control_socket) {
-  if (std::ranges::none_of(settings.exports, &ExportSpec::is_upstream)) return;
+  if (std::ranges::none_of(settings.exports, is_address, &ExportSpec::target)) return;
   const std::set<std::string> in_use = targets_of_running_daemon(control_socket);
   for (const ExportSpec& spec : settings.exports) {
-    if (!spec.is_upstream() || in_use.contains(printable(spec.target))) continue;
+    if (!is_address(spec.target) || in_use.contains(printable(spec.target))) continue;
     try {
-      UpstreamConnection::probe(spec.target);
+      find_source(spec.target)->probe();
     } catch (const Error& error) {
       throw Error(error.code(), "export " + printable(spec.name), error.what());
     }
@@ -101,11 +101,11 @@ void rehearse_start(const Settings& settings) {
   check_can_make(folder_of(control_socket));
   check_can_make(settings.state_folder_or_default());
 
-  UringLoop loop;  // It never runs, so no client gets in.
-  UntouchedState state(settings.state_folder_or_default());
-  VolumeSet volumes(loop, state, {.workers = {&loop}, .is_rehearsal = true});
-  ExportTable exports(volumes);
-  exports.prepare(settings.exports, settings.search_path, Duration::zero());
+  UringLoop loop;  // It stops running before anything listens, so no client gets in.
+  VolumeSet volumes(loop, std::make_shared<UntouchedState>(settings.state_folder_or_default()),
+                    {.workers = {&loop}, .is_rehearsal = true});
+  ExportTable exports(loop, volumes);
+  exports.prepare_now(settings.exports, settings.search_path, Duration::zero());
   check_upstreams(settings, control_socket);
 
   NbdCatalog catalog(exports);

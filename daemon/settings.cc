@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/process/locations.h"
 #include "core/text.h"
@@ -48,16 +49,12 @@ std::chrono::milliseconds to_timeout(const std::string& text) {
   throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected a time above 0");
 }
 
-bool has_export(const std::vector<ExportSpec>& exports, const std::string& name) {
-  return std::ranges::find(exports, name, &ExportSpec::name) != exports.end();
-}
+using ExportsByName = std::map<std::string_view, const ExportSpec*>;
 
-void add_export(std::vector<ExportSpec>& exports, ExportSpec spec) {
-  if (has_export(exports, spec.name)) {
-    throw Error(EEXIST, fmt::format("bad export '{}'", printable(spec.name)),
-                "another export has that name");
-  }
-  exports.push_back(std::move(spec));
+ExportsByName by_name(const std::vector<ExportSpec>& exports) {
+  ExportsByName index;
+  for (const ExportSpec& spec : exports) index.emplace(spec.name, &spec);
+  return index;
 }
 
 // Fills in one Settings.
@@ -85,7 +82,7 @@ class SettingsReader {
   }
 
   void read_config_file() {
-    std::vector<ExportSpec> from_file;
+    std::set<std::string> in_file;
     for (const IniSection& section : read_ini(settings_.config_file)) {
       if (section.kind.empty()) {
         refuse_commands(section);
@@ -94,18 +91,24 @@ class SettingsReader {
         throw Error(EINVAL, section.place,
                     fmt::format("unknown section '{}'", printable(section.kind)),
                     "did you mean [export.NAME]?");
-      } else if (has_export(from_file, section.name)) {
+      } else if (!in_file.insert(section.name).second) {
         throw Error(EINVAL, section.place, "another export has that name");
       } else {
-        from_file.push_back(ExportSpec::from_section(section));
+        ExportSpec spec = ExportSpec::from_section(section);
+        if (!on_command_line_.contains(spec.name)) settings_.exports.push_back(std::move(spec));
       }
-    }
-    for (ExportSpec& spec : from_file) {
-      if (!has_export(settings_.exports, spec.name)) settings_.exports.push_back(std::move(spec));
     }
   }
 
  private:
+  void add_export(ExportSpec spec) {
+    if (!on_command_line_.insert(spec.name).second) {
+      throw Error(EEXIST, fmt::format("bad export '{}'", printable(spec.name)),
+                  "another export has that name");
+    }
+    settings_.exports.push_back(std::move(spec));
+  }
+
   static void refuse_commands(const IniSection& section) {
     for (const IniEntry& entry : section.entries) {
       for (const char* key : {"config", "check", "reload", "version", "help", "export"}) {
@@ -122,7 +125,7 @@ class SettingsReader {
         .list("export", "NAME=TARGET[,OPTION]...",
               "offer a file, block device or NBD URI; options: ro, shared, direct, allow=RULE, "
               "id=TEXT, sector-size=N",
-              [&s](const std::string& text) { add_export(s.exports, ExportSpec::parse(text)); })
+              [this](const std::string& text) { add_export(ExportSpec::parse(text)); })
         .value(
             "search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
             [&s](const std::string& text) { s.search_path = ExportSpec::parse_search_path(text); })
@@ -156,8 +159,8 @@ class SettingsReader {
     fixed("path-timeout", "SECONDS", "silence after which a path is dropped (default: 10)",
           s.sessions.path_timeout, to_timeout);
     fixed("upstream-outage-limit", "SECONDS",
-          "how long I/O waits for a lost NBD upstream (default: 600)", s.upstream_outage_limit,
-          to_timeout);
+          "how long I/O waits for a lost or silent NBD upstream (default: 600)",
+          s.upstream_outage_limit, to_timeout);
   }
 
   void declare_limits() {
@@ -191,6 +194,7 @@ class SettingsReader {
   }
 
   Settings& settings_;
+  std::set<std::string> on_command_line_;  // The names of exports.
   Options options_;
 };
 
@@ -234,13 +238,15 @@ std::vector<std::string> Settings::needing_restart(const Settings& earlier) cons
 
 std::string Settings::describe_changes(const Settings& earlier) const {
   std::vector<std::string> changes;
+  const ExportsByName before = by_name(earlier.exports);
+  const ExportsByName after = by_name(exports);
   for (const ExportSpec& spec : exports) {
-    if (std::ranges::count(earlier.exports, spec) != 0) continue;
-    changes.push_back(
-        (has_export(earlier.exports, spec.name) ? "changed export " : "added export ") + spec.name);
+    const auto old = before.find(spec.name);
+    if (old != before.end() && *old->second == spec) continue;
+    changes.push_back((old != before.end() ? "changed export " : "added export ") + spec.name);
   }
   for (const ExportSpec& spec : earlier.exports) {
-    if (!has_export(exports, spec.name)) changes.push_back("removed export " + spec.name);
+    if (!after.contains(spec.name)) changes.push_back("removed export " + spec.name);
   }
   if (search_path != earlier.search_path) changes.emplace_back("changed the search path");
   if (changes.empty()) changes.emplace_back("no export has changed");

@@ -3,13 +3,14 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "core/log.h"
 #include "core/text.h"
 
 namespace farblk {
 namespace {
+
+constexpr std::size_t kMostDeviceCalls = 16;
 
 // Even a mapping that fails fast in an outage must be able to restart.
 std::chrono::seconds patience_for(std::chrono::milliseconds outage_limit) {
@@ -34,28 +35,27 @@ DeviceFrontend::DeviceFrontend(UringLoop& loop, const FrontendOptions& options)
       // device and what the kernel has cached of it. The name is for udev.
       settings_{.backend = "farblk:" + to_hex(options.owner) + ":" + options.mapping_name,
                 .patience = patience_for(options.outage_limit)},
-      wanted_(parse_wanted_device(options.device)),
-      server_(loop, *this) {
+      wanted_(parse_wanted_device(options.address)),
+      server_(loop, *this),
+      device_calls_(loop, kMostDeviceCalls),
+      withdrawal_limit_(loop, [this] {
+        for (const auto& waiter : std::exchange(awaiting_withdrawal_, {}))
+          waiter("the device is busy with I/O");
+      }) {
   nbd::Device::check_support();
   device_ = nbd::Device::find(settings_.backend);
   if (device_ && wanted_ && device_ != wanted_) {
     throw Error(EEXIST, "cannot attach " + wanted_->path(),
                 "this mapping is still attached as " + device_->path(), "use that, or auto");
   }
+}
+
+void DeviceFrontend::start(Offer offer, std::function<void(const Error*)> ready) {
   // Otherwise an allocation here could wait for the writeback that only this thread can serve.
   if (prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0) != 0) {
     log::warning("mapping {}: may stall when memory is short; give it CAP_SYS_RESOURCE",
                  mapping_name_);
   }
-  mailbox_->loop = &loop;
-}
-
-DeviceFrontend::~DeviceFrontend() {
-  const std::lock_guard lock(mailbox_->mutex);
-  mailbox_->loop = nullptr;
-}
-
-void DeviceFrontend::start(nbd::Offer offer, std::function<void(const Error*)> ready) {
   offer_ = std::move(offer);
   ready_ = std::move(ready);
   needs_socket_ = true;
@@ -123,12 +123,14 @@ void DeviceFrontend::connect() {
 void DeviceFrontend::read_partitions(bool was_attached) {
   // One that was attached before has most likely been opened, and may now be waiting for the disk.
   const auto patience = was_attached ? std::optional(std::chrono::seconds(2)) : std::nullopt;
-  call_aside([device = device_, patience] { device->read_partitions(patience); },
-             [this](const Error* error) {
-               // Without a device node, as in some containers, nobody here can use them either.
-               if (error != nullptr) log::warning("mapping {}: {}", mapping_name_, error->what());
-               if (ready_) std::exchange(ready_, {})(nullptr);
-             });
+  device_calls_.offload([device = device_, patience] { device->read_partitions(patience); },
+                        [this](const Error* error) {
+                          // Without a device node, as in some containers, nobody here can use them
+                          // either.
+                          if (error != nullptr)
+                            log::warning("mapping {}: {}", mapping_name_, error->what());
+                          if (ready_) std::exchange(ready_, {})(nullptr);
+                        });
 }
 
 void DeviceFrontend::forget_contents(const std::function<void()>& done) {
@@ -137,7 +139,7 @@ void DeviceFrontend::forget_contents(const std::function<void()>& done) {
 }
 
 void DeviceFrontend::read_partitions_again() {
-  call_aside(
+  device_calls_.offload(
       [device = device_] {
         if (device) device->read_partitions_again();
       },
@@ -150,11 +152,7 @@ void DeviceFrontend::read_partitions_again() {
 void DeviceFrontend::withdraw_if_unused(const std::function<void(const std::string&)>& done) {
   if (is_calling_driver_ && awaiting_withdrawal_.empty()) {
     // That call may wait for I/O for as long as an outage lasts, and an unmap must be answered.
-    mailbox_->loop->after(std::chrono::seconds(5), [this, mailbox = mailbox_] {
-      if (mailbox->loop == nullptr) return;
-      for (const auto& waiter : std::exchange(awaiting_withdrawal_, {}))
-        waiter("the device is busy with I/O");
-    });
+    withdrawal_limit_.start(std::chrono::seconds(5));
   }
   awaiting_withdrawal_.push_back(done);
   advance();
@@ -212,38 +210,12 @@ void DeviceFrontend::abandon() {
   if (!is_calling_driver_) server_.drop_clients();
 }
 
-void DeviceFrontend::call_driver(const std::function<void()>& call,
-                                 std::function<void(const Error*)> done) {
+void DeviceFrontend::call_driver(const std::function<void()>& call, Done done) {
   is_calling_driver_ = true;
-  call_aside(call, [this, done = std::move(done)](const Error* error) {
+  device_calls_.offload(call, [this, done = std::move(done)](const Error* error) {
     done(error);
     is_calling_driver_ = false;
     advance();
-  });
-}
-
-void DeviceFrontend::call_aside(const std::function<void()>& call,
-                                const std::function<void(const Error*)>& done) try {
-  std::thread([mailbox = mailbox_, call, done] {
-    std::optional<Error> failure;
-    try {
-      call();
-    } catch (const Error& error) {
-      failure = error;
-    } catch (const std::exception& error) {
-      failure = Error(EIO, "cannot call the NBD driver", error.what());
-    }
-    const std::lock_guard lock(mailbox->mutex);
-    if (mailbox->loop == nullptr) return;
-    mailbox->loop->post([mailbox, failure, done] {
-      if (mailbox->loop != nullptr) done(failure ? &*failure : nullptr);
-    });
-  }).detach();
-} catch (const std::system_error& error) {
-  log::warning("mapping {}: cannot start a thread: {}; raise the limit on tasks", mapping_name_,
-               error.what());
-  mailbox_->loop->after(std::chrono::milliseconds(200), [this, mailbox = mailbox_, call, done] {
-    if (mailbox->loop != nullptr) call_aside(call, done);
   });
 }
 

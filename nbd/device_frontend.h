@@ -1,22 +1,21 @@
 #pragma once
 
-#include <mutex>
-
 #include "block/frontend.h"
+#include "core/loop/offload.h"
 #include "nbd/device.h"
 #include "nbd/server.h"
 
 namespace farblk {
 
 // Serves a mapping as /dev/nbdN. The device outlives the process, unless it is unmapped.
-class DeviceFrontend final : public Frontend, private nbd::Catalog {
+class DeviceFrontend final : public Frontend, private Catalog {
  public:
   DeviceFrontend(UringLoop& loop, const FrontendOptions& options);
-  ~DeviceFrontend() override;
 
-  void start(nbd::Offer offer, std::function<void(const Error*)> ready) override;
+  void start(Offer offer, std::function<void(const Error*)> ready) override;
   std::string address() const override { return device_ ? device_->path() : ""; }
   void resized(const Geometry& geometry) override;
+  std::uint32_t smallest_request() const override { return 512; }
   void forget_contents(const std::function<void()>& done) override;
   void withdraw_if_unused(const std::function<void(const std::string&)>& done) override;
   bool expects_successor() const override { return device_ || is_calling_driver_; }
@@ -26,7 +25,7 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
  private:
   // The kernel does not negotiate.
   std::vector<std::string> list(const Peer&) override { return {}; }
-  std::optional<nbd::Offer> find(const std::string&, const Peer&) override { return std::nullopt; }
+  void find(const std::string&, const Peer&, Found found) override { found(std::nullopt); }
 
   void advance();
   void connect();
@@ -37,23 +36,16 @@ class DeviceFrontend final : public Frontend, private nbd::Catalog {
   void wind_down(Ending ending);
   void report(const Error* error);
   void warn_of_partial_sector() const;
-  // Runs `call` on a thread of its own, since it may wait for I/O that this loop serves.
-  void call_aside(const std::function<void()>& call, const std::function<void(const Error*)>& done);
-  // The same, for what must not overlap with the driver's other commands.
-  void call_driver(const std::function<void()>& call, std::function<void(const Error*)> done);
-
-  // How that thread, which may outlive the front-end, reports to it.
-  struct Mailbox {
-    std::mutex mutex;
-    UringLoop* loop = nullptr;
-  };
+  // For what must not overlap with the driver's other commands.
+  void call_driver(const std::function<void()>& call, Done done);
 
   std::string mapping_name_;
   nbd::Device::Settings settings_;
   std::optional<nbd::Device> wanted_, device_;  // The latter while it is configured as ours.
-  nbd::Offer offer_;
+  Offer offer_;
   nbd::Server server_;
-  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  Offloader device_calls_;  // Any of them may wait for I/O that this loop serves.
+  Timer withdrawal_limit_;
 
   // What is left to do. The driver is asked for one thing at a time.
   bool is_calling_driver_ = false;

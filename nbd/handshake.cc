@@ -11,7 +11,8 @@ Peer peer_of(int socket) { return {.address = SocketAddress::peer_of(socket).hos
 Handshake::Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
                      Catalog& catalog, Duration time_limit, Done done)
     : credentials_(std::move(credentials)),
-      negotiation_(catalog, peer_of(socket.get()), credentials_ != nullptr),
+      negotiation_(catalog, peer_of(socket.get()), credentials_ != nullptr,
+                   [this] { stream_.wake(); }),
       done_(std::move(done)),
       stream_(loop, {.socket = std::move(socket)}, *this),
       deadline_(loop, [this] { abandon("it did not finish negotiating in time"); }) {
@@ -29,7 +30,7 @@ void Handshake::on_input() {
     }
     const std::size_t used = negotiation_.feed(stream_.input());
     if (used == 0) {
-      if (input_ended_) abandon({});
+      if (input_ended_ && !negotiation_.waits_for_catalog()) abandon({});
       return;
     }
     stream_.consume(used);

@@ -12,9 +12,6 @@ void Lane::post(std::function<void(Lane&)> work) {
 
 void Lane::add(ClientId id, Transmission::Setup setup, const decltype(Offer::open)& open_disk) {
   const std::string label = setup.label;
-  setup.gate_opened = [this, id] {
-    post([id](Lane& lane) { lane.tell(id, &Transmission::start_held_writes); });
-  };
   setup.ended = [self = shared_from_this(), id] {
     self->post([id](Lane& lane) { lane.remove(id); });
   };
@@ -38,7 +35,7 @@ void Lane::tell(ClientId id, void (Transmission::*action)()) {
   }
 }
 
-void Lane::check_for_hang_ups(const WriteGate* gate) {
+void Lane::check_for_hang_ups(const Gate* gate) {
   std::vector<Transmission*> candidates;
   std::vector<pollfd> sockets;
   for (const auto& [id, connection] : connections_) {

@@ -24,7 +24,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
   // Does nothing if the connection has ended.
   void tell(ClientId id, void (Transmission::*action)());
   // Notices now, and not some turns later, which connections behind `gate` have hung up.
-  void check_for_hang_ups(const WriteGate* gate);
+  void check_for_hang_ups(const Gate* gate);
 
  private:
   void remove(ClientId id);

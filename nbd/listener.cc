@@ -55,9 +55,10 @@ ino_t inode_of(const std::string& path) {
 Listener::Listener(UringLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted)
     : owns_file_(!socket && uri.is_unix()),
       uri_(socket ? uri_of_adopted(uri, socket.get()) : uri),
-      acceptor_(loop, socket ? std::move(socket) : listen_for_nbd(uri), std::move(accepted)) {
-  uri_ = bound_uri(uri_, acceptor_.socket());
-  if (!uri_.is_unix()) probe_silent_peers(acceptor_.socket());
+      acceptor_(std::in_place, loop, socket ? std::move(socket) : listen_for_nbd(uri),
+                std::move(accepted)) {
+  uri_ = bound_uri(uri_, acceptor_->socket());
+  if (!uri_.is_unix()) probe_silent_peers(acceptor_->socket());
   if (owns_file_) file_inode_ = inode_of(uri_.value("socket"));
 }
 

@@ -17,11 +17,14 @@ class Listener {
   ~Listener();
 
   const Uri& uri() const { return uri_; }
+  // The socket file stays until the listener is destroyed: its filesystem may hang, and must not
+  // hold up the flushes that follow.
+  void stop() { acceptor_.reset(); }
 
  private:
   bool owns_file_;
   Uri uri_;
-  Acceptor acceptor_;
+  std::optional<Acceptor> acceptor_;
   ino_t file_inode_ = 0;
 };
 

@@ -23,11 +23,15 @@ bool wants_tls(const Uri& uri) { return uri.scheme.starts_with("nbds"); }
 }  // namespace
 
 ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& options)
-    : uri_(parse_listener_uri(options.nbd_uri)),
+    : mapping_name_(options.mapping_name),
+      uri_(parse_listener_uri(options.address)),
       tls_(options.tls),
+      keys_(wants_tls(uri_) ? load_server_credentials(tls_) : nullptr),
       server_(loop, *this, {.tls = tls_}),
       socket_file_(uri_.value("socket")),
-      announce_(loop, [this] { ready_(nullptr); }) {
+      announce_(loop, [this] { ready_(nullptr); }),
+      key_reader_(loop, 1),
+      file_remover_(loop, 1) {
   listen_on_each_address(uri_, [&](const Uri& one) {
     const int socket = listeners_.emplace_back(listen_on(one, SOMAXCONN)).get();
     const Uri bound = bound_uri(one, socket);
@@ -40,18 +44,32 @@ ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& optio
   uri_ = bound_uri(uri_, listeners_.front().get());
 }
 
-void ListenerFrontend::start(nbd::Offer offer, std::function<void(const Error*)> ready) {
+void ListenerFrontend::start(Offer offer, std::function<void(const Error*)> ready) {
   offer_ = std::move(offer);
+  const PreloadedCredentials preloaded(keys_);
   for (Fd& listener : std::exchange(listeners_, {}))
     server_.adopt_listener(std::move(listener), uri_);
   ready_ = std::move(ready);
   announce_.schedule();
 }
 
-std::optional<nbd::Offer> ListenerFrontend::find(const std::string& name, const Peer&) {
+void ListenerFrontend::reload_keys() {
+  if (!wants_tls(uri_)) return;
+  key_reader_.fetch([files = tls_] { return load_server_credentials(files); },
+                    [this](const std::shared_ptr<const TlsCredentials>& keys, const Error* error) {
+                      if (error != nullptr) {
+                        return log::error("mapping {} keeps its old keys: {}", mapping_name_,
+                                          error->what());
+                      }
+                      const PreloadedCredentials preloaded(keys_ = keys);
+                      server_.reload_tls(tls_);
+                    });
+}
+
+void ListenerFrontend::find(const std::string& name, const Peer& /*peer*/, Found found) {
   // The name in our own URI counts too, since that is the URI that we print.
-  if (name.empty() || name == offer_.name || name == uri_.path) return offer_;
-  return std::nullopt;
+  const bool is_ours = name.empty() || name == offer_.name || name == uri_.path;
+  found(is_ours ? std::optional(offer_) : std::nullopt);
 }
 
 std::string ListenerFrontend::usage() const {
@@ -64,13 +82,16 @@ std::string ListenerFrontend::usage() const {
 void ListenerFrontend::stop(Ending ending, std::function<void()> stopped) {
   announce_.cancel();
   listeners_.clear();
-  remove_socket_file();
+  const auto on_part_stopped = [left = std::make_shared<int>(2), stopped = std::move(stopped)] {
+    if (--*left == 0) stopped();
+  };
+  file_remover_.offload(
+      [file = std::exchange(socket_file_, {})] {
+        if (!file.empty()) unlink(file.c_str());
+      },
+      [on_part_stopped](const Error*) { on_part_stopped(); });
   if (ending == Ending::forced_unmap) server_.drop_clients();
-  server_.shutdown(std::move(stopped));
-}
-
-void ListenerFrontend::remove_socket_file() {
-  if (!socket_file_.empty()) unlink(std::exchange(socket_file_, {}).c_str());
+  server_.shutdown(on_part_stopped);
 }
 
 }  // namespace farblk

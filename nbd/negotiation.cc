@@ -44,13 +44,17 @@ constexpr std::string_view kMalformedOption = "the option's data is malformed";
 
 }  // namespace
 
-Negotiation::Negotiation(Catalog& catalog, Peer peer, bool requires_tls)
-    : catalog_(catalog), peer_(std::move(peer)), requires_tls_(requires_tls) {
+Negotiation::Negotiation(Catalog& catalog, Peer peer, bool requires_tls,
+                         std::function<void()> feed_again)
+    : catalog_(catalog),
+      peer_(std::move(peer)),
+      requires_tls_(requires_tls),
+      feed_again_(std::move(feed_again)) {
   send(as_wire(Greeting{kGreetingMagic, kOptionMagic, kFixedNewstyle | kNoZeroes}));
 }
 
 std::size_t Negotiation::feed(ConstBytes input) {
-  if (next_ != Next::negotiate) return 0;
+  if (next_ != Next::negotiate || waits_for_catalog()) return 0;
   if (!client_flags_) return take_client_flags(input);
   if (bytes_to_skip_ > 0) return skip_long_option(input);
   if (input.size() < sizeof(OptionHeader)) return 0;
@@ -71,12 +75,14 @@ std::size_t Negotiation::feed(ConstBytes input) {
   if (input.size() - sizeof header < header.length) return 0;
   try {
     handle(input.subspan(sizeof header, header.length));
+    if (waits_for_catalog()) return 0;  // The option is then handled again from its start.
   } catch (const Error& error) {
     refuse(error.code() == EUSERS ? OptionReply::policy : OptionReply::unknown_export,
            error.what());
   } catch (const std::exception& error) {
     refuse(OptionReply::unknown_export, error.what());
   }
+  lookup_.reset();
   return sizeof header + header.length;
 }
 
@@ -159,7 +165,7 @@ void Negotiation::list_exports() {
   reply(OptionReply::ack);
 }
 
-// Refuses the option if there is no such export.
+// Gives nothing if the catalog has yet to answer, or after refusing the option.
 std::optional<Offer> Negotiation::find(std::string_view name) {
   if (name.size() > kMaxStringSize) {
     refuse(OptionReply::too_big, "the export's name is too long");
@@ -169,7 +175,19 @@ std::optional<Offer> Negotiation::find(std::string_view name) {
     refuse(OptionReply::invalid, "the export's name contains a zero byte");
     return std::nullopt;
   }
-  auto offer = catalog_.find(std::string(name), peer_);
+  if (!lookup_) {
+    lookup_ = std::make_shared<Lookup>();
+    catalog_.find(std::string(name), peer_, [weak = std::weak_ptr(lookup_)](auto found) {
+      const auto lookup = weak.lock();
+      if (!lookup) return;
+      lookup->is_answered = true;
+      lookup->offer = std::move(found);
+      if (lookup->on_late_answer) lookup->on_late_answer();
+    });
+    lookup_->on_late_answer = feed_again_;
+  }
+  if (waits_for_catalog()) return std::nullopt;
+  auto offer = std::move(lookup_->offer);
   if (!offer) {
     refuse(OptionReply::unknown_export,
            (name.empty() ? "no default export" : "no export '" + printable(name) + "'") +

@@ -15,12 +15,15 @@ class Negotiation {
   // What the caller must do once it has sent the output.
   enum class Next : std::uint8_t { negotiate, start_tls, transmit, close };
 
-  // The greeting is the first output.
-  Negotiation(Catalog& catalog, Peer peer, bool requires_tls);
+  // The greeting is the first output. `feed_again` is called when the catalog has answered late.
+  Negotiation(Catalog& catalog, Peer peer, bool requires_tls,
+              std::function<void()> feed_again = {});
 
-  // Handles at most one message, and returns how many bytes it used: 0 if it needs more.
+  // Handles at most one message, and returns how many bytes it used: 0 if it needs more, or waits
+  // for the catalog.
   std::size_t feed(ConstBytes input);
   std::vector<std::byte> take_output() { return std::exchange(output_, {}); }
+  bool waits_for_catalog() const { return lookup_ && !lookup_->is_answered; }
   Next next() const { return next_; }
   // Goes on after Next::start_tls.
   void on_secured(std::string identity);
@@ -32,6 +35,12 @@ class Negotiation {
   const Features& features() const { return features_; }
 
  private:
+  struct Lookup {
+    bool is_answered = false;
+    std::optional<Offer> offer;
+    std::function<void()> on_late_answer;
+  };
+
   std::size_t take_client_flags(ConstBytes input);
   std::size_t skip_long_option(ConstBytes input);
   void handle(ConstBytes data);
@@ -51,6 +60,8 @@ class Negotiation {
   Catalog& catalog_;
   Peer peer_;
   bool requires_tls_;
+  std::function<void()> feed_again_;
+  std::shared_ptr<Lookup> lookup_;  // For the option being answered.
   bool secured_ = false;
   std::optional<std::uint32_t> client_flags_;
   Option option_{};                            // The one being answered.

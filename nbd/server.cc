@@ -35,7 +35,6 @@ class Server::Impl final : private Catalog {
     std::shared_ptr<const TlsProof> proof;  // Null without TLS.
     Offer offer;
     std::size_t lane = 0;
-    std::shared_ptr<WriteGate> gate;
     std::function<void()> ended;
     bool is_revoked = false;
   };
@@ -48,13 +47,12 @@ class Server::Impl final : private Catalog {
 
   // The catalog as handshakes see it: closed to those who would pass a limit.
   std::vector<std::string> list(const Peer& peer) override { return catalog_.list(peer); }
-  std::optional<Offer> find(const std::string& name, const Peer& peer) override;
+  void find(const std::string& name, const Peer& peer, Found found) override;
 
   std::string limit_reached(const Peer& peer) const;
   bool is_allowed(const Client& client) const;
   void add_lane(EventLoop& loop);
   std::size_t least_busy_lane() const;
-  std::shared_ptr<WriteGate> gate_for(const void* storage) const;
   void admit_writes(ClientId id, const Client& client);
   void tell(ClientId id, void (Transmission::*action)());
   void on_client_ended(ClientId id);
@@ -144,26 +142,26 @@ std::string Server::Impl::limit_reached(const Peer& peer) const {
                      options_.max_connections_per_address);
 }
 
-std::optional<Offer> Server::Impl::find(const std::string& name, const Peer& peer) {
+void Server::Impl::find(const std::string& name, const Peer& peer, Found found) {
   if (const std::string why = limit_reached(peer); !why.empty()) {
     log::warning("refused the NBD client at {}: {}", peer.address, why);
     throw Error(EUSERS, "cannot open an export", why);
   }
-  return catalog_.find(name, peer);
+  catalog_.find(name, peer, std::move(found));
 }
 
 void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended) {
   const Offer& offer = opened.offer;
   const auto& tls = opened.connection.tls;
   const ClientId id = next_id_++;
-  Client client{opened.peer,       tls ? tls->proof() : nullptr, offer,
-                least_busy_lane(), gate_for(offer.storage),      std::move(ended)};
+  Client client{opened.peer, tls ? tls->proof() : nullptr, offer, least_busy_lane(),
+                std::move(ended)};
   const auto setup = std::make_shared<Transmission::Setup>(Transmission::Setup{
       .label = fmt::format("the NBD client at {} of export '{}'", opened.peer.address, offer.name),
       .connection = std::move(opened.connection),
       .features = opened.features,
       .read_only = offer.geometry.read_only,
-      .gate = client.gate,
+      .gate = offer.gate,
       .pool = pool_});
   log::debug("serving {}", setup->label);
   // The rules may have changed during the handshake.
@@ -182,28 +180,22 @@ std::size_t Server::Impl::least_busy_lane() const {
   return std::ranges::min_element(load) - load.begin();
 }
 
-std::shared_ptr<WriteGate> Server::Impl::gate_for(const void* storage) const {
-  for (const auto& [id, client] : clients_) {
-    if (client.offer.storage == storage) return client.gate;
-  }
-  return std::make_shared<WriteGate>();
-}
-
 // A client that reconnects has closed its old connection first, but that one's loop may not have
 // noticed yet. So each loop with a connection to this storage looks before the new one may write.
 void Server::Impl::admit_writes(ClientId id, const Client& client) {
   if (client.offer.geometry.read_only) return;
   std::set<std::size_t> involved;
   for (const auto& [other_id, other] : clients_) {
-    if (other.gate == client.gate) involved.insert(other.lane);
+    if (other.offer.gate == client.offer.gate) involved.insert(other.lane);
   }
   const auto left = std::make_shared<std::atomic<std::size_t>>(involved.size());
   for (const std::size_t index : involved) {
-    lanes_[index]->post([id, left, gate = client.gate, own = lanes_[client.lane]](Lane& lane) {
-      lane.check_for_hang_ups(gate.get());
-      if (--*left > 0) return;
-      own->post([id](Lane& own_lane) { own_lane.tell(id, &Transmission::admit_writes); });
-    });
+    lanes_[index]->post(
+        [id, left, gate = client.offer.gate, own = lanes_[client.lane]](Lane& lane) {
+          lane.check_for_hang_ups(gate);
+          if (--*left > 0) return;
+          own->post([id](Lane& own_lane) { own_lane.tell(id, &Transmission::admit_writes); });
+        });
   }
 }
 
@@ -261,7 +253,7 @@ void Server::Impl::drop_clients() {
 void Server::Impl::shutdown(std::function<void()> done) {
   shutdown_waiters_.push_back(std::move(done));
   if (!std::exchange(shutting_down_, true)) {
-    listeners_.clear();
+    for (Listener& listener : listeners_) listener.stop();
     abandon_handshakes();
     for (const auto& [id, client] : clients_) tell(id, &Transmission::shut_down);
   }

@@ -43,7 +43,6 @@ bool has_unread_bytes(int socket) {
 
 Transmission::Transmission(UringLoop& loop, Setup setup)
     : setup_(std::move(setup)),
-      pass_(*setup_.gate, setup_.gate_opened),
       buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),
       hang_up_watcher_(loop, [this](int) { on_hang_up(); }),
@@ -52,6 +51,10 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
       hang_up_limit_(loop, [this] { drop(); }),
       shutdown_limit_(loop, [this] { finish(); }),
       linger_(loop, [this] { settle(); }) {
+  update_pause();
+  setup_.disk->on_writable = [this] {
+    if (is_reading()) resume();
+  };
   stream_.outlast_failures();
   hang_up_watcher_.watch(socket(), POLLRDHUP);
 }
@@ -63,7 +66,7 @@ void Transmission::on_input() {
     says_goodbye_ = true;
     phase_ = Phase::serving;
     hang_up_limit_.cancel();
-    start_held_writes();
+    update_pause();
   }
   // With answers unsent, only reading them counts. Nor does a retry for a client that has left.
   if (stream_.unsent_bytes() == 0 && !(says_goodbye_ && stalled_)) quiet_ticks_ = 0;
@@ -140,7 +143,8 @@ bool Transmission::take_request(const Geometry& geometry) {
 bool Transmission::has_room(const RequestHeader& header) {
   // Writes that wait at the gate must not take the buffers that the connection in it needs.
   const bool would_hoard = header.is(Command::write) &&
-                           buffers_.held() + header.length > Buffers::kAllowance && !may_write();
+                           buffers_.held() + header.length > Buffers::kAllowance &&
+                           !setup_.disk->may_write();
   if (!would_hoard && requests_.in_use() < kMaxRequests &&
       stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {
     return true;
@@ -187,39 +191,17 @@ bool Transmission::rest_ends_in_goodbye() const {
 }
 
 void Transmission::dispatch(Request& request) {
-  if (request.error != 0) {
-    answer(request);
-  } else if (!modifies(request.kind) || (held_.empty() && may_write())) {
-    start(request);
-  } else {
-    held_.push_back(request);
-  }
-}
-
-void Transmission::start(Request& request) {
-  ++started_;
-  if (modifies(request.kind)) ++started_writes_;
+  if (request.error != 0) return answer(request);
   request.done = [](Io& io) {
     auto& ended = static_cast<Request&>(io);
-    ended.owner->on_done(ended);
+    ended.owner->answer(ended);
   };
   setup_.disk->submit(request);
 }
 
 void Transmission::admit_writes() {
   admitted_ = true;
-  start_held_writes();
-}
-
-void Transmission::start_held_writes() {
-  while (!held_.empty() && may_write()) start(*held_.pop_front());
-  if (is_reading()) resume();
-}
-
-void Transmission::on_done(Request& request) {
-  --started_;
-  if (modifies(request.kind)) --started_writes_;
-  answer(request);
+  update_pause();
 }
 
 void Transmission::answer(Request& request) {
@@ -269,6 +251,7 @@ void Transmission::on_hang_up() {
     return;
   }
   phase_ = Phase::hung_up;
+  update_pause();
   buffers_.stop_waiting();
   hang_up_limit_.start(kHangUpLimit);
   try {
@@ -307,7 +290,7 @@ void Transmission::drop() {
   stream_.close();
   buffers_.stop_waiting();
   if (receiving_ != nullptr) recycle(*std::exchange(receiving_, nullptr));
-  while (Request* request = held_.pop_front()) recycle(*request);
+  setup_.disk->refuse_writes(ECANCELED);
   while (Request* request = sending_.pop_front()) recycle(*request);
   settle_.schedule();
 }
@@ -318,12 +301,12 @@ void Transmission::expel(std::string_view why) {
 }
 
 void Transmission::block_other_writers() {
-  if (!setup_.read_only) pass_.block_others(started_writes_ > 0);
+  if (!setup_.read_only) setup_.disk->hold_others();
 }
 
 void Transmission::settle() {
-  if (started_writes_ == 0 && held_.empty()) pass_.unblock_others();
-  if (started_ > 0 || !held_.empty()) return;
+  if (!setup_.disk->has_writes()) setup_.disk->release_others();
+  if (!setup_.disk->is_idle()) return;
   if (phase_ == Phase::finishing && stream_.unsent_bytes() == 0) {
     if (!has_hung_up_ && has_undelivered_bytes(socket())) {
       linger_.start(kLingerStep);
@@ -352,7 +335,7 @@ void Transmission::on_tick() {
   } else if (waits_for_client && quiet_ticks_ >= kTicksOfBlockingOthers &&
              buffers_.are_needed_by_others()) {
     expel("it has stalled while holding buffers that other clients need");
-  } else if (phase_ == Phase::finishing && started_ == 0 && held_.empty() &&
+  } else if (phase_ == Phase::finishing && setup_.disk->is_idle() &&
              quiet_ticks_ >= kTicksOfDelayingTheEnd) {
     expel("it does not read its last answers");
   } else if (is_reading() && !stalled_ && requests_.in_use() == 0 &&

@@ -18,10 +18,9 @@ class Transmission final : private Stream::Handler {
     Connection connection;
     Features features;
     bool read_only = false;
-    std::shared_ptr<WriteGate> gate;
+    const Gate* gate = nullptr;
     std::shared_ptr<MemoryPool> pool;
-    std::shared_ptr<Disk> disk;
-    std::function<void()> gate_opened;  // Any thread: have start_held_writes() called.
+    std::shared_ptr<GatedDisk> disk;
     // The socket is closed and the disk idle. It must not destroy the transmission at once.
     std::function<void()> ended;
   };
@@ -29,7 +28,6 @@ class Transmission final : private Stream::Handler {
 
   // Writes wait for this, which says that older connections were checked for a hang-up.
   void admit_writes();
-  void start_held_writes();
   // Polling socket() for POLLRDHUP has found something.
   void on_hang_up();
   // Finishes and answers the requests that have arrived, then closes.
@@ -38,7 +36,7 @@ class Transmission final : private Stream::Handler {
   void drop();
 
   int socket() const { return stream_.socket(); }
-  const WriteGate* gate() const { return setup_.gate.get(); }
+  const Gate* gate() const { return setup_.gate; }
 
  private:
   enum class Phase : std::uint8_t {
@@ -71,9 +69,7 @@ class Transmission final : private Stream::Handler {
   bool rest_ends_in_goodbye() const;
   void on_disconnect_request();
   void dispatch(Request& request);
-  bool may_write() { return admitted_ && phase_ != Phase::hung_up && pass_.may_write(); }
-  void start(Request& request);
-  void on_done(Request& request);
+  void update_pause() { setup_.disk->set_paused(!admitted_ || phase_ == Phase::hung_up); }
   void answer(Request& request);
   void recycle(Request& request);
   void resume();
@@ -85,7 +81,6 @@ class Transmission final : private Stream::Handler {
   void on_tick();
 
   Setup setup_;
-  WriteGate::Pass pass_;
   Phase phase_ = Phase::serving;
   bool admitted_ = false;
   bool shutting_down_ = false;
@@ -98,8 +93,7 @@ class Transmission final : private Stream::Handler {
   Pool<Request> requests_;
   Request* receiving_ = nullptr;   // A write whose payload is arriving.
   std::size_t bytes_to_skip_ = 0;  // Its payload, if it is refused.
-  List<Request> held_, sending_;
-  std::size_t started_ = 0, started_writes_ = 0;
+  List<Request> sending_;
   std::size_t work_taken_ = 0;  // In this turn.
   unsigned quiet_ticks_ = 0;    // Since the socket last moved.
 

@@ -1,7 +1,7 @@
 // The block messages that only two farblk ends exchange. See docs/protocol.md.
 #pragma once
 
-#include "block/disk.h"
+#include "core/geometry.h"
 #include "protocol/rnbd.h"
 
 namespace farblk {

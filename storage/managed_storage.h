@@ -12,14 +12,19 @@ struct StorageOptions {
   Duration patience = std::chrono::seconds(30);  // For a lock that a killed writer left behind.
   std::uint32_t sector_size = 0;  // What clients will be told, if not the storage's own.
   bool is_rehearsal = false;      // Only to find out whether it could be served: it takes no lock.
+  Duration outage_limit{};        // How long requests wait for a remote disk that is out of reach.
 };
 
-// What the operator can do to storage while it is in use. All calls belong on the control thread.
+// Storage as the daemon looks after it. Unless it says otherwise, a call comes from the control
+// thread and must not block. It is made and destroyed on a helper thread.
 class ManagedStorage : public Storage {
  public:
-  // Follows a change of size that was made behind our back.
+  // The first call. `home` is a worker's loop, for storage that needs one of its own.
+  virtual void start(EventLoop& /*home*/) {}
+
+  // Follows a change of size, whether grow() made it or someone else.
   virtual void refresh_size() = 0;
-  // These two throw if the target cannot do it.
+  // These two run on a helper thread, and throw if the disk cannot do it.
   virtual void grow(std::uint64_t size) = 0;
   virtual void make_writable() = 0;
 
@@ -30,6 +35,19 @@ class ManagedStorage : public Storage {
   // Why all I/O fails until clear_fault(). Empty if it does not.
   virtual std::string fault() const { return {}; }
   virtual void clear_fault() {}
+};
+
+// A disk that has been found, but not opened. Each kind of storage provides one.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual std::string key() const = 0;       // Equal for all names of one disk.
+  virtual std::string location() const = 0;  // Its path or address.
+  // These two may block, and throw.
+  virtual std::shared_ptr<ManagedStorage> open(const StorageOptions& options) const = 0;
+  // For a check of the settings: whatever open() leaves untried in a rehearsal.
+  virtual void probe() const {}
 };
 
 }  // namespace farblk

@@ -22,11 +22,13 @@ class Storage {
   // for local storage, the host's boot id.
   virtual std::string cache_id() const = 0;
   virtual Geometry geometry() const = 0;
-  // A view for one loop. Its flush is one plain sync that covers every view, and it ignores FUA:
-  // Volume adds promise 1.
+  // A view for one loop. It must never block that loop. Its flush is one plain sync that covers
+  // every view, and it ignores FUA: the volume's sync queue builds durability on top of that.
   virtual std::unique_ptr<Disk> open(EventLoop& loop) = 0;
 };
 
 inline constexpr std::size_t kMaxDiskIdSize = 200;
+// `text`, with a checksum in place of what exceeds kMaxDiskIdSize.
+std::string fit_disk_id(std::string text);
 
 }  // namespace farblk

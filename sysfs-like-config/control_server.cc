@@ -124,7 +124,12 @@ ControlServer::ControlServer(UringLoop& loop, std::string socket_path, tree::Lis
       socket_path_(std::move(socket_path)),
       root_(std::move(root)),
       lock_(lock_socket_path(socket_path_)),
-      acceptor_(loop, listen_privately(socket_path_), [this](Fd fd) { admit(std::move(fd)); }) {}
+      listener_(listen_privately(socket_path_)) {}
+
+void ControlServer::start() {
+  if (acceptor_) return;
+  acceptor_.emplace(loop_, std::move(listener_), [this](Fd fd) { admit(std::move(fd)); });
+}
 
 ControlServer::~ControlServer() { unlink(socket_path_.c_str()); }
 

@@ -18,6 +18,9 @@ class ControlServer {
   ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root);
   ~ControlServer();  // Removes the socket.
 
+  // Until this is called, requests wait in the socket's backlog.
+  void start();
+
   const std::string& socket_path() const { return socket_path_; }
 
  private:
@@ -29,7 +32,8 @@ class ControlServer {
   tree::Lister root_;
   LockFile lock_;
   std::map<Caller*, std::shared_ptr<Caller>> callers_;
-  Acceptor acceptor_;
+  Fd listener_;  // Until start().
+  std::optional<Acceptor> acceptor_;
 };
 
 }  // namespace farblk

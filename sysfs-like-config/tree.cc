@@ -83,11 +83,18 @@ void Directory::slow_action(std::string_view name, std::string usage, SlowWrite 
 }
 
 void Directory::trigger(std::string_view name, std::function<void()> act) {
-  action(name, fmt::format("Usage: echo 1 > {}", name),
-         [act = std::move(act)](const std::string& text) {
-           require_one(text);
-           act();
-         });
+  slow_trigger(name, [act = std::move(act)](const Done& done) {
+    act();
+    done(nullptr);
+  });
+}
+
+void Directory::slow_trigger(std::string_view name, std::function<void(Done)> act) {
+  slow_action(name, fmt::format("Usage: echo 1 > {}", name),
+              [act = std::move(act)](const std::string& text, Done done) {
+                require_one(text);
+                act(std::move(done));
+              });
 }
 
 void Directory::directory(std::string_view name, Lister list) {

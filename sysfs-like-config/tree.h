@@ -47,6 +47,7 @@ class Directory {
   void slow_action(std::string_view name, std::string usage, SlowWrite write);
   // An action that takes only "1".
   void trigger(std::string_view name, std::function<void()> act);
+  void slow_trigger(std::string_view name, std::function<void(Done)> act);
   void directory(std::string_view name, Lister list);
 
   std::map<std::string, Node>& nodes() { return nodes_; }

@@ -67,6 +67,8 @@ int Client::write(Slot slot, ConstBytes header, ConstBytes data, Completion done
   return session_->submit(slot, Direction::write, header, lent, std::move(done));
 }
 
+void Client::expire(Slot slot) { session_->expire(slot); }
+
 int Client::send(std::span<const ConstBytes> parts) { return session_->send(parts); }
 
 std::vector<PathInfo> Client::paths() const { return session_->path_infos(); }

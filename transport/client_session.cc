@@ -97,6 +97,7 @@ void ClientSession::release_slot(Slot slot) {
 void ClientSession::free_slot(SlotState& slot) {
   slot.stage = SlotState::Stage::free;
   slot.path = nullptr;
+  slot.fence = nullptr;
   free_slots_.push_back(static_cast<std::uint32_t>(&slot - slots_.data()));
   if (announced_ && std::exchange(slot_wanted_, false)) announce_slot_.schedule();
 }
@@ -125,6 +126,7 @@ int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Byt
 
   state->stage = SlotState::Stage::submitted;
   state->first_stranded.reset();
+  state->is_overdue = false;
   state->done = std::move(done);
   state->header.assign(header.begin(), header.end());
   state->request = {
@@ -167,6 +169,20 @@ void ClientSession::fail(SlotState& slot, int error) {
   slot.unlink();
   notify([done = std::move(slot.done), error] { done(error); });
   free_slot(slot);
+}
+
+void ClientSession::expire(Slot slot) {
+  if (slot.index >= slots_.size()) return;
+  SlotState& state = slots_[slot.index];
+  if (state.stage != SlotState::Stage::submitted || state.use != slot.use) return;
+  state.is_overdue = true;
+  if (state.path == nullptr) time_out(state);
+}
+
+void ClientSession::time_out(SlotState& slot) {
+  // The server may still carry it out, so nothing new is sent until the fence says otherwise.
+  if (slot.fence != nullptr) slot.fence->abandoned = true;
+  fail(slot, ETIMEDOUT);
 }
 
 // Only while nothing is in flight on a link.
@@ -327,13 +343,16 @@ void ClientSession::on_path_down(ClientPath& path) {
     if (slot.path != &path) continue;
     slot.path = nullptr;
     if (!slot.first_stranded) slot.first_stranded = loop_.now();
-    slot.is_overdue = loop_.has_passed(options_.outage_limit, *slot.first_stranded);
+    slot.fence = &fence;
     fence.stranded.push_back(slot);
+    // Paths that connect and then fail under a request, as with a wrong MTU, are an outage too.
+    if (loop_.has_passed(options_.outage_limit, *slot.first_stranded)) slot.is_overdue = true;
+    if (slot.is_overdue && !closed_) time_out(slot);
   }
   if (!closed_) pursue(fence);
 }
 
-// Fences: promise 2.
+// Fences. A stranded request waits for one, or the old copy could land on top of a newer write.
 
 void ClientSession::switch_fences_to(const Uuid& epoch) {
   dormant_fences_.splice(dormant_fences_.end(), fences_);
@@ -391,7 +410,8 @@ void ClientSession::on_fenced(const Incarnation& incarnation) {
   const auto fence = std::ranges::find(fences_, incarnation, &Fence::incarnation);
   if (fence == fences_.end()) return;
   while (SlotState* slot = fence->stranded.pop_front()) {
-    slot->is_overdue ? fail(*slot, ETIMEDOUT) : waiting_.push_back(*slot);
+    slot->fence = nullptr;
+    waiting_.push_back(*slot);
   }
   drop_probe(*fence);
   fences_.erase(fence);

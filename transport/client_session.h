@@ -18,6 +18,7 @@ class ClientSession {
   std::optional<Slot> take_slot();
   void release_slot(Slot slot);
   int submit(Slot slot, Direction direction, ConstBytes header, Bytes data, Completion done);
+  void expire(Slot slot);
   int send(std::span<const ConstBytes> parts);
   std::uint32_t add_path(const std::string& uri);
   void remove_path(std::uint32_t id);
@@ -54,6 +55,8 @@ class ClientSession {
   void report(PathEvent event);
 
  private:
+  struct Fence;
+
   // Linked while it waits: for a path, or in a Fence.
   struct SlotState : ListNode {
     enum class Stage : std::uint8_t { free, held, submitted };
@@ -63,8 +66,9 @@ class ClientSession {
     std::vector<std::byte> header;
     Completion done;
     ClientPath* path = nullptr;  // While in flight.
+    Fence* fence = nullptr;      // While it is stranded.
     std::optional<TimePoint> first_stranded;
-    bool is_overdue = false;  // Path after path has failed under it, beyond the outage limit.
+    bool is_overdue = false;  // It gets no other path.
   };
 
   // A failed connection whose requests the server may still carry out.
@@ -83,6 +87,7 @@ class ClientSession {
   bool dispatch(SlotState& slot);
   void dispatch_waiting();
   void fail(SlotState& slot, int error);
+  void time_out(SlotState& slot);
   void fail_all(int error);
   void adopt_server(const Welcome& welcome, const Peer& peer);
   void switch_fences_to(const Uuid& epoch);

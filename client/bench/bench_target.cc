@@ -40,9 +40,7 @@ void BenchTarget::start_session(const std::string& export_name, ClientOptions op
       session.uplink->block_client(),
       RemoteDiskOptions{.export_name = export_name,
                         .mode = load.writes ? AccessMode::read_write : AccessMode::read_only,
-                        .evidence = Evidence::for_new_run(std::nullopt, owner),
-                        .store_evidence = [](const Evidence&) {},  // No later run takes over.
-                        .changed = [] {}});
+                        .evidence = Evidence::for_new_run(std::nullopt, owner)});
 }
 
 void BenchTarget::wait_until_open(Session& session, const std::string& export_name,
@@ -50,11 +48,10 @@ void BenchTarget::wait_until_open(Session& session, const std::string& export_na
   const std::string action = "cannot open " + printable(export_name);
   const RemoteDisk& disk = *session.disk;
   const auto is_settled = [&] {
-    return interrupted || disk.state() != RemoteDisk::State::opening ||
-           session.uplink->unreachable(action);
+    return interrupted || !disk.is_waiting() || session.uplink->unreachable(action);
   };
   loop_.run_until(is_settled, std::chrono::seconds(30));
-  if (disk.state() == RemoteDisk::State::open) return;
+  if (disk.state() == MappingState::open) return;
   if (disk.problem()) throw Error(*disk.problem());
   if (const auto failure = session.uplink->unreachable(action)) throw Error(*failure);
   throw Error(ETIMEDOUT, action, interrupted ? "interrupted" : "the server does not answer");

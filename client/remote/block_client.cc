@@ -1,9 +1,13 @@
 #include "client/remote/block_client.h"
 
+#include <algorithm>
+#include <set>
+
 namespace farblk {
 namespace {
 
 constexpr std::size_t kMaxListedExports = 100'000;  // So that a server cannot list for ever.
+constexpr std::size_t kMostRunningCalls = 16;
 
 ClientOptions for_block_service(ClientOptions options) {
   options.service = kBlockService;
@@ -16,40 +20,30 @@ BlockClient::BlockClient(EventLoop& loop, ClientOptions options,
                          std::function<void(const PathEvent&)> on_path, std::size_t arena_size)
     : loop_(loop),
       outage_limit_(options.outage_limit),
-      start_call_(loop, [this] { start_call(); }),
+      path_timeout_(options.path_timeout),
+      start_calls_(loop, [this] { start_calls(); }),
+      share_slots_(loop, [this] { share_slots(); }),
       client_(loop, for_block_service(std::move(options)), events(std::move(on_path))),
-      reply_buffer_(client_.allocate(kExtensionReplySize)),
+      reply_buffer_(client_.allocate(kMostRunningCalls * kExtensionReplySize)),
       arena_buffer_(client_.allocate(std::max(arena_size, kPageSize))),
+      replies_(reply_buffer_.bytes()),
       arena_(arena_buffer_.bytes()) {}
 
 ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) {
   return {
       .connected = [this] { on_connected(); },
-      .session_lost =
-          [this] {
-            has_session_ = false;
-            tell_members(&Member::on_session_lost);
-            fail_waiting_calls(ECONNRESET);
-          },
-      .outage_expired =
-          [this] {
-            outage_expired_ = true;
-            fail_waiting_calls(ETIMEDOUT);
-            tell_members(&Member::on_outage_expired);
-          },
+      .session_lost = [this] { on_session_lost(); },
       .slot_available = [this] { share_slots(); },
       .message =
           [this](ConstBytes message) {
             const auto header = wire_load<rnbd::Header>(message);
-            if (header && header->type == rnbd::kResizeNotice) tell_members(&Member::on_stale);
+            if (header && header->type == rnbd::kResizeNotice) tell_members(&Member::on_news);
           },
       .path =
           [this, on_path = std::move(on_path)](const PathEvent& event) {
             using enum PathEvent::Kind;
-            if (event.kind == connected) outage_expired_ = false;
-            if ((event.kind == connected || event.kind == disconnected) && client_.is_connected()) {
-              tell_members(&Member::on_stale);
-            }
+            if (event.kind == connected || event.kind == disconnected)
+              tell_members(&Member::on_news);
             if (on_path) on_path(event);  // Last, since it may destroy us.
           },
   };
@@ -57,26 +51,73 @@ ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) 
 
 void BlockClient::on_connected() {
   has_session_ = true;
-  if (!client_.peer().is_farblk) {
-    // A kernel server expects it first. The version in its answer changes nothing for us.
-    call(wire_bytes(rnbd::SessionInfo()), sizeof(rnbd::SessionInfo), [](int, ConstBytes) {});
-  }
-  start_call_.schedule();
+  if (auto greeting = dialect().greeting()) call("", std::move(*greeting), [](int, ConstBytes) {});
+  start_calls_.schedule();
   tell_members(&Member::on_connected);
+}
+
+void BlockClient::on_session_lost() {
+  has_session_ = false;
+  tell_members(&Member::on_session_lost);
+  // They name devices of the old session. The transport fails those that are running.
+  std::list<Call> waiting;
+  for (auto next = calls_.begin(); next != calls_.end();) {
+    const auto call = next++;
+    if (!call->slot) waiting.splice(waiting.end(), calls_, call);
+  }
+  for (const Call& call : waiting) call.done(ECONNRESET, {});
 }
 
 void BlockClient::tell_members(void (Member::*event)()) {
   // Through a second list, so that members may join and leave meanwhile.
-  List<Member> untold;
-  untold.splice(members_);
-  while (!untold.empty()) {
-    Member& member = untold.front();
+  untold_.splice(members_);
+  while (!untold_.empty()) {
+    Member& member = untold_.front();
     members_.push_back(member);
     (member.*event)();
   }
 }
 
-std::optional<Slot> BlockClient::take_slot() {
+// Slots.
+
+std::optional<Slot> BlockClient::take_slot(Member& member) {
+  if (exceeds_share(member)) {
+    out_of_shares_ = true;
+    return std::nullopt;
+  }
+  const auto slot = take_any_slot();
+  if (slot) ++member.slots_held_;
+  return slot;
+}
+
+// Half of the slots are set aside for the members in equal parts. Otherwise one disk that hangs
+// would soon hold them all.
+bool BlockClient::exceeds_share(const Member& member) {
+  std::uint32_t count = 0;
+  for (List<Member>* list : {&members_, &untold_}) {
+    for ([[maybe_unused]] const Member& other : *list) ++count;
+  }
+  if (count < 2) return false;
+  const std::uint32_t depth = client_.limits().queue_depth;
+  const std::uint32_t part = std::max(depth / 2 / count, 1U);
+  if (member.slots_held_ < part) return false;
+  std::uint32_t held = 0;
+  std::uint32_t set_aside = 0;
+  for (List<Member>* list : {&members_, &untold_}) {
+    for (const Member& other : *list) {
+      held += other.slots_held_;
+      set_aside += part - std::min(part, other.slots_held_);
+    }
+  }
+  return held + std::min(set_aside, depth / 2) >= depth;
+}
+
+void BlockClient::on_slot_freed(Member& member) {
+  --member.slots_held_;
+  if (std::exchange(out_of_shares_, false)) share_slots_.schedule();
+}
+
+std::optional<Slot> BlockClient::take_any_slot() {
   if (out_of_slots_) return std::nullopt;
   const auto slot = client_.take_slot();
   out_of_slots_ = !slot;
@@ -85,58 +126,74 @@ std::optional<Slot> BlockClient::take_slot() {
 
 void BlockClient::share_slots() {
   out_of_slots_ = false;
-  start_call();
+  start_calls();
   if (!members_.empty()) members_.push_back(members_.front());  // Each is first in turn.
   tell_members(&Member::on_slot_available);
 }
 
-void BlockClient::call(ConstBytes message, std::size_t reply_size, Reply done) {
-  calls_.push_back({{message.begin(), message.end()}, reply_size, std::move(done)});
-  start_call_.schedule();
+// Calls.
+
+std::uint64_t BlockClient::call(const std::string& export_name, Question question, Reply done) {
+  calls_.push_back({++calls_made_, export_name, std::move(question), std::move(done)});
+  start_calls_.schedule();
+  return calls_made_;
 }
 
-void BlockClient::start_call() {
-  if (running_call_ || calls_.empty()) return;
-  if (is_past_outage_limit()) {
-    fail_waiting_calls(ETIMEDOUT);
-    return;
+void BlockClient::expire_call(std::uint64_t number) {
+  const auto call = std::ranges::find(calls_, number, &Call::number);
+  if (call == calls_.end()) return;
+  call->is_overdue = true;
+  if (call->slot) client_.expire(*call->slot);
+}
+
+void BlockClient::start_calls() {
+  std::set<std::string> busy;
+  for (auto next = calls_.begin(); next != calls_.end() && !busy.contains("");) {
+    const auto call = next++;
+    if (busy.insert(call->export_name).second && !call->slot && !start_call(call)) return;
   }
-  const auto slot = take_slot();
-  if (!slot) return;
-  running_call_ = std::move(calls_.front());
-  calls_.pop_front();
-  const auto done = [this](int status) { finish_call(status); };
-  const Bytes reply = reply_buffer_.bytes().first(running_call_->reply_size);
-  const int error = reply.empty() ? client_.write(*slot, running_call_->message, {}, done)
-                                  : client_.read(*slot, running_call_->message, reply, done);
-  if (error != 0) finish_call(error);
 }
 
-void BlockClient::finish_call(int error) {
-  const Call finished = std::move(*running_call_);
-  running_call_.reset();
-  start_call_.schedule();
+// Returns whether the call is running.
+bool BlockClient::start_call(CallRef call) {
+  const Question& question = call->question;
+  const Bytes buffer = replies_.allocate(kExtensionReplySize);
+  if (buffer.empty()) return false;
+  call->slot = take_any_slot();
+  if (!call->slot) {
+    replies_.release(buffer);
+    return false;
+  }
+  call->reply_buffer = buffer;
+  const Slot slot = *call->slot;
+  const auto done = [this, call](int status) { finish_call(call, status); };
+  const int error =
+      question.reply_size == 0
+          ? client_.write(slot, question.message, {}, done)
+          : client_.read(slot, question.message, buffer.first(question.reply_size), done);
+  if (error != 0) {
+    finish_call(call, error);
+  } else if (call->is_overdue) {
+    client_.expire(slot);
+  }
+  return error == 0;
+}
+
+void BlockClient::finish_call(CallRef call, int error) {
   // A copy, since over RDMA the server can still write to the buffer.
   const std::string reply(
-      text_of(reply_buffer_.bytes().first(error == 0 ? finished.reply_size : 0)));
-  finished.done(error, bytes_of(reply));
-}
-
-void BlockClient::fail_waiting_calls(int error) {
-  for (const Call& waiting : std::exchange(calls_, {})) waiting.done(error, {});
-}
-
-void BlockClient::list(ListDone done) {
-  if (client_.peer().is_farblk) {
-    list_from({}, std::move(done));
-  } else {
-    loop_.post([done = std::move(done)] { done(EOPNOTSUPP, {}); });
-  }
+      text_of(call->reply_buffer.first(error == 0 ? call->question.reply_size : 0)));
+  const Reply done = std::move(call->done);
+  replies_.release(call->reply_buffer);
+  calls_.erase(call);
+  start_calls_.schedule();
+  done(error, bytes_of(reply));
 }
 
 void BlockClient::list_from(std::vector<ExportListing> found, ListDone done) {
-  const rnbd::NumberMessage message{{rnbd::kList}, static_cast<std::uint32_t>(found.size())};
-  call(wire_bytes(message), kExtensionReplySize,
+  auto question = dialect().list(static_cast<std::uint32_t>(found.size()));
+  if (!question) return loop_.post([done = std::move(done)] { done(EOPNOTSUPP, {}); });
+  call("", std::move(*question),
        [this, found = std::move(found), done = std::move(done)](int error,
                                                                 ConstBytes reply) mutable {
          const auto page = decode_listing_page(reply);

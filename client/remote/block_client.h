@@ -1,15 +1,14 @@
 // A session with a block server, shared by the disks that are open in it.
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <list>
 #include <string>
 #include <vector>
 
-#include "block/disk.h"
+#include "client/remote/server_dialect.h"
 #include "core/loop/event_loop.h"
 #include "farblk/client.h"
-#include "protocol/block_extensions.h"
 
 namespace farblk {
 
@@ -23,13 +22,16 @@ class BlockClient {
    public:
     virtual void on_connected() = 0;
     virtual void on_session_lost() = 0;
-    virtual void on_outage_expired() = 0;
     virtual void on_slot_available() = 0;
-    // The size may have changed, or a notice or a call may have been lost with a path.
-    virtual void on_stale() = 0;
+    // A path has come or gone, or the server has news. The disk's size may have changed.
+    virtual void on_news() = 0;
 
    protected:
     ~Member() = default;
+
+   private:
+    friend class BlockClient;
+    std::uint32_t slots_held_ = 0;
   };
 
   // `options.service` is filled in. Over RDMA, the arena is locked memory. Throws like Client.
@@ -41,50 +43,62 @@ class BlockClient {
   EventLoop& loop() { return loop_; }
   // Whether the server has the session, as far as we know. True during a mere outage.
   bool has_session() const { return has_session_; }
-  bool is_past_outage_limit() const { return outage_expired_ && !client_.is_connected(); }
-
-  bool has_waited_too_long(TimePoint since) const { return loop_.has_passed(outage_limit_, since); }
+  const ServerDialect& dialect() const { return ServerDialect::of(client_.peer()); }
+  std::chrono::milliseconds outage_limit() const { return outage_limit_; }
+  std::chrono::milliseconds path_timeout() const { return path_timeout_; }
 
   // Once there is a session. The error is EOPNOTSUPP for a kernel server.
   using ListDone = std::function<void(int error, std::vector<ExportListing>)>;
-  void list(ListDone done);
+  void list(ListDone done) { list_from({}, std::move(done)); }
 
   void join(Member& member) { members_.push_back(member); }
-  // After a failure, every member gets on_slot_available.
-  std::optional<Slot> take_slot();
-  // Sends a management message, ahead of all waiting I/O. It is a transport read of `reply_size`
-  // bytes, or a write if that is 0. `done` never runs inside this call.
+  // After a failure, every member gets on_slot_available. Call on_slot_freed for each success.
+  std::optional<Slot> take_slot(Member& member);
+  void on_slot_freed(Member& member);
+
+  // Sends a question ahead of all waiting I/O. Those about one export go one at a time and in
+  // order; one with an empty `export_name` goes before all later ones. `done` never runs inside
+  // this call. Returns a number for expire_call().
   using Reply = std::function<void(int error, ConstBytes reply)>;
-  void call(ConstBytes message, std::size_t reply_size, Reply done);
+  std::uint64_t call(const std::string& export_name, Question question, Reply done);
+  void expire_call(std::uint64_t number);  // See Client::expire.
 
  private:
   struct Call {
-    std::vector<std::byte> message;
-    std::size_t reply_size = 0;
+    std::uint64_t number = 0;
+    std::string export_name;
+    Question question;
     Reply done;
+    std::optional<Slot> slot;  // Once it runs.
+    Bytes reply_buffer;
+    bool is_overdue = false;
   };
+  using CallRef = std::list<Call>::iterator;
 
   ClientEvents events(std::function<void(const PathEvent&)> on_path);
   void tell_members(void (Member::*event)());
   void on_connected();
+  void on_session_lost();
+  bool exceeds_share(const Member& member);
+  std::optional<Slot> take_any_slot();
   void share_slots();
-  void start_call();
-  void finish_call(int error);
-  void fail_waiting_calls(int error);
+  void start_calls();
+  bool start_call(CallRef call);
+  void finish_call(CallRef call, int error);
   void list_from(std::vector<ExportListing> found, ListDone done);
 
   EventLoop& loop_;
-  std::chrono::milliseconds outage_limit_;
+  std::chrono::milliseconds outage_limit_, path_timeout_;
   bool has_session_ = false;
-  bool outage_expired_ = false;
   List<Member> members_;
-  bool out_of_slots_ = false;
-  std::deque<Call> calls_;
-  std::optional<Call> running_call_;  // One at a time, since they share reply_buffer_.
-  Task start_call_;
+  List<Member> untold_;  // The members that tell_members() has yet to reach.
+  bool out_of_slots_ = false, out_of_shares_ = false;
+  std::list<Call> calls_;
+  std::uint64_t calls_made_ = 0;
+  Task start_calls_, share_slots_;
   Client client_;
   Buffer reply_buffer_, arena_buffer_;
-  Arena arena_;
+  Arena replies_, arena_;
 };
 
 }  // namespace farblk

@@ -1,4 +1,4 @@
-// What a mapping knows about its disk, by which it tells whether it may resume: promise 4.
+// What a mapping knows about its disk, by which it tells whether it may resume.
 #pragma once
 
 #include <optional>

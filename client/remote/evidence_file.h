@@ -1,24 +1,32 @@
 #pragma once
 
 #include "client/remote/evidence.h"
-#include "core/process/state_file.h"
+#include "core/process/record_writer.h"
 
 namespace farblk {
 
 // A mapping's evidence, kept beside the control socket. It is named after that socket, whose lock
-// therefore guards it too. Every call throws on failure.
+// therefore guards it too.
 class EvidenceFile {
  public:
-  EvidenceFile(const std::string& control_socket, const std::string& mapping_name);
+  // All mappings of a process share the folder and its one thread. So a late write of a mapping
+  // that has ended cannot overtake those of a new one with the same name.
+  static std::shared_ptr<StateStore> folder_for(const std::string& control_socket);
+
+  EvidenceFile(EventLoop& loop, std::shared_ptr<StateStore> folder,
+               const std::string& control_socket, const std::string& mapping_name);
 
   // Takes over from the last run, if there was one, and records that this one has begun.
-  Evidence begin_run(const Uuid& new_owner);
-  void store(const Evidence& evidence) { folder_.save(name_, evidence.to_record()); }
-  void remove() { folder_.remove(name_); }
+  void begin_run(const Uuid& new_owner,
+                 const std::function<void(const Evidence&, const Error*)>& done);
+  void store(const Evidence& evidence, Done done);  // `done` may run inside the call.
+  void remove(Done done) { writer_.remove(std::move(done)); }
 
  private:
-  StateDirectory folder_;
+  std::shared_ptr<StateStore> folder_;
   std::string name_;
+  Offloader reader_;
+  RecordWriter writer_;
 };
 
 }  // namespace farblk

@@ -8,28 +8,20 @@
 namespace farblk {
 namespace {
 
-OpenReply refused_open(int error, std::string reason) {
-  return {.error = static_cast<std::uint16_t>(error), .reason = std::move(reason)};
-}
+constexpr Duration kShortestReopenPause = std::chrono::milliseconds(100);
+constexpr Duration kLongestReopenPause = std::chrono::seconds(1);
+// A disk in use waits as in any outage. Whoever maps a new one would sooner hear the reason.
+constexpr std::chrono::seconds kPatienceAtFirst{2};
 
-std::string_view fix_for_open_error(int error) {
+std::string_view fix_for_first_open(int error) {
   if (error == ENOENT) return "'farblk list' shows a farblk server's exports";
   if (error == EBUSY) return "unmap it there first, or map it with --read-only or --migration";
   return {};
 }
 
-void send_close(BlockClient& client, std::uint32_t device, bool keep_claim = false) {
-  const rnbd::NumberMessage message{{keep_claim ? rnbd::kCloseKeepingClaim : rnbd::kClose}, device};
-  client.call(wire_bytes(message), 0, [](int, ConstBytes) {});
-}
-
-std::optional<std::uint32_t> opened_device(ConstBytes answer, bool from_kernel) {
-  if (from_kernel) {
-    const auto reply = wire_load<rnbd::OpenReply>(answer);
-    return reply ? std::optional<std::uint32_t>(reply->device) : std::nullopt;
-  }
-  const auto reply = decode<OpenReply>(answer);
-  return reply && reply->error == 0 ? std::optional(reply->device) : std::nullopt;
+// Another disk or another writer; or an answer so wrong that it cannot be about our disk.
+bool is_evidence_of_danger(int open_error) {
+  return open_error == ESTALE || open_error == EBUSY || open_error == EPROTO;
 }
 
 }  // namespace
@@ -41,18 +33,19 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .block_size = evidence().block_size,
                 .preferred_block_size = std::max<std::uint32_t>(evidence().block_size, kPageSize),
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
-      io_(client, !evidence().clean,
-          [this] { block(Error(ENOTCONN, action(), "the server has closed it", kResumeFix)); }),
+      io_(client, *this, !evidence().clean,
+          {.device_closed = [this] { handle(MappingEvent::device_closed); },
+           .outage_expired = [this] { changed_.schedule(); }}),
       changed_(client.loop(),
                [this] {
                  if (options_.changed) options_.changed();
                }),
-      open_again_(client.loop(), [this] { open(); }) {
+      pause_(client.loop(), [this] { on_connected(); }) {
   if (options_.export_name.size() > kMaxNameSize) {
     throw Error(ENAMETOOLONG, action(), "its name is over 254 bytes");
   }
   client_.join(*this);
-  open();
+  on_connected();
 }
 
 std::string RemoteDisk::action() const {
@@ -60,199 +53,197 @@ std::string RemoteDisk::action() const {
                      printable(options_.export_name));
 }
 
-void RemoteDisk::call(ConstBytes message, std::size_t reply_size, BlockClient::Reply done) {
-  client_.call(
-      message, reply_size,
-      [alive = std::weak_ptr(alive_), done = std::move(done)](int error, ConstBytes reply) {
-        if (!alive.expired()) done(error, reply);
-      });
+Error RemoteDisk::danger(int code, std::string_view why) const {
+  return {code, action(), why,
+          "its I/O fails until you have checked the disk and run 'farblk resume'"};
 }
 
-void RemoteDisk::set_state(State state) {
-  state_ = state;
+// The state.
+
+void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
+  const auto next = next_state(state_, event);
+  if (!next) return;
+  state_ = *next;
+  stay_ = std::make_shared<bool>();
+  size_queries_due_ = 0;
+  pause_.cancel();
   changed_.schedule();
+  if (state_ == MappingState::blocked && event == MappingEvent::session_lost) {
+    reason = danger(ENOTCONN, "the connection was lost");
+  }
+  if (reason) {
+    const bool is_news = !problem_ || std::string_view(problem_->what()) != reason->what();
+    if (is_blocked()) log::error("{}", reason->what());
+    if (is_waiting() && is_news && evidence().opened)
+      log::warning("{} (still trying)", reason->what());
+    problem_ = std::move(reason);
+  }
+  enter_state(event);
+}
+
+void RemoteDisk::enter_state(MappingEvent event) {
+  switch (state_) {
+    case MappingState::waiting:
+      io_.hold();
+      if (event == MappingEvent::session_lost) return;
+      if (!first_refusal_) first_refusal_ = client_.loop().now();
+      return pause_.start(std::clamp((client_.loop().now() - *first_refusal_) / 4,
+                                     kShortestReopenPause, kLongestReopenPause));
+    case MappingState::opening:
+    case MappingState::overriding:
+      return ask_to_open();
+    case MappingState::recording:
+    case MappingState::recording_override:
+      return record_evidence();
+    case MappingState::inquiring:
+      io_.hold();
+      return query_size();
+    case MappingState::open:
+      problem_.reset();
+      first_refusal_.reset();
+      if (device_) io_.start(*device_);
+      return answer_resume(std::nullopt);
+    case MappingState::blocked:
+    case MappingState::rejected:
+      close_device(false);  // The session may live on for other disks, and would hold this one.
+      io_.refuse();
+      return answer_resume(problem_);
+    case MappingState::closed:
+      io_.refuse();
+      return answer_resume(Error(ESHUTDOWN, action(), "the mapping is closing"));
+  }
+}
+
+void RemoteDisk::on_connected() {
+  if (client_.has_session()) handle(MappingEvent::may_ask);
+}
+
+void RemoteDisk::on_session_lost() {
+  device_.reset();
+  handle(MappingEvent::session_lost);
+}
+
+void RemoteDisk::on_news() {
+  io_.check_for_outage();
+  changed_.schedule();
+  // A notice may have been lost with a path, so we ask at each change.
+  if (state_ == MappingState::open && client_.session().is_connected()) query_size();
 }
 
 // Opening.
 
-void RemoteDisk::open() {
-  if (state_ != State::opening || open_in_flight_ || !client_.has_session()) return;
-  open_in_flight_ = true;
-  // What its users were told stays true.
-  const AccessMode mode = was_open_ && geometry_.read_only ? AccessMode::read_only : options_.mode;
-  if (!client_.session().peer().is_farblk) {
-    rnbd::Open message{.mode = mode};
-    std::ranges::copy(options_.export_name, message.name.begin());
-    send_open(wire_bytes(message), sizeof(rnbd::OpenReply), true);
-    return;
-  }
-  const OpenRequest request{.mode = mode,
-                            .name = options_.export_name,
-                            .owner = evidence().owner,
-                            .run = evidence().run,
-                            .resumes = must_match_evidence(),
-                            .expected = {.disk_id = evidence().disk_id,
-                                         .size = evidence().size,
-                                         .has_unflushed_writes = io_.has_unflushed_writes(),
-                                         .cache_epoch = evidence().cache_epoch,
-                                         .was_writable = evidence().writable,
-                                         .generation = evidence().generation}};
-  send_open(encode(request), kExtensionReplySize, false);
-}
-
-void RemoteDisk::send_open(ConstBytes message, std::size_t reply_size, bool to_kernel) {
-  client_.call(message, reply_size,
-               [this, &client = client_, alive = std::weak_ptr(alive_), to_kernel](
-                   int error, ConstBytes reply) {
-                 if (!alive.expired()) on_open_answer(error, reply, to_kernel);
-                 if (!client.has_session() || (!alive.expired() && state_ == State::open)) return;
-                 // The session may live on for other disks, and would hold this one for ever.
-                 if (const auto unused = opened_device(reply, to_kernel))
-                   send_close(client, *unused);
+void RemoteDisk::ask_to_open() {
+  OpenRequest request{.mode = promised_mode_.value_or(options_.mode),
+                      .name = options_.export_name,
+                      .owner = evidence().owner,
+                      .run = evidence().run,
+                      .resumes = evidence().opened && state_ != MappingState::overriding};
+  request.expected = {.disk_id = evidence().disk_id,
+                      .size = evidence().size,
+                      .has_unflushed_writes = io_.has_unflushed_writes(),
+                      .cache_epoch = evidence().cache_epoch,
+                      .was_writable = evidence().writable,
+                      .generation = evidence().generation};
+  const ServerDialect& dialect = client_.dialect();
+  client_.call(request.name, dialect.open(request),
+               [this, &client = client_, &dialect, request, stay = std::weak_ptr(stay_)](
+                   int error, ConstBytes bytes) {
+                 OpenAnswer answer = dialect.read_open_answer(request, error, bytes);
+                 if (!stay.expired()) return on_open_answer(std::move(answer));
+                 if (!answer.device || !client.has_session()) return;
+                 client.call(request.name, dialect.close(answer.device->id, false),
+                             [](int, ConstBytes) {});
                });
 }
 
-// A disk in use waits as in an outage. Whoever maps a new one would sooner hear the reason.
-bool RemoteDisk::try_again_later() {
-  constexpr std::chrono::milliseconds kPause{100}, kPatienceAtFirst{2000};
-  if (!put_off_since_) put_off_since_ = client_.loop().now();
-  if (evidence().opened ? client_.has_waited_too_long(*put_off_since_)
-                        : client_.loop().has_passed(kPatienceAtFirst, *put_off_since_)) {
-    return false;
-  }
-  open_again_.start(kPause);
-  return true;
-}
-
-void RemoteDisk::on_open_answer(int error, ConstBytes bytes, bool from_kernel) {
-  open_in_flight_ = false;
-  if (state_ != State::opening) return;
-  const bool was_interrupted =
-      !client_.has_session() || (error != 0 && !client_.session().is_connected());
-  if (was_interrupted) {
-    // An override is for the disk as it is now, not for whatever comes back later.
-    if (overriding_) block(Error(ENOTCONN, action(), "the connection was lost", kResumeFix));
-    return;
-  }
-
-  RemoteDevice device{.is_kernel = from_kernel};
-  OpenReply reply = refused_open(error != 0 ? error : EPROTO, "");
-  if (from_kernel && error == EPERM) reply = refused_open(EBUSY, "it is held by another writer");
-  if (error == 0)
-    reply =
-        from_kernel ? read_kernel_reply(bytes, device) : decode<OpenReply>(bytes).value_or(reply);
-  if (reply.error == 0 && (!is_plausible(reply.geometry) ||
-                           reply.geometry.block_size > client_.session().limits().max_io_size)) {
-    reply = refused_open(EPROTO, "the server describes it with impossible sizes");
-  }
-  if (reply.error == EAGAIN && !overriding_ && try_again_later()) return;
-  put_off_since_.reset();
-  if (reply.error != 0) {
-    block(Error(reply.error, action(), printable(reply.reason),
-                evidence().opened ? kResumeFix : fix_for_open_error(reply.error)));
-    return;
+void RemoteDisk::on_open_answer(OpenAnswer answer) {
+  if (answer.device) device_ = answer.device;
+  if (answer.reply.error != 0) return on_open_failed(answer.reply);
+  const Geometry& offered = answer.reply.geometry;
+  if (!is_plausible(offered) || offered.block_size > client_.session().limits().max_io_size) {
+    return on_open_failed(
+        {.error = EPROTO, .reason = "the server describes it with impossible sizes"});
   }
   // Its users keep the sector size that they were told, so not even the operator can accept this.
   const std::uint32_t told = std::max(evidence().block_size, options_.smallest_request);
-  if (evidence().opened && reply.geometry.block_size > told) {
-    block(Error(
-        ESTALE, action(),
-        fmt::format("its sectors have grown from {} to {} bytes, so smaller requests would fail",
-                    told, reply.geometry.block_size),
-        "export it as before, or with sector-size=, and run 'farblk resume'; or unmap it and map "
-        "it again"));
-    return;
+  if (evidence().opened && offered.block_size > told) {
+    return handle(
+        MappingEvent::danger,
+        Error(ESTALE, action(),
+              fmt::format(
+                  "its sectors have grown from {} to {} bytes, so smaller requests would fail",
+                  told, offered.block_size),
+              "export it as before, or with sector-size=, and run 'farblk resume'; or unmap it and "
+              "map "
+              "it again"));
   }
-  device.id = reply.device;
-  adopt(reply, device);
+  granted_ = std::move(answer.reply);
+  handle(MappingEvent::granted);
 }
 
-// A kernel server checks nothing for us, and tells only the size.
-OpenReply RemoteDisk::read_kernel_reply(ConstBytes bytes, RemoteDevice& device) {
-  const rnbd::OpenReply kernel = wire_load<rnbd::OpenReply>(bytes).value_or(rnbd::OpenReply());
-  const std::uint32_t block_size =
-      std::max<std::uint32_t>(kernel.logical_block_size, rnbd::kSectorSize);
-  const std::uint64_t max_trim = std::uint64_t{kernel.max_discard_sectors} * rnbd::kSectorSize;
-  device.max_trim = std::min<std::uint64_t>(max_trim, kMaxRange) / block_size * block_size;
-  OpenReply reply{
-      .device = kernel.device,
-      .geometry = {.size = std::min<std::uint64_t>(kernel.sectors, UINT64_MAX / rnbd::kSectorSize) *
-                           rnbd::kSectorSize,
-                   .block_size = block_size,
-                   .preferred_block_size = std::max<std::uint32_t>(block_size, kPageSize),
-                   .read_only = options_.mode == AccessMode::read_only}};
-  if (!must_match_evidence()) return reply;
-
-  std::string why;
-  if (!evidence().disk_id.empty()) {
-    why = "a kernel server has taken the place of farblkd";
-  } else if (reply.geometry.size < evidence().size) {
-    why = fmt::format("it has shrunk from {} to {} bytes", evidence().size, reply.geometry.size);
-  } else if (io_.has_unflushed_writes() && (kernel.cache_policy & rnbd::kCacheIsVolatile) != 0) {
-    why = "a kernel server cannot show that it still has the writes that were not flushed";
-  } else {
-    return reply;
+void RemoteDisk::on_open_failed(const OpenReply& refusal) {
+  const int code = refusal.error;
+  const std::string why = printable(refusal.reason);
+  if (state_ == MappingState::overriding || (evidence().opened && is_evidence_of_danger(code))) {
+    return handle(MappingEvent::danger, danger(code, why));
   }
-  return refused_open(ESTALE, why);
+  const bool is_impatient =
+      first_refusal_ && client_.loop().has_passed(kPatienceAtFirst, *first_refusal_);
+  if (evidence().opened || !client_.session().is_connected() || (code == EAGAIN && !is_impatient)) {
+    return handle(MappingEvent::put_off, Error(code, action(), why));
+  }
+  handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
 }
 
-void RemoteDisk::adopt(const OpenReply& reply, const RemoteDevice& device) {
+void RemoteDisk::record_evidence() {
   Evidence fresh = evidence();
   fresh.opened = true;
-  fresh.disk_id = reply.disk_id;
-  fresh.size = reply.geometry.size;
-  fresh.block_size = std::max(reply.geometry.block_size, evidence().opened ? fresh.block_size : 1);
-  fresh.writable = !reply.geometry.read_only && options_.mode != AccessMode::read_only;
-  fresh.cache_epoch = reply.cache_epoch;
-  fresh.generation = reply.generation;
+  fresh.disk_id = granted_.disk_id;
+  fresh.size = granted_.geometry.size;
+  fresh.block_size =
+      std::max(granted_.geometry.block_size, evidence().opened ? fresh.block_size : 1);
+  fresh.writable = !granted_.geometry.read_only && options_.mode != AccessMode::read_only;
+  fresh.cache_epoch = granted_.cache_epoch;
+  fresh.generation = granted_.generation;
   // Not clean from now on, so that a successor assumes the worst if we crash.
-  fresh.clean = !fresh.writable && (overriding_ || !io_.has_unflushed_writes());
-  if (const auto error = store(fresh)) {
-    block(*error);
-    return;
-  }
-  if (std::exchange(overriding_, false)) io_.forget_unflushed_writes();
-  geometry_ = reply.geometry;
+  fresh.clean = !fresh.writable && (is_blocked() || !io_.has_unflushed_writes());
+  store(fresh, [this, fresh, stay = std::weak_ptr(stay_)](const Error* error) {
+    if (stay.expired()) return;
+    if (error == nullptr) return adopt(fresh);
+    handle(evidence().opened ? MappingEvent::put_off : MappingEvent::turned_down, *error);
+  });
+}
+
+void RemoteDisk::adopt(const Evidence& fresh) {
+  options_.evidence = fresh;
+  if (state_ == MappingState::recording_override) io_.forget_unflushed_writes();
+  geometry_ = granted_.geometry;
   geometry_.block_size = fresh.block_size;
   geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
   geometry_.read_only = !fresh.writable;
-  if (std::exchange(was_open_, true)) {
+  if (promised_mode_) {
     log::info("export {}: resumed", options_.export_name);
   } else if (geometry_.read_only && options_.mode != AccessMode::read_only) {
     log::warning("export {}: the server offers it read-only", options_.export_name);
   }
-  device_ = device;
-  problem_.reset();
-  set_state(State::open);
-  io_.start(device);
-  finish_resume(std::nullopt);
+  promised_mode_ = geometry_.read_only ? AccessMode::read_only : options_.mode;
+  handle(MappingEvent::recorded);
 }
 
-std::optional<Error> RemoteDisk::store(const Evidence& fresh) {
-  try {
-    if (fresh != evidence() && options_.store_evidence) options_.store_evidence(fresh);
-  } catch (const Error& error) {
-    return error;
-  }
-  options_.evidence = fresh;
-  return std::nullopt;
+void RemoteDisk::store(const Evidence& fresh, const Done& done) {
+  if (!options_.store_evidence) return done(nullptr);
+  options_.store_evidence(fresh, [alive = std::weak_ptr(alive_), done](const Error* error) {
+    if (!alive.expired()) done(error);
+  });
 }
 
-void RemoteDisk::block(const Error& problem) {
-  problem_ = problem;
-  overriding_ = false;
-  if (evidence().opened) log::error("{}", problem.what());
-  set_state(evidence().opened ? State::blocked : State::rejected);
-  io_.refuse();
-  finish_resume(problem);
-}
-
-void RemoteDisk::resume(std::function<void(const Error*)> done) {
+void RemoteDisk::resume(Done done) {
   std::optional<Error> obstacle;
-  if (state_ != State::blocked) {
+  if (state_ != MappingState::blocked) {
     obstacle.emplace(EALREADY, "nothing to resume",
-                     state_ == State::opening ? "the mapping is waiting for its server"
-                                              : "the mapping is not blocked");
+                     is_blocked()   ? "the mapping is resuming already"
+                     : is_waiting() ? "the mapping is waiting for its server"
+                                    : "the mapping is not blocked");
   } else if (!client_.session().is_connected()) {
     obstacle.emplace(ENOTCONN, action(), "no path is up", "try again when the server is back");
   }
@@ -261,107 +252,110 @@ void RemoteDisk::resume(std::function<void(const Error*)> done) {
     return;
   }
   resumed_ = std::move(done);
-  overriding_ = true;
-  set_state(State::opening);
-  open();
+  handle(MappingEvent::overridden);
 }
 
-void RemoteDisk::finish_resume(const std::optional<Error>& error) {
+void RemoteDisk::answer_resume(const std::optional<Error>& error) {
   if (!resumed_) return;
   client_.loop().post(
       [done = std::exchange(resumed_, nullptr), error] { done(error ? &*error : nullptr); });
 }
 
-// Following the session.
-
-void RemoteDisk::on_session_lost() {
-  if (state_ != State::open) return;
-  set_state(State::opening);
-  io_.hold();
-}
-
-void RemoteDisk::on_stale() {
-  open();
-  if (state_ != State::open || device_.is_kernel) return;
-  size_is_stale_ = true;
-  if (!size_query_in_flight_) query_size();
-}
+// The size. The same question tells why the server has closed a device.
 
 void RemoteDisk::query_size() {
-  size_is_stale_ = false;
-  size_query_in_flight_ = true;
-  const rnbd::NumberMessage message{{rnbd::kQuerySize}, device_.id};
-  call(wire_bytes(message), sizeof(std::uint64_t), [this](int /*error*/, ConstBytes reply) {
-    size_query_in_flight_ = false;
-    if (state_ != State::open) return;
-    Evidence fresh = evidence();
-    if (Decoder(reply)(fresh.size).ok() && fresh.size != geometry_.size) resize(fresh);
-    if (size_is_stale_ && state_ == State::open) query_size();
-  });
+  auto question = device_ ? device_->dialect->query_size(device_->id) : std::nullopt;
+  if (!question) {
+    if (state_ == MappingState::inquiring) on_size(ENOTCONN, {});
+    return;
+  }
+  if (size_queries_due_++ != 0) return;
+  client_.call(options_.export_name, std::move(*question),
+               [this, stay = std::weak_ptr(stay_)](int error, ConstBytes reply) {
+                 if (stay.expired()) return;
+                 const bool ask_again = std::exchange(size_queries_due_, 0) > 1;
+                 on_size(error, reply);
+                 if (ask_again && !stay.expired()) query_size();
+               });
 }
 
-void RemoteDisk::resize(const Evidence& fresh) {
-  if (fresh.size < geometry_.size || !is_plausible({.size = fresh.size})) {
-    // Close it, so that resume() opens it afresh.
-    send_close(client_, device_.id, true);
-    block(Error(ESTALE, action(),
-                fmt::format("its size has gone from {} to {} bytes", geometry_.size, fresh.size),
-                kResumeFix));
-  } else if (const auto error = store(fresh)) {
-    log::error("export {}: keeping its old size: {}", options_.export_name, error->what());
-  } else {
-    log::info("export {}: it has grown to {} bytes", options_.export_name, fresh.size);
-    geometry_.size = fresh.size;
-    changed_.schedule();
+void RemoteDisk::on_size(int error, ConstBytes reply) {
+  std::uint64_t size = 0;
+  if (error == ENOENT) {
+    device_.reset();
+    handle(MappingEvent::withdrawn,
+           Error(ENOENT, action(), "the server no longer offers it to this client"));
+  } else if (error == ENOTCONN || (state_ == MappingState::inquiring && error != ETIMEDOUT)) {
+    // An operator has closed it or released its claim, or a later run has taken it over.
+    device_.reset();
+    handle(MappingEvent::danger, danger(ENOTCONN, "the server has closed it"));
+  } else if (error != 0) {
+    handle(MappingEvent::put_off);
+  } else if (Decoder(reply)(size).ok() && size != geometry_.size) {
+    resize(size);
   }
 }
 
+void RemoteDisk::resize(std::uint64_t size) {
+  if (size < geometry_.size || !is_plausible({.size = size})) {
+    close_device(true);
+    return handle(
+        MappingEvent::danger,
+        danger(ESTALE, fmt::format("its size has gone from {} to {} bytes", geometry_.size, size)));
+  }
+  Evidence fresh = evidence();
+  fresh.size = size;
+  store(fresh, [this, size, stay = std::weak_ptr(stay_)](const Error* error) {
+    if (stay.expired() || size <= geometry_.size) return;
+    if (error != nullptr) {
+      return log::error("export {}: keeping its old size: {}", options_.export_name, error->what());
+    }
+    log::info("export {}: it has grown to {} bytes", options_.export_name, size);
+    geometry_.size = options_.evidence.size = size;
+    changed_.schedule();
+  });
+}
+
 // Closing.
+
+void RemoteDisk::close_device(bool keep_claim, BlockClient::Reply done) {
+  const auto device = std::exchange(device_, std::nullopt);
+  if (!device) return;
+  client_.call(options_.export_name, device->dialect->close(device->id, keep_claim),
+               std::move(done));
+}
 
 void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
   closing_.disk = this;
   closing_.keep_claim = keep_claim;
   closing_.closed = std::move(done);
   closing_.kind = IoKind::flush;
-  closing_.done = [](Io& io) { static_cast<Closing&>(io).disk->finish_closing(io.error); };
-  if (io_.has_unflushed_writes()) {
-    io_.submit(closing_);
-    return;
-  }
-  client_.loop().post([this, alive = std::weak_ptr(alive_)] {
-    if (!alive.expired()) finish_closing(0);
+  closing_.done = [](Io& io) { static_cast<Closing&>(io).disk->store_last_evidence(io.error); };
+  io_.has_unflushed_writes() ? io_.submit(closing_) : store_last_evidence(0);
+}
+
+void RemoteDisk::store_last_evidence(int flush_error) {
+  Evidence fresh = evidence();
+  fresh.clean = !io_.has_unflushed_writes();
+  store(fresh, [this, flush_error](const Error* error) {
+    if (error != nullptr) log::warning("{}", error->what());
+    finish_closing(flush_error);
   });
 }
 
 void RemoteDisk::finish_closing(int flush_error) {
-  Evidence fresh = evidence();
-  fresh.clean = !io_.has_unflushed_writes();
-  if (const auto error = store(fresh)) log::warning("{}", error->what());
   // Posted, so that the caller may destroy the disk and the session from it.
   const auto report = [&loop = client_.loop(), done = std::move(closing_.closed), flush_error] {
     loop.post([done, flush_error] { done(flush_error); });
   };
-  const bool is_open_on_server = state_ == State::open;
+  // In an outage nobody waits for the close, but a session that other disks keep will deliver it.
+  const bool is_awaited = state_ == MappingState::open && client_.session().is_connected();
   abort();
-  if (!is_open_on_server) {
-    report();
-    return;
-  }
-  const bool keep_claim = closing_.keep_claim && !device_.is_kernel;
-  const rnbd::NumberMessage message{{keep_claim ? rnbd::kCloseKeepingClaim : rnbd::kClose},
-                                    device_.id};
-  // In an outage nobody waits for it, but a session that other disks keep alive will deliver it.
-  const bool awaited = client_.session().is_connected();
-  call(wire_bytes(message), 0, [report, awaited](int, ConstBytes) {
-    if (awaited) report();
-  });
-  if (!awaited) report();
-}
-
-void RemoteDisk::abort() {
-  if (state_ != State::closed) set_state(State::closed);
-  io_.refuse();
-  finish_resume(Error(ESHUTDOWN, action(), "the mapping is closing"));
+  close_device(closing_.keep_claim,
+               [report, is_awaited, alive = std::weak_ptr(alive_)](int, ConstBytes) {
+                 if (is_awaited && !alive.expired()) report();
+               });
+  if (!is_awaited) report();
 }
 
 }  // namespace farblk

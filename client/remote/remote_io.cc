@@ -1,5 +1,7 @@
 #include "client/remote/remote_io.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace farblk {
@@ -27,15 +29,22 @@ rnbd::Operation operation_for(IoKind kind) {
 
 }  // namespace
 
-RemoteIo::RemoteIo(BlockClient& client, bool inherits_unflushed_writes,
-                   std::function<void()> device_lost)
+RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, bool inherits_unflushed_writes,
+                   Events events)
     : client_(client),
-      device_lost_(std::move(device_lost)),
+      member_(member),
+      events_(std::move(events)),
       answered_writes_(inherits_unflushed_writes ? 1 : 0),
+      clock_(client.loop(), client.outage_limit(), client.path_timeout(),
+             [this] {
+               fail_waiting(false);
+               events_.outage_expired();
+             }),
+      next_deadline_(client.loop(), [this] { on_deadline(); }),
       completer_(client.loop()) {}
 
 void RemoteIo::submit(Io& io) {
-  if (mode_ == Mode::refusing || client_.is_past_outage_limit()) {
+  if (mode_ == Mode::refusing || clock_.is_past_limit()) {
     completer_.finish_later(io, EIO);
     return;
   }
@@ -45,36 +54,77 @@ void RemoteIo::submit(Io& io) {
   job.flush_after = false;
   job.flushing = io.kind == IoKind::flush;
   job.error = 0;
+  job.deadline.at = clock_.deadline();
+  deadlines_.push_back(job.deadline);
+  if (!next_deadline_.is_running()) next_deadline_.start(job.deadline.at - client_.loop().now());
   uncut_.push_back(job);
   pump();
 }
 
 void RemoteIo::start(const RemoteDevice& device) {
   device_ = device;
+  ++openings_;
   const std::uint32_t slot_size = client_.session().limits().max_io_size;
-  if (device.is_kernel && zeroes_.bytes().size() < slot_size) {
+  if (device.dialect->needs_zeroes_as_data() && zeroes_.bytes().size() < slot_size) {
     zeroes_ = client_.session().allocate(slot_size);
   }
   mode_ = Mode::running;
+  check_for_outage();
   pump();
+}
+
+void RemoteIo::hold() {
+  mode_ = Mode::holding;
+  check_for_outage();
 }
 
 void RemoteIo::refuse() {
   mode_ = Mode::refusing;
-  fail_waiting();
+  check_for_outage();
+  fail_waiting(false);
 }
 
-void RemoteIo::fail_waiting() {
-  while (Piece* piece = unsent_.pop_front()) finish_later(end_piece(*piece, EIO));
-  while (Job* job = uncut_.pop_front()) {
-    job->error = EIO;
-    finish_later(end_if_complete(*job));
+void RemoteIo::check_for_outage() {
+  clock_.set_outage(mode_ != Mode::running || !client_.session().is_connected());
+  if (clock_.is_outage()) fail_waiting(true);
+}
+
+void RemoteIo::on_deadline() {
+  constexpr Duration kLeastPause = std::chrono::milliseconds(10);  // Many may end together.
+  const TimePoint now = client_.loop().now();
+  while (!deadlines_.empty() && deadlines_.front().at <= now) deadlines_.pop_front();
+  if (!deadlines_.empty()) next_deadline_.start(std::max(deadlines_.front().at - now, kLeastPause));
+  for (const Piece& piece : in_flight_) {
+    if (piece.job->is_overdue()) expire(piece);
+  }
+  check_for_outage();
+}
+
+void RemoteIo::expire(const Piece& piece) {
+  piece.call != 0 ? client_.expire_call(piece.call) : client_.session().expire(piece.slot);
+}
+
+void RemoteIo::fail_waiting(bool only_overdue) {
+  List<Piece> pieces;
+  pieces.splice(unsent_);
+  while (Piece* piece = pieces.pop_front()) {
+    const bool may_wait = only_overdue && !piece->job->is_overdue();
+    may_wait ? unsent_.push_back(*piece) : finish_later(end_piece(*piece, EIO));
+  }
+  List<Job> jobs;
+  jobs.splice(uncut_);
+  while (Job* job = jobs.pop_front()) {
+    if (only_overdue && !job->is_overdue()) {
+      uncut_.push_back(*job);
+    } else {
+      job->error = EIO;
+      finish_later(end_if_complete(*job));
+    }
   }
 }
 
-// Some kernel servers report success for WRITE_ZEROES and do nothing, or run it as a read.
 bool RemoteIo::writes_zeroes_by_hand(const Io& io) const {
-  return io.kind == IoKind::zero && device_.is_kernel;
+  return io.kind == IoKind::zero && device_.dialect->needs_zeroes_as_data();
 }
 
 std::uint64_t RemoteIo::longest_piece(const Io& io) const {
@@ -84,20 +134,11 @@ std::uint64_t RemoteIo::longest_piece(const Io& io) const {
   return io.kind == IoKind::trim ? device_.max_trim : kMaxRange;
 }
 
-// What a kernel server cannot be asked.
-std::optional<int> RemoteIo::result_without_server(const Io& io) const {
-  if (!device_.is_kernel) return std::nullopt;
-  if (io.kind == IoKind::zero && io.fast_only) return ENOTSUP;
-  const bool is_optional = io.kind == IoKind::prefetch || io.kind == IoKind::extents ||
-                           (io.kind == IoKind::trim && device_.max_trim == 0);
-  return is_optional ? std::optional(0) : std::nullopt;
-}
-
 void RemoteIo::pump() {
   while (mode_ == Mode::running && (!unsent_.empty() || !uncut_.empty())) {
     if (unsent_.empty()) {
       Job& job = uncut_.front();
-      if (const auto result = result_without_server(*job.io)) {
+      if (const auto result = device_.dialect->result_without_server(*job.io, device_)) {
         if (job.io->kind == IoKind::extents) {
           job.io->extents = job.io->extents.first(1);
           job.io->extents[0] = {.length = job.io->length};
@@ -108,7 +149,7 @@ void RemoteIo::pump() {
         continue;
       }
     }
-    const auto slot = client_.take_slot();
+    const auto slot = client_.take_slot(member_);
     if (!slot) return;
     send(unsent_.empty() ? cut_piece(uncut_.front()) : take_unsent(), *slot);
   }
@@ -119,7 +160,6 @@ RemoteIo::Piece& RemoteIo::cut_piece(Job& job) {
   Piece& piece = pieces_.take();
   piece.job = &job;
   piece.start = job.cut;
-  piece.first_lost.reset();
   piece.length = job.flushing ? 0 : std::min(io.length - job.cut, longest_piece(io));
   if (job.cut == 0 && !job.flushing) {
     job.flush_after =
@@ -141,7 +181,6 @@ RemoteIo::Piece& RemoteIo::take_unsent() {
   rest.job = piece.job;
   rest.start = piece.start + longest;
   rest.length = piece.length - longest;
-  rest.first_lost = piece.first_lost;
   ++piece.job->pieces;
   unsent_.push_front(rest);
   piece.length = longest;
@@ -177,36 +216,62 @@ void RemoteIo::send(Piece& piece, Slot slot) {
   }
 
   Client& session = client_.session();
+  piece.opening = openings_;
+  piece.slot = slot;
+  piece.call = 0;
+  in_flight_.push_back(piece);
+  int error = 0;
   if (kind == IoKind::extents) {
     session.release_slot(slot);
     ask_for_extents(piece, message);
-    return;
+  } else {
+    const auto done = [this, &piece](int status) { on_answer(piece, status); };
+    error = modifies(kind) ? session.write(slot, wire_bytes(message), data, done)
+                           : session.read(slot, wire_bytes(message), data, done);
   }
-  const auto done = [this, &piece](int status) { on_answer(piece, status); };
-  const int error = modifies(kind) ? session.write(slot, wire_bytes(message), data, done)
-                                   : session.read(slot, wire_bytes(message), data, done);
-  if (error != 0) finish_later(end_piece(piece, EIO));
+  if (error != 0) {
+    client_.on_slot_freed(member_);
+    finish_later(end_piece(piece, EIO));
+  } else if (job.is_overdue()) {
+    expire(piece);
+  }
 }
 
 // As a management call, whose buffer does not depend on room in the arena.
 void RemoteIo::ask_for_extents(Piece& piece, const rnbd::IoMessage& message) {
-  client_.call(wire_bytes(message), kExtensionReplySize,
-               [this, &piece](int status, ConstBytes reply) {
-                 Io& io = *piece.job->io;
-                 if (status == 0) io.extents = decode_extents(reply, piece.length, io.extents);
-                 on_answer(piece, status == 0 && io.extents.empty() ? EPROTO : status);
-               });
+  const ConstBytes bytes = wire_bytes(message);
+  // Not under the export's name: a slow answer must not hold up a close or a reopen.
+  piece.call = client_.call(fmt::format("extents of {}", device_.id),
+                            {{bytes.begin(), bytes.end()}, kExtensionReplySize},
+                            [this, &piece](int status, ConstBytes reply) {
+                              Io& io = *piece.job->io;
+                              if (status == 0)
+                                io.extents = decode_extents(reply, piece.length, io.extents);
+                              on_answer(piece, status == 0 && io.extents.empty() ? EPROTO : status);
+                            });
+}
+
+// For a piece that the server has not carried out, because it has lost the session or closed the
+// device. Returns false if it is not such a piece, or may not wait for the reopen.
+bool RemoteIo::send_again_later(Piece& piece, int status) {
+  if (status == ENOTCONN && mode_ == Mode::running && piece.opening == openings_) {
+    events_.device_closed();
+  }
+  const bool may_heal = status == ENOTCONN || (status == ECONNRESET && mode_ == Mode::holding);
+  if (!may_heal || mode_ == Mode::refusing || piece.job->is_overdue() || clock_.is_past_limit()) {
+    return false;
+  }
+  unsent_.push_back(piece);
+  pump();
+  return true;
 }
 
 void RemoteIo::on_answer(Piece& piece, int status) {
+  client_.on_slot_freed(member_);
+  if (status != 0 && send_again_later(piece, status)) return;
+  // The network has failed a request, so those in line behind it are not waiting for the disk.
+  if (status == ETIMEDOUT && piece.job->is_overdue()) fail_waiting(true);
   const Job& job = *piece.job;
-  // A network that lets sessions connect but carries no data is an outage too.
-  const bool is_overdue = piece.first_lost && client_.has_waited_too_long(*piece.first_lost);
-  if (status == ECONNRESET && mode_ == Mode::holding && !is_overdue) {
-    if (!piece.first_lost) piece.first_lost = client_.loop().now();
-    unsent_.push_back(piece);
-    return;
-  }
   if (status == 0 && job.flushing) {
     flushed_writes_ = std::max(flushed_writes_, piece.writes_covered);
   } else if (status == 0 && modifies(job.io->kind) && (!job.io->fua || job.flush_after)) {
@@ -216,7 +281,6 @@ void RemoteIo::on_answer(Piece& piece, int status) {
   const bool is_from_transport =
       status == ECONNRESET || status == ETIMEDOUT || status == ESHUTDOWN || status == ENOTCONN;
   Io* finished = end_piece(piece, is_from_transport ? EIO : status);
-  if (status == ENOTCONN && mode_ == Mode::running) device_lost_();
   if (finished != nullptr) {
     finished->done(*finished);
   } else {
@@ -226,6 +290,7 @@ void RemoteIo::on_answer(Piece& piece, int status) {
 
 Io* RemoteIo::end_piece(Piece& piece, int error) {
   Job& job = *piece.job;
+  piece.unlink();
   pieces_.give_back(piece);
   --job.pieces;
   if (error != 0) {
@@ -245,6 +310,7 @@ Io* RemoteIo::end_if_complete(Job& job) {
     }
     job.error = EIO;
   }
+  job.deadline.unlink();
   jobs_.give_back(job);
   job.io->error = job.error;
   return job.io;

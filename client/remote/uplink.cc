@@ -25,8 +25,7 @@ Error failure_of(const PathEvent& event) {
 }  // namespace
 
 Uplink::Uplink(EventLoop& loop, ClientOptions options, std::size_t arena_size)
-    : outage_limit_(options.outage_limit),
-      client_(
+    : client_(
           loop, std::move(options), [this](const PathEvent& event) { on_path(event); },
           arena_size) {}
 

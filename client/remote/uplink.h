@@ -22,7 +22,6 @@ class Uplink {
 
   BlockClient& block_client() { return client_; }
   Client& session() { return client_.session(); }
-  std::chrono::milliseconds outage_limit() const { return outage_limit_; }
 
   void watch(Watcher& watcher) { watchers_.push_back(watcher); }
   // The transport logs what happens to a path once it has been up. This has the rest logged. It
@@ -51,7 +50,6 @@ class Uplink {
   void log_first_failure(PathState& state);
   void cancel_wait(std::uint32_t id);
 
-  std::chrono::milliseconds outage_limit_;
   bool logging_ = false;
   std::map<std::uint32_t, PathState> paths_;
   List<Watcher> watchers_;

@@ -3,9 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/loop/helpers.h"
+
 namespace farblk {
 
 EventLoop::~EventLoop() { drop_pending_work(); }
+
+void EventLoop::run_aside(Helpers& helpers, std::function<void()> work) {
+  helpers.submit(std::move(work));
+}
 
 void EventLoop::after(Duration delay, std::function<void()> work) {
   const std::uint64_t id = one_shots_made_++;

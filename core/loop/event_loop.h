@@ -18,6 +18,7 @@ namespace farblk {
 using Duration = std::chrono::nanoseconds;
 using TimePoint = std::chrono::steady_clock::time_point;
 
+class Helpers;
 class Task;
 class Timer;
 
@@ -35,6 +36,8 @@ class EventLoop : public Loop {
   virtual bool is_this_thread() const = 0;
   // Unpredictable, except in the simulation.
   virtual Uuid random_uuid() = 0;
+  // For Offloader. The simulation has no threads, and runs `work` at a time of its own choosing.
+  virtual void run_aside(Helpers& helpers, std::function<void()> work);
 
   void after(Duration delay, std::function<void()> work) override;
   // Destroys `object` at the end of this turn, when none of its callbacks is on the stack.

@@ -14,6 +14,7 @@ class PollingPolicy {
   static constexpr std::chrono::microseconds kYieldInterval{3};
 
   void set_limit(Duration limit) { limit_ = limit; }
+  Duration limit() const { return limit_; }
 
   // Until when a wait that begins `now` should poll.
   TimePoint poll_until(TimePoint now) const {

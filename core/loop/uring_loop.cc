@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -181,6 +182,19 @@ void UringLoop::turn(TimePoint latest) {
   // After the I/O, so that a timeout never overtakes the answer that it waits for.
   run_due_timers();
   run_tasks();
+  if (!may_block_ && log::is_enabled(LogLevel::debug)) report_slow_turn();
+}
+
+// A loop must never wait for anything but events. This shows an operator or a test where one does.
+void UringLoop::report_slow_turn() {
+  constexpr std::chrono::milliseconds kLongestTurn{100};
+  // Submitting can block too, and would otherwise look like the wait for the next event.
+  FARBLK_CHECK(is_transient(io_uring_submit(ring_.get())));
+  const auto time =
+      std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - now());
+  if (time < kLongestTurn) return;
+  log::debug("a turn of the loop on thread {} took {} ms", read_attribute("/proc/thread-self/comm"),
+             time.count());
 }
 
 void UringLoop::wait(TimePoint deadline) {

@@ -73,6 +73,9 @@ class UringLoop final : public EventLoop {
 
   // The longest that it polls before it sleeps, while it is busy. From the loop's thread.
   void set_poll_limit(Duration limit) { polling_.set_limit(limit); }
+  Duration poll_limit() const { return polling_.limit(); }
+  // For a loop that serves one disk and nothing else: its slow turns are not reported.
+  void allow_blocking() { may_block_ = true; }
 
   // Runs turns until `condition` holds or `limit` has passed, and says whether it holds.
   bool run_until(const std::function<bool()>& condition, Duration limit);
@@ -94,6 +97,7 @@ class UringLoop final : public EventLoop {
 
   io_uring_sqe* next_entry();
   void turn(TimePoint latest);
+  void report_slow_turn();
   void wait(TimePoint deadline);
   bool poll(TimePoint until);
   void enter(TimePoint deadline);
@@ -104,6 +108,7 @@ class UringLoop final : public EventLoop {
 
   Ring ring_;
   PollingPolicy polling_;
+  bool may_block_ = false;
   List<Operation> completed_;
   std::atomic<std::thread::id> thread_ = std::this_thread::get_id();
   std::atomic<bool> stopping_ = false;

@@ -1,28 +1,13 @@
 #include "core/loop/worker.h"
 
-#include <pthread.h>
-
-#include <csignal>
 #include <future>
+
+#include "core/thread.h"
 
 namespace farblk {
 
-Worker::Worker(const std::string& thread_name) : loop_(Loop::create()) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::error_code failure;
-  try {
-    thread_ = std::thread([this] { loop_->run(); });
-  } catch (const std::system_error& error) {
-    failure = error.code();
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (failure)
-    throw Error(failure.value(), "cannot start a thread", {}, "raise the limit on tasks");
-  pthread_setname_np(thread_.native_handle(), thread_name.substr(0, 15).c_str());
-
+Worker::Worker(const std::string& thread_name)
+    : loop_(Loop::create()), thread_(start_thread(thread_name, [this] { loop_->run(); })) {
   // Until the loop runs, it counts as this thread's.
   std::promise<void> running;
   loop_->post([&] { running.set_value(); });

@@ -1,49 +1,30 @@
 #include "core/net/resolver.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
 namespace farblk {
 
-struct Resolver::Lookup {
-  Fd finished{eventfd(0, EFD_CLOEXEC)};
-  std::mutex mutex;
-  std::vector<SocketAddress> addresses;
-  std::optional<Error> error;
-
-  void run(const std::string& host, std::uint16_t port) {
-    const std::lock_guard lock(mutex);
-    try {
-      addresses = resolve(host, port);
-    } catch (const Error& failure) {
-      error = failure;
-    }
-    eventfd_write(finished.get(), 1);
-  }
-};
-
-Resolver::Resolver(UringLoop& loop, const std::string& host, std::uint16_t port, Done done)
-    : lookup_(std::make_shared<Lookup>()),
+Resolver::Resolver(EventLoop& loop, const std::string& host, std::uint16_t port, Done done)
+    : host_(host),
+      port_(port),
       done_(std::move(done)),
-      watcher_(loop, [this](int) { finish(); }) {
-  if (!lookup_->finished) throw Error(errno, "cannot resolve " + host);
-  watcher_.watch(lookup_->finished.get(), POLLIN);
+      answer_at_once_(loop, [this] { answer_at_once(); }),
+      lookup_(loop, 1) {
+  // A number needs no lookup, and so no thread.
   if (is_numeric_host(host)) {
-    lookup_->run(host, port);
-    return;
-  }
-  try {
-    std::thread([lookup = lookup_, host, port] { lookup->run(host, port); }).detach();
-  } catch (const std::system_error& failure) {
-    throw Error(failure.code().value(), "cannot start a thread to resolve " + host);
+    answer_at_once_.schedule();
+  } else {
+    lookup_.fetch([host, port] { return resolve(host, port); }, std::move(done_));
   }
 }
 
-void Resolver::finish() {
-  const auto lookup = lookup_;
+void Resolver::answer_at_once() {
   const Done done = std::move(done_);
-  const std::lock_guard lock(lookup->mutex);
-  done(std::move(lookup->addresses), lookup->error ? &*lookup->error : nullptr);
+  std::vector<SocketAddress> addresses;
+  try {
+    addresses = resolve(host_, port_);
+  } catch (const Error& error) {
+    return done({}, &error);
+  }
+  done(std::move(addresses), nullptr);
 }
 
 }  // namespace farblk

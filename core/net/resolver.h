@@ -1,8 +1,6 @@
 #pragma once
 
-#include <memory>
-
-#include "core/loop/uring_loop.h"
+#include "core/loop/offload.h"
 #include "core/net/socket.h"
 
 namespace farblk {
@@ -12,15 +10,16 @@ class Resolver {
  public:
   // Gets the addresses, or none and the reason.
   using Done = std::function<void(std::vector<SocketAddress>, const Error*)>;
-  Resolver(UringLoop& loop, const std::string& host, std::uint16_t port, Done done);
+  Resolver(EventLoop& loop, const std::string& host, std::uint16_t port, Done done);
 
  private:
-  struct Lookup;
-  void finish();
+  void answer_at_once();
 
-  std::shared_ptr<Lookup> lookup_;  // Shared with a thread that may outlive the loop.
+  std::string host_;
+  std::uint16_t port_;
   Done done_;
-  FdWatcher watcher_;
+  Task answer_at_once_;
+  Offloader lookup_;
 };
 
 }  // namespace farblk

@@ -213,8 +213,20 @@ std::string TlsCredentials::choose_key(const std::string& wanted) const {
               keys_.empty() ? kMakeKey : "name one, as in tls://NAME@HOST");
 }
 
-std::shared_ptr<const TlsCredentials> load_server_credentials(const TlsOptions& options) {
-  auto credentials = std::make_shared<const TlsCredentials>(options, TlsCredentials::Role::server);
+namespace {
+thread_local std::shared_ptr<const TlsCredentials> preloaded_credentials;
+}
+
+PreloadedCredentials::PreloadedCredentials(std::shared_ptr<const TlsCredentials> credentials) {
+  preloaded_credentials = std::move(credentials);
+}
+
+PreloadedCredentials::~PreloadedCredentials() { preloaded_credentials.reset(); }
+
+std::shared_ptr<const TlsCredentials> load_credentials(const TlsOptions& options,
+                                                       TlsCredentials::Role role) {
+  if (preloaded_credentials) return preloaded_credentials;
+  auto credentials = std::make_shared<const TlsCredentials>(options, role);
   credentials->warn_if_exposed();
   return credentials;
 }

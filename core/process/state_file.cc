@@ -44,15 +44,6 @@ std::optional<std::string> unescape(std::string_view text) {
   return plain.append(text);
 }
 
-bool write_all(int file, std::string_view text) {
-  while (!text.empty()) {
-    const ssize_t count = TEMP_FAILURE_RETRY(write(file, text.data(), text.size()));
-    if (count < 0) return false;
-    text.remove_prefix(count);
-  }
-  return true;
-}
-
 }  // namespace
 
 const std::string& StateRecord::text(const std::string& key) const {
@@ -115,10 +106,6 @@ StateRecord StateRecord::parse(std::string_view text, std::string origin) {
     record.set(std::string(lines[i].substr(0, space)), std::move(*value));
   }
   return record;
-}
-
-StateDirectory::StateDirectory(std::string path) : path_(std::move(path)) {
-  make_private_folder(path_);
 }
 
 std::optional<StateRecord> StateDirectory::load(const std::string& name) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "core/loop/helpers.h"
 #include "farblk/types.h"
 
 namespace farblk {
@@ -31,20 +32,29 @@ class StateRecord {
   std::map<std::string, std::string> values_;
 };
 
-// Any thread, but one at a time for each name. Every call throws on failure.
+// Any thread, but one at a time for each name. Every call may block, and throws on failure.
 class StateStore {
  public:
+  explicit StateStore(std::size_t most_threads = 1)
+      : helpers_(std::make_shared<Helpers>(most_threads)) {}
   virtual ~StateStore() = default;
   virtual std::optional<StateRecord> load(const std::string& name) = 0;
   // Atomic and durable when it returns.
   virtual void save(const std::string& name, const StateRecord& record) = 0;
   virtual void remove(const std::string& name) = 0;
+
+  // The threads on which a loop has those calls made. If the store hangs, it uses up only these.
+  const std::shared_ptr<Helpers>& helpers() const { return helpers_; }
+
+ private:
+  std::shared_ptr<Helpers> helpers_;
 };
 
-// One file per record. Creates the folder, for its owner alone, if it is missing.
+// One file per record, in a folder that must exist.
 class StateDirectory final : public StateStore {
  public:
-  explicit StateDirectory(std::string path);
+  explicit StateDirectory(std::string path, std::size_t most_threads = 1)
+      : StateStore(most_threads), path_(std::move(path)) {}
 
   std::optional<StateRecord> load(const std::string& name) override;
   void save(const std::string& name, const StateRecord& record) override;

@@ -3,21 +3,32 @@
 #include <fmt/format.h>
 #include <systemd/sd-daemon.h>
 
+#include "core/outlet.h"
 #include "core/text.h"
 
 namespace farblk::systemd {
+namespace {
 
-void notify_ready() { sd_notify(0, "READY=1"); }
+// Through an outlet, because sending waits while systemd is not reading.
+void notify(std::string message) {
+  if (secure_getenv("NOTIFY_SOCKET") == nullptr) return;
+  static Outlet outlet([](const std::string& text) { sd_notify(0, text.c_str()); });
+  outlet.write(std::move(message));
+}
+
+}  // namespace
+
+void notify_ready() { notify("READY=1"); }
 
 void notify_reloading() {
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
   const auto microseconds = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
-  sd_notify(0, fmt::format("RELOADING=1\nMONOTONIC_USEC={}", microseconds).c_str());
+  notify(fmt::format("RELOADING=1\nMONOTONIC_USEC={}", microseconds));
 }
 
-void notify_stopping() { sd_notify(0, "STOPPING=1"); }
+void notify_stopping() { notify("STOPPING=1"); }
 
-void notify_status(std::string_view line) { sd_notify(0, ("STATUS=" + printable(line)).c_str()); }
+void notify_status(std::string_view line) { notify("STATUS=" + printable(line)); }
 
 Watchdog::Watchdog(EventLoop& loop, std::function<bool()> is_healthy)
     : is_healthy_(std::move(is_healthy)), timer_(loop, [this] { feed(); }) {
@@ -28,7 +39,7 @@ Watchdog::Watchdog(EventLoop& loop, std::function<bool()> is_healthy)
 }
 
 void Watchdog::feed() {
-  if (!is_healthy_ || is_healthy_()) sd_notify(0, "WATCHDOG=1");
+  if (!is_healthy_ || is_healthy_()) notify("WATCHDOG=1");
   timer_.start(interval_);
 }
 

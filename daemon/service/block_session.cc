@@ -4,23 +4,11 @@
 
 #include "core/log.h"
 #include "daemon/service/rnbd_translation.h"
-#include "daemon/volume/kernel_claimant.h"
 
 namespace farblk {
 namespace {
 
 constexpr std::size_t kMaxDevicesPerSession = 1024;
-
-// Pads with zeroes, so that nothing of an earlier request goes out with it.
-void answer_with(Request request, ConstBytes reply) {
-  const Bytes room = request.data();
-  if (reply.size() > room.size()) {
-    resp_rdma(request, EINVAL);
-    return;
-  }
-  std::ranges::fill(std::ranges::copy(reply, room.begin()).out, room.end(), std::byte{0});
-  resp_rdma(request, 0);
-}
 
 }  // namespace
 
@@ -28,8 +16,7 @@ BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& c
     : session_(std::move(session)),
       loop_(EventLoop::of(session_.loop())),
       control_(control),
-      catalog_(catalog),
-      reap_(loop_, [this] { reap(); }) {}
+      catalog_(catalog) {}
 
 int BlockSession::handle(Request request, bool is_write) {
   const auto header = wire_load<rnbd::Header>(request.header());
@@ -40,6 +27,7 @@ int BlockSession::handle(Request request, bool is_write) {
   const bool is_close = header->type == rnbd::kClose || header->type == rnbd::kCloseKeepingClaim;
   if (!message || is_write != is_close) return EINVAL;
   if (is_close) return close(request, message->number, header->type == rnbd::kClose);
+  if (const auto* dialect = ClientDialect::of_open(header->type)) return open(request, *dialect);
   switch (header->type) {
     case rnbd::kSessionInfo: {
       auto info = wire_load<rnbd::SessionInfo>(request.header());
@@ -49,18 +37,11 @@ int BlockSession::handle(Request request, bool is_write) {
       answer_with(request, wire_bytes(*info));
       return 0;
     }
-    case rnbd::kOpen:
-      return handle_kernel_open(request);
-    case rnbd::kOpenWithEvidence: {
-      auto wanted = decode<OpenRequest>(request.header());
-      if (!wanted || request.data().size() != kExtensionReplySize) return EINVAL;
-      return open(request, std::move(*wanted), false);
-    }
     case rnbd::kList:
       return list(request, message->number);
     case rnbd::kQuerySize: {
       const Device* device = find_open(message->number);
-      if (device == nullptr) return ENOTCONN;
+      if (device == nullptr) return withdrawn_.contains(message->number) ? ENOENT : ENOTCONN;
       answer_with(request, Encoder()(device->disk->geometry().size).take());
       return 0;
     }
@@ -105,7 +86,6 @@ int BlockSession::start_io(Request request, bool is_write) {
     auto& finished = static_cast<Transfer&>(io);
     finished.session->finish_io(finished);
   };
-  ++device->in_flight;
   device->disk->submit(transfer);
   return 0;
 }
@@ -119,34 +99,26 @@ void BlockSession::finish_io(Transfer& transfer) {
   }
   if (transfer.kind == IoKind::extents && transfer.error == 0) {
     answer_with(transfer.request, encode_extents(transfer.extents));
+  } else if (device.closing && transfer.error == ECANCELED) {
+    resp_rdma(transfer.request, ENOTCONN);  // The gate has refused it, so it never ran.
   } else {
     resp_rdma(transfer.request, status_of_disk_error(transfer.error));
   }
   transfers_.give_back(transfer);
-  if (--device.in_flight == 0 && device.closing) reap_.schedule();
 }
 
 // Opening.
 
-int BlockSession::handle_kernel_open(Request request) {
-  const auto message = wire_load<rnbd::Open>(request.header());
-  const auto name = message ? rnbd::name_of(*message) : std::nullopt;
-  if (!name || request.data().size() < sizeof(rnbd::OpenReply)) return EINVAL;
-  // The kernel's users name a device by its path.
-  const std::string relative = name->substr(std::min(name->find_first_not_of('/'), name->size()));
-  return open(
-      request,
-      {.mode = message->mode, .name = relative, .owner = kernel_owner(session_.name(), *name)},
-      true);
-}
-
-int BlockSession::open(Request request, OpenRequest wanted, bool from_kernel) {
+int BlockSession::open(Request request, const ClientDialect& dialect) {
+  auto attempt = dialect.read_open(session_, request);
+  if (!attempt) return EINVAL;
+  const OpenRequest& wanted = attempt->request;
   if (wanted.mode > AccessMode::migration) return EINVAL;
   // A repeat, after a failover or a kernel's reconnect.
   for (const auto& [id, device] : devices_) {
     if (!device.closing && device.owner == wanted.owner && device.run == wanted.run &&
         device.opened.requested_name == wanted.name) {
-      answer_open(request, device, from_kernel);
+      answer_open(request, dialect, device);
       return 0;
     }
   }
@@ -159,28 +131,23 @@ int BlockSession::open(Request request, OpenRequest wanted, bool from_kernel) {
       if (const auto self = weak.lock()) work(*self);
     });
   };
-  const std::uint64_t mapping = from_kernel ? kernel_mapping(session_.id(), wanted.name) : 0;
-  const OpenAttempt attempt{
-      .request = std::move(wanted),
-      .session_name = session_.name(),
-      .peers = peers(),
-      .from_kernel = from_kernel,
-      .kernel_mapping = mapping,
-      .evict = [=] { on_this_loop([id](BlockSession& self) { self.start_closing(id); }); }};
-  control_.post([=, &catalog = catalog_] {
-    open_export(catalog, attempt, [=](OpenOutcome outcome) {
-      on_this_loop([=, outcome = std::move(outcome)](BlockSession& self) mutable {
-        self.finish_open(request, id, attempt, std::move(outcome));
+  attempt->session_name = session_.name();
+  attempt->peers = peers();
+  attempt->evict = [=] { on_this_loop([id](BlockSession& self) { self.start_closing(id); }); };
+  control_.post([=, &dialect, &catalog = catalog_, asked = std::move(*attempt)] {
+    open_export(catalog, asked, [=, &dialect](OpenOutcome outcome) {
+      on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
+        self.finish_open(request, dialect, id, asked, std::move(outcome));
       });
     });
   });
   return 0;
 }
 
-void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAttempt& attempt,
-                               OpenOutcome outcome) {
+void BlockSession::finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
+                               const OpenAttempt& attempt, OpenOutcome outcome) {
   --opens_in_progress_;
-  std::unique_ptr<Disk> disk;
+  std::unique_ptr<GatedDisk> disk;
   try {
     // A path may have joined meanwhile.
     if (outcome.offer && (!session_.is_open() || !allows_all(catalog_, *outcome.offer, peers()))) {
@@ -193,16 +160,17 @@ void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAtte
   }
   const std::string& name = attempt.request.name;
   if (!disk) {
-    log::warning("session {}: cannot open export {}: {}", session_.name(), name,
-                 outcome.reply.reason);
-    if (attempt.from_kernel) {
-      resp_rdma(request, outcome.reply.error == EBUSY ? EPERM : outcome.reply.error);
-    } else {
-      answer_with(request, encode(outcome.reply));
+    // A mapping whose export is missing asks again every second.
+    if (const std::string refusal = name + outcome.reply.reason;
+        std::exchange(last_refusal_, refusal) != refusal) {
+      log::warning("session {}: cannot open export {}: {}", session_.name(), name,
+                   outcome.reply.reason);
     }
+    dialect.answer_open(session_, request, name, outcome.reply);
     return;
   }
 
+  last_refusal_.clear();
   const bool read_only = outcome.reply.geometry.read_only;
   log::info("session {}: opened export {} for {}", session_.name(), name,
             read_only ? "reading" : "writing");
@@ -216,23 +184,14 @@ void BlockSession::finish_open(Request request, std::uint32_t id, const OpenAtte
             .reply = std::move(outcome.reply),
             .ticket = outcome.ticket,
             .disk = std::move(disk)};
-  answer_open(request, device, attempt.from_kernel);
+  answer_open(request, dialect, device);
 }
 
-void BlockSession::answer_open(Request request, const Device& device, bool from_kernel) {
+void BlockSession::answer_open(Request request, const ClientDialect& dialect,
+                               const Device& device) {
   OpenReply reply = device.reply;
   reply.geometry.size = device.disk->geometry().size;
-  if (!from_kernel) {
-    answer_with(request, encode(reply));
-    return;
-  }
-  if (const std::uint64_t rest = reply.geometry.size % rnbd::kSectorSize; rest != 0) {
-    log::warning(
-        "session {}: the size of export {} is not a multiple of 512, so a kernel client "
-        "does not see its last {} bytes",
-        session_.name(), device.opened.requested_name, rest);
-  }
-  answer_with(request, wire_bytes(kernel_open_reply(reply, session_.limits())));
+  dialect.answer_open(session_, request, device.opened.requested_name, reply);
 }
 
 // Closing: refuse new I/O, wait for what has started, and only then let go of the claim.
@@ -250,8 +209,10 @@ int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
 }
 
 void BlockSession::start_closing(std::uint32_t id) {
-  if (Device* device = find_open(id)) device->closing = true;
-  reap_.schedule();
+  Device* device = find_open(id);
+  if (device == nullptr) return;
+  device->closing = true;
+  device->disk->close([this] { reap(); });
 }
 
 void BlockSession::close_where(const std::function<bool(const Export&)>& condition) {
@@ -261,9 +222,8 @@ void BlockSession::close_where(const std::function<bool(const Export&)>& conditi
 }
 
 void BlockSession::reap() {
-  reap_.cancel();
   for (auto& [id, device] : devices_) {
-    if (!device.closing || device.in_flight != 0) continue;
+    if (!device.closing || !device.disk->is_idle()) continue;
     log::info("session {}: closed export {}", session_.name(), device.opened.requested_name);
     device.disk.reset();
     let_go(std::move(device.opened.offer), device.ticket, device.claim_given_up);
@@ -296,7 +256,12 @@ bool BlockSession::admits(const Peer& peer) const {
 
 void BlockSession::recheck_access() {
   const std::vector<Peer> current = peers();
-  close_where([&](const Export& offer) { return !allows_all(catalog_, offer, current); });
+  for (const auto& [id, device] : devices_) {
+    if (device.closing || allows_all(catalog_, *device.opened.offer, current)) continue;
+    withdrawn_.insert(id);
+    start_closing(id);
+    BlockService::announce_resize(session_);  // The client then asks, and so finds out while idle.
+  }
 }
 
 std::vector<OpenedExport> BlockSession::opened() const {
@@ -308,7 +273,8 @@ std::vector<OpenedExport> BlockSession::opened() const {
 }
 
 int BlockSession::list(Request request, std::uint32_t first) {
-  // Finding exports may block. The answer goes through our loop, where the slot is known to exist.
+  // Thousands of exports would hold up this loop. The answer goes through our loop, where the slot
+  // is known to exist.
   control_.post([request, first, current = peers(), &catalog = catalog_, &loop = loop_] {
     std::vector<ExportListing> listings;
     for (const auto& offer : catalog.list(current.front())) {

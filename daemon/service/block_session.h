@@ -2,10 +2,11 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "core/pool.h"
 #include "daemon/service/block_service.h"
-#include "daemon/service/export_opening.h"
+#include "daemon/service/client_dialect.h"
 
 namespace farblk {
 
@@ -30,8 +31,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
     std::uint64_t run = 0;
     OpenReply reply;
     std::uint64_t ticket = 0;
-    std::unique_ptr<Disk> disk;
-    std::uint32_t in_flight = 0;
+    std::unique_ptr<GatedDisk> disk;
     bool closing = false;
     bool claim_given_up = false;
     std::vector<Request> close_requests;
@@ -47,11 +47,10 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
 
   int start_io(Request request, bool is_write);
   void finish_io(Transfer& transfer);
-  int handle_kernel_open(Request request);
-  int open(Request request, OpenRequest wanted, bool from_kernel);
-  void finish_open(Request request, std::uint32_t id, const OpenAttempt& attempt,
-                   OpenOutcome outcome);
-  void answer_open(Request request, const Device& device, bool from_kernel);
+  int open(Request request, const ClientDialect& dialect);
+  void finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
+                   const OpenAttempt& attempt, OpenOutcome outcome);
+  void answer_open(Request request, const ClientDialect& dialect, const Device& device);
   int close(Request request, std::uint32_t id, bool give_up_claim);
   void start_closing(std::uint32_t id);
   void let_go(std::shared_ptr<const Export> offer, std::uint64_t ticket, bool given_up);
@@ -68,7 +67,10 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   // Ids are not reused, so that a request that is sent again cannot reach another disk.
   std::uint32_t next_device_ = 0;
   std::uint32_t opens_in_progress_ = 0;
-  Task reap_;
+  // Devices that were closed because their export is no longer offered to this client. Unlike one
+  // that an operator closed, such a device may be opened again when the export is back.
+  std::set<std::uint32_t> withdrawn_;
+  std::string last_refusal_;
 };
 
 }  // namespace farblk

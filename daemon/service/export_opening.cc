@@ -30,7 +30,7 @@ std::string why_not_resumable(const Expectation& expected, const OpenReply& now,
   return expected.was_writable && now.geometry.read_only ? "it is read-only now" : "";
 }
 
-ClaimRequest claim_for(OpenAttempt& attempt, const Export& offer) {
+ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer) {
   const OpenRequest& request = attempt.request;
   ClaimRequest claim{.claimant = {.owner = request.owner,
                                   .run = request.run,
@@ -41,35 +41,17 @@ ClaimRequest claim_for(OpenAttempt& attempt, const Export& offer) {
                      .migration = request.mode == AccessMode::migration,
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
-                     .evict = std::move(attempt.evict)};
+                     .evict = attempt.evict};
   if (request.resumes && request.expected.was_writable) {
     claim.generation = request.expected.generation;
   }
   return claim;
 }
 
-}  // namespace
-
-bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers) {
-  return std::ranges::all_of(peers, [&](const Peer& peer) { return catalog.allows(offer, peer); });
-}
-
-void open_export(ExportCatalog& catalog, OpenAttempt attempt,
-                 std::function<void(OpenOutcome)> done) {
+void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& attempt,
+                       const std::function<void(OpenOutcome)>& done) {
   const OpenRequest& request = attempt.request;
-  OpenOutcome outcome;
-  try {
-    outcome.offer = catalog.find(request.name, attempt.peers.front(), attempt.session_name);
-  } catch (const Error& error) {
-    done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
-                                         errno_text(error.code()))));
-    return;
-  }
-  if (!outcome.offer || !allows_all(catalog, *outcome.offer, attempt.peers)) {
-    done(failed_open(ENOENT, "the server has no such export, or none for this client"));
-    return;
-  }
-
+  OpenOutcome outcome{.offer = std::move(offer)};
   Volume& volume = *outcome.offer->volume;
   OpenReply& reply = outcome.reply;
   reply = {.geometry = volume.geometry(),
@@ -77,8 +59,7 @@ void open_export(ExportCatalog& catalog, OpenAttempt attempt,
            .cache_epoch = volume.claims().cache_epoch()};
   const bool wants_to_write = request.mode != AccessMode::read_only;
   reply.geometry.read_only |= outcome.offer->read_only || !wants_to_write;
-  // RNBD's reply cannot say that the disk is read-only.
-  if (attempt.from_kernel && wants_to_write && reply.geometry.read_only) {
+  if (!attempt.accepts_read_only && wants_to_write && reply.geometry.read_only) {
     done(failed_open(EROFS, "it is read-only, so map it with access_mode=ro"));
     return;
   }
@@ -94,12 +75,33 @@ void open_export(ExportCatalog& catalog, OpenAttempt attempt,
     return;
   }
   volume.claims().acquire(
-      claim_for(attempt, *outcome.offer),
-      [outcome, done = std::move(done)](const ClaimResult& claim) mutable {
+      claim_for(attempt, *outcome.offer), [outcome, done](const ClaimResult& claim) mutable {
         outcome.ticket = claim.ticket;
         outcome.reply.generation = claim.generation;
         done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
       });
+}
+
+}  // namespace
+
+bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers) {
+  return std::ranges::all_of(peers, [&](const Peer& peer) { return catalog.allows(offer, peer); });
+}
+
+void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
+                 const std::function<void(OpenOutcome)>& done) {
+  const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
+                                                  const Error* error) {
+    if (error != nullptr) {
+      done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
+                                           errno_text(error->code()))));
+    } else if (!offer || !allows_all(catalog, *offer, attempt.peers)) {
+      done(failed_open(ENOENT, "the server has no such export, or none for this client"));
+    } else {
+      open_found_export(std::move(offer), attempt, done);
+    }
+  };
+  catalog.find(attempt.request.name, attempt.peers.front(), attempt.session_name, on_found);
 }
 
 }  // namespace farblk

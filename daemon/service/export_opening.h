@@ -1,4 +1,4 @@
-// Whether a session may open an export: access, promise 4's checks, and the claim.
+// Whether a session may open an export: its access, whether a mapping may resume, and the claim.
 #pragma once
 
 #include "daemon/export.h"
@@ -9,8 +9,8 @@ namespace farblk {
 struct OpenAttempt {
   OpenRequest request;
   std::string session_name;
-  std::vector<Peer> peers;  // One per path, and at least one.
-  bool from_kernel = false;
+  std::vector<Peer> peers;           // One per path, and at least one.
+  bool accepts_read_only = true;     // Whether a client that wants to write can be given less.
   std::uint64_t kernel_mapping = 0;  // See Claimant.
   std::function<void()> evict;
 };
@@ -22,8 +22,8 @@ struct OpenOutcome {
 };
 
 // Runs on the loop that owns the claims, as does `done`.
-void open_export(ExportCatalog& catalog, OpenAttempt attempt,
-                 std::function<void(OpenOutcome)> done);
+void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
+                 const std::function<void(OpenOutcome)>& done);
 
 bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers);
 

@@ -1,6 +1,7 @@
 // Between RNBD's terms and a Disk's.
 #pragma once
 
+#include "block/disk.h"
 #include "protocol/block_extensions.h"
 
 namespace farblk {

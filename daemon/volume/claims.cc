@@ -1,255 +1,154 @@
 #include "daemon/volume/claims.h"
 
-#include <algorithm>
-#include <tuple>
-
 #include "core/log.h"
+#include "core/text.h"
 
 namespace farblk {
-namespace {
 
-std::string describe_claimant(const Claimant& claimant) {
-  return fmt::format("host {}, address {}, session {}",
-                     claimant.hostname.empty() ? "unknown" : claimant.hostname, claimant.address,
-                     claimant.session);
-}
-
-}  // namespace
-
-Claims::Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::string cache_id,
-               Duration grace)
+Claims::Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string disk_id,
+               std::string cache_id, Duration grace, const std::optional<StateRecord>& stored)
     : loop_(loop),
-      store_(store),
       disk_id_(std::move(disk_id)),
       cache_id_(std::move(cache_id)),
-      grace_(grace),
       cache_epoch_(loop.random_uuid()),
+      book_(loop, grace),
+      record_(loop, std::move(store), record_name(disk_id_)),
+      // The end of a grace period is stored too, or a restart would bring the claim back to life.
       grace_ends_(loop, [this] { note_change(); }) {
-  if (const auto record = store_.load(record_name(disk_id_))) load_epoch(*record);
+  if (stored) load_epoch(*stored);
 }
 
-void Claims::take_over() {
-  if (keeps_record_) return;
-  if (const auto record = store_.load(record_name(disk_id_))) {
-    load_epoch(*record);
-    load_writers(*record);
+std::string Claims::record_name(const std::string& disk_id) {
+  return to_file_name(disk_id) + ".claims";
+}
+
+void Claims::load_epoch(const StateRecord& record) {
+  if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
+  is_clean_ = record.number("clean") != 0;
+  const bool nothing_was_lost = is_clean_ || record.text("cache") == cache_id_;
+  cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
+}
+
+void Claims::take_over(const std::optional<StateRecord>& stored) {
+  if (stored) {
+    load_epoch(*stored);
+    book_.load(*stored);
+    record_.assume_stored(*stored);
+    has_record_ = true;
   }
   keeps_record_ = true;
   watch_grace();
 }
 
-bool Claims::holds(const Writer& writer) const {
-  return writer.ticket != 0 || loop_.now() < writer.held_until;
+StateRecord Claims::record_of(const ClaimBook& book, bool is_clean) const {
+  StateRecord record;
+  record.set("disk", disk_id_);
+  record.set("cache", cache_id_);
+  record.set("cache-epoch", to_hex(cache_epoch_));
+  record.set("clean", is_clean ? 1 : 0);
+  book.store_in(record);
+  return record;
 }
 
-Claims::Writer* Claims::find(const Uuid& owner) {
-  const auto found = std::ranges::find_if(
-      writers_, [&](const Writer& writer) { return writer.claimant.owner == owner; });
-  return found == writers_.end() ? nullptr : &*found;
-}
-
-void Claims::acquire(ClaimRequest request, std::function<void(const ClaimResult&)> done) {
-  waiters_.push_back({std::move(request), std::move(done)});
+void Claims::acquire(ClaimRequest request, Answer answer) {
+  waiters_.push_back({std::move(request), std::move(answer)});
   serve_waiters();
 }
 
 void Claims::serve_waiters() {
-  for (Waiter& waiter : std::exchange(waiters_, {})) {
-    if (const auto refusal = objection(waiter.request)) {
-      waiter.done(*refusal);
-    } else if (evict_predecessors(waiter.request.claimant.owner)) {
-      waiters_.push_back(std::move(waiter));
-    } else {
-      waiter.done(grant(waiter.request));
+  // The answers come last, because those who get them may call us again.
+  std::vector<std::pair<Answer, ClaimResult>> answers;
+  for (auto next = waiters_.begin(); next != waiters_.end() && !being_stored_;) {
+    const auto waiter = next++;
+    if (auto result = try_to_serve(waiter)) {
+      answers.emplace_back(std::move(waiter->answer), std::move(*result));
+      waiters_.erase(waiter);
     }
   }
+  for (const auto& [answer, result] : answers) answer(result);
 }
 
-std::optional<ClaimResult> Claims::objection(const ClaimRequest& request) {
-  const Writer* own = find(request.claimant.owner);
-  if (own != nullptr && own->claimant.run > request.claimant.run) {
-    return ClaimResult{ESTALE, "a later start of this mapping has taken over (" +
-                                   describe_claimant(own->claimant) + ")"};
+// A grant is tried on a copy of the book, and takes effect only if the store holds just what it
+// leads to. If not, that is stored first and the request is judged afresh. So a store that fails
+// leaves nothing to undo, and a reconnect that changes nothing does not need the store at all.
+std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator waiter) {
+  const ClaimRequest& request = waiter->request;
+  if (auto refusal = book_.objection(request)) return refusal;
+  if (evict_predecessors(request.claimant.owner)) return std::nullopt;
+
+  ClaimBook with_grant = book_;
+  const ClaimResult result = with_grant.grant(request);
+  StateRecord record = record_of(with_grant, false);
+  if (keeps_record_ && !record_.holds(record)) {
+    has_record_ = true;
+    being_stored_ = waiter;
+    record_.save(std::move(record), [this](const Error* error) { on_grant_stored(error); });
+    return std::nullopt;
   }
-  if (own != nullptr && own->revoked) own = nullptr;
-  const Writer* rival = rival_of(own, request.shared);
+  book_ = std::move(with_grant);
+  is_clean_ = false;
+  return result;
+}
 
-  const std::uint64_t mapping = request.claimant.kernel_mapping;
-  const bool kernel_returns =
-      mapping != 0 && own != nullptr && own->claimant.kernel_mapping == mapping;
-  const auto generation = kernel_returns ? own->generation : request.generation;
-  if (std::ranges::count(dismissed_, mapping) != 0 ||
-      (generation && !may_resume(request, *generation, own))) {
-    return ClaimResult{
-        ESTALE,
-        rival != nullptr
-            ? "it has had another writer meanwhile (" + describe_claimant(rival->claimant) + ")"
-            : "it has had another writer meanwhile, or its claim was released"};
+void Claims::on_grant_stored(const Error* error) {
+  const auto waiter = std::exchange(being_stored_, std::nullopt);
+  if (error != nullptr && waiter) {
+    log::error("disk {}: {}", disk_id_, error->what());
+    const Answer answer = std::move((*waiter)->answer);
+    waiters_.erase(*waiter);
+    answer({EAGAIN, "the server cannot store its claim; see its log"});
   }
-  if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
-  std::string reason =
-      fmt::format("it is held by {} ({})",
-                  rival->shared ? "a writer that shares it under another name" : "another writer",
-                  describe_claimant(rival->claimant));
-  if (rival->ticket == 0) {
-    const auto left = std::chrono::ceil<std::chrono::seconds>(rival->held_until - loop_.now());
-    reason += fmt::format(", which has lost its session and has {} s to return", left.count());
-  }
-  return ClaimResult{EBUSY, reason};
+  serve_waiters();
+  // If the request was refused after all, the record still has to lose its claim.
+  if (error == nullptr && !being_stored_) note_change();
 }
 
-// Another writer that does not share with this one: one that holds the disk, if any does.
-const Claims::Writer* Claims::rival_of(const Writer* own, bool shared) const {
-  const Writer* rival = nullptr;
-  for (const Writer& writer : writers_) {
-    if (&writer == own || writer.revoked || (shared && writer.shared)) continue;
-    if (rival == nullptr || holds(writer)) rival = &writer;
-  }
-  return rival;
-}
-
-bool Claims::may_resume(const ClaimRequest& request, std::uint64_t generation,
-                        const Writer* own) const {
-  if (request.shared && shared_generation_ == generation) return true;
-  if (own == nullptr || own->generation != generation || own->shared) return false;
-  const Writer* rival = rival_of(own, false);
-  // A migration expects its source to write. A newcomer would have taken it off the record.
-  return holds(*own) || rival == nullptr || (request.migration && rival->generation < generation);
-}
-
-bool Claims::may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const {
-  if (request.shared || rival.shared) return false;
-  if (own != nullptr && holds(*own)) return true;  // The two are migrating already.
-  const auto other_holders = std::ranges::count_if(writers_, [&](const Writer& writer) {
-    return &writer != own && !writer.revoked && holds(writer);
-  });
-  const bool is_its_source = own != nullptr && rival.generation < own->generation;
-  return request.migration && other_holders == 1 && (!request.has_written || is_its_source);
-}
-
-// A farblk client learns from its generation that it has lost its place. A kernel client has none.
-void Claims::dismiss(const Writer& writer) {
-  constexpr std::size_t kRemembered = 64;
-  const std::uint64_t mapping = writer.claimant.kernel_mapping;
-  if (mapping == 0 || std::ranges::count(dismissed_, mapping) != 0) return;
-  if (dismissed_.size() >= kRemembered) dismissed_.erase(dismissed_.begin());
-  dismissed_.push_back(mapping);
-}
-
-void Claims::dismiss_where(const std::function<bool(const Writer&)>& condition) {
-  for (const Writer& writer : writers_) {
-    if (condition(writer)) dismiss(writer);
-  }
-  std::erase_if(writers_, condition);
-}
-
-// Returns whether a writer that must be gone first still has I/O in flight.
 bool Claims::evict_predecessors(const Uuid& owner) {
-  bool must_wait = false;
-  for (Writer& writer : writers_) {
-    if (writer.ticket == 0 || (writer.claimant.owner != owner && !writer.revoked)) continue;
-    must_wait = true;
-    if (writer.evict) loop_.post(std::exchange(writer.evict, nullptr));
-  }
-  return must_wait;
-}
-
-ClaimResult Claims::grant(ClaimRequest& request) {
-  const std::tuple before(writers_, shared_generation_, dismissed_);
-  const Uuid owner = request.claimant.owner;
-  if (const Writer* own = find(owner); own == nullptr || !holds(*own)) {
-    // Whoever is away now cannot know what this one writes, and so may not resume.
-    dismiss_where(
-        [&](const Writer& writer) { return writer.ticket == 0 && writer.claimant.owner != owner; });
-  }
-  Writer* own = find(owner);
-  if (own == nullptr) own = &writers_.emplace_back();
-  if (own->claimant.kernel_mapping != request.claimant.kernel_mapping) dismiss(*own);
-  own->shared = request.shared;
-  own->transient = request.transient || request.shared;
-  if (request.shared) {
-    if (!shared_generation_) shared_generation_ = ++last_generation_;
-    own->generation = *shared_generation_;
-  } else {
-    shared_generation_.reset();
-    if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
-  }
-  own->claimant = std::move(request.claimant);
-  own->ticket = ++last_ticket_;
-  own->evict = std::move(request.evict);
-  try {
-    save();
-  } catch (const Error& error) {
-    log::error("disk {}: {}", disk_id_, error.what());
-    std::tie(writers_, shared_generation_, dismissed_) = before;
-    return {EAGAIN, "the server cannot store its claim; see its log"};
-  }
-  return {.ticket = own->ticket, .generation = own->generation};
+  return book_.evict_predecessors(
+      owner, [this](std::function<void()> evict) { loop_.post(std::move(evict)); });
 }
 
 void Claims::detach(std::uint64_t ticket, bool given_up) {
-  const auto writer = std::ranges::find(writers_, ticket, &Writer::ticket);
-  if (ticket == 0 || writer == writers_.end()) return;
-  // Those whose claim ran out while this one could write have lost their place.
-  const Uuid owner = writer->claimant.owner;
-  dismiss_where([&](const Writer& other) { return !holds(other); });
-
-  Writer& leaver = *find(owner);
-  leaver.ticket = 0;
-  leaver.evict = nullptr;
-  if (given_up) leaver.claimant.kernel_mapping = 0;  // It may be mapped anew in the same session.
-  leaver.held_until = given_up ? TimePoint::min() : loop_.now() + grace_;
-  // A sole writer that gave up stays on record, so that it can resume if nobody else comes.
-  if (leaver.transient || leaver.revoked || (given_up && writers_.size() > 1)) {
-    writers_.erase(writers_.begin() + (&leaver - writers_.data()));
-  }
+  if (!book_.detach(ticket, given_up)) return;
   note_change();
   serve_waiters();
 }
 
-// The end of a grace period is stored too, or a restart would bring the claim back to life.
+void Claims::release_all(Done stored) {
+  book_.release_all();
+  evict_predecessors({});
+  store(std::move(stored));
+}
+
+void Claims::drop_waiters() {
+  being_stored_.reset();
+  waiters_.clear();
+}
+
+void Claims::renew_grace() {
+  book_.renew_grace();
+  watch_grace();
+}
+
 void Claims::watch_grace() {
-  TimePoint next = TimePoint::max();
-  for (const Writer& writer : writers_) {
-    if (writer.ticket == 0 && holds(writer)) next = std::min(next, writer.held_until);
-  }
+  const TimePoint next = book_.next_end_of_grace();
   next == TimePoint::max() ? grace_ends_.cancel() : grace_ends_.start(next - loop_.now());
 }
 
 void Claims::note_change() {
   watch_grace();
-  try {
-    save();
-  } catch (const Error& error) {
+  store([this](const Error* error) {
+    if (error == nullptr) return;
     log::warning("disk {}: after a restart, an old claim will be held again: {}", disk_id_,
-                 error.what());
-  }
+                 error->what());
+  });
 }
 
-void Claims::release_all() {
-  dismiss_where([](const Writer& writer) { return writer.ticket == 0; });
-  for (Writer& writer : writers_) {
-    writer.revoked = true;
-    dismiss(writer);
-  }
-  shared_generation_.reset();
-  evict_predecessors({});
-  save();
-}
-
-void Claims::renew_grace() {
-  for (Writer& writer : writers_) {
-    if (writer.held_until != TimePoint::min()) writer.held_until = loop_.now() + grace_;
-  }
-  watch_grace();
-}
-
-std::vector<ClaimInfo> Claims::holders() const {
-  std::vector<ClaimInfo> infos;
-  for (const Writer& writer : writers_) {
-    if (holds(writer)) infos.push_back({writer.claimant, writer.generation, writer.ticket != 0});
-  }
-  return infos;
+void Claims::store(Done done) {
+  if (!has_record_) return done(nullptr);
+  StateRecord record = record_of(book_, is_clean_);
+  if (record_.holds(record)) return done(nullptr);
+  record_.save(std::move(record), std::move(done));
 }
 
 }  // namespace farblk

@@ -1,82 +1,47 @@
-// Who may write to a disk: promises 4 and 5, and the fence between two sessions of one owner.
+// Hands out the right to write to one volume. A claim is stored before it is granted, and granted
+// only once the writes of its owner's earlier session have ended.
 #pragma once
 
-#include <functional>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
+#include <list>
 
-#include "core/loop/event_loop.h"
-#include "core/process/state_file.h"
+#include "core/process/record_writer.h"
+#include "daemon/volume/claim_book.h"
 
 namespace farblk {
 
-struct Claimant {
-  Uuid owner{};
-  std::uint64_t run = 0;  // Counts the owner's restarts. A lower one never returns.
-  std::string hostname, address, session;
-  // Not 0 for a kernel client. It cannot say that it resumes, so we recognise its mapping instead.
-  std::uint64_t kernel_mapping = 0;
-};
-
-struct ClaimRequest {
-  Claimant claimant;
-  // May join one other writer, but only at its first open. Once that one has gone, it is a writer
-  // like any other.
-  bool migration = false;
-  bool has_written = false;  // This is not the mapping's first open.
-  bool shared = false;       // May join any number of writers that also share, and no others.
-  // The claim ends when it is detached, with no grace period: for the direct NBD clients.
-  bool transient = false;
-  // For a mapping that resumes: succeed only if nobody else wrote since this generation.
-  std::optional<std::uint64_t> generation;
-  // A newer session of the owner takes over, or an operator releases the claim: refuse all new
-  // I/O, wait for what has started, then call Claims::detach. Runs on the claims' loop.
-  std::function<void()> evict;
-};
-
-struct ClaimResult {
-  // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
-  // restarted; EAGAIN: the claim could not be stored.
-  int error = 0;
-  std::string reason;
-  std::uint64_t ticket = 0;  // For detach.
-  std::uint64_t generation = 0;
-};
-
-struct ClaimInfo {
-  Claimant claimant;
-  std::uint64_t generation = 0;
-  bool attached = false;  // Otherwise it is in its grace period.
-};
-
-// One per volume. All calls but cache_epoch() belong on `loop`, which may block on the store.
+// All calls but cache_epoch() belong on `loop`. A Done may run inside the call that it is given to.
 class Claims {
  public:
-  // Both throw if the stored record is damaged.
-  Claims(EventLoop& loop, StateStore& store, std::string disk_id, std::string cache_id,
-         Duration grace);
-  // For when the disk's write lock is ours. Until then another daemon may keep the record.
-  void take_over();
+  using Answer = std::function<void(const ClaimResult&)>;
 
-  // `done` runs once any earlier session of the owner has drained, and the claim is stored.
-  void acquire(ClaimRequest request, std::function<void(const ClaimResult&)> done);
+  // Both take the stored record, if there is one, and throw if it is damaged.
+  Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string disk_id,
+         std::string cache_id, Duration grace, const std::optional<StateRecord>& stored);
+  // For when the disk's write lock is ours. Until then another daemon may be keeping the record.
+  void take_over(const std::optional<StateRecord>& stored);
+  bool keeps_record() const { return keeps_record_; }
+
+  void acquire(ClaimRequest request, Answer answer);
   // All I/O under the ticket has ended. A claim that was lost, not given up, is held for the grace
   // period.
   void detach(std::uint64_t ticket, bool given_up);
-  // The operator's override: evicts every writer, none of which resumes by itself.
-  void release_all();
+  // The operator's override: evicts every writer at once, and none of them resumes by itself.
+  // `stored` says whether that will outlast a restart.
+  void release_all(Done stored);
   // For an end without draining: those who still wait keep the volume, and so these claims, alive.
-  void drop_waiters() { waiters_.clear(); }
+  void drop_waiters();
   // Starts the grace period of the stored claims anew, once their owners can reach us.
   void renew_grace();
-  std::vector<ClaimInfo> holders() const;
+  std::vector<ClaimInfo> holders() const { return book_.holders(); }
 
   // Changes when writes that were answered but not flushed may have been lost.
   Uuid cache_epoch() const { return cache_epoch_; }
-  // Nothing writes any more, and all is flushed: the epoch may outlive the cache.
-  void mark_clean();
+  // Nothing writes any more, and all is flushed, so losing the cache will lose no write.
+  void mark_clean() { is_clean_ = true; }
+  // Brings the record up to date. Destroy the claims only when they are not storing, or a late
+  // write could replace the record of their successor.
+  void store(Done done);
+  bool is_storing() const { return !record_.is_idle(); }
 
   EventLoop& loop() const { return loop_; }
   static std::string record_name(const std::string& disk_id);
@@ -84,50 +49,28 @@ class Claims {
  private:
   struct Waiter {
     ClaimRequest request;
-    std::function<void(const ClaimResult&)> done;
-  };
-  struct Writer {
-    Claimant claimant;
-    std::uint64_t generation = 0;
-    bool shared = false;
-    bool transient = false;
-    bool revoked = false;      // By an operator; it goes once it has drained.
-    std::uint64_t ticket = 0;  // Not zero while attached.
-    TimePoint held_until;
-    std::function<void()> evict;
+    Answer answer;
   };
 
-  bool holds(const Writer& writer) const;
-  Writer* find(const Uuid& owner);
-  std::optional<ClaimResult> objection(const ClaimRequest& request);
-  const Writer* rival_of(const Writer* own, bool shared) const;
-  bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
-  bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
-  void dismiss(const Writer& writer);
-  void dismiss_where(const std::function<bool(const Writer&)>& condition);
   bool evict_predecessors(const Uuid& owner);
-  ClaimResult grant(ClaimRequest& request);
   void serve_waiters();
-  void watch_grace();
+  std::optional<ClaimResult> try_to_serve(std::list<Waiter>::iterator waiter);
+  void on_grant_stored(const Error* error);
   void note_change();
+  void watch_grace();
   void load_epoch(const StateRecord& record);
-  void load_writers(const StateRecord& record);
-  void save(bool clean = false);
+  StateRecord record_of(const ClaimBook& book, bool is_clean) const;
 
   EventLoop& loop_;
-  StateStore& store_;
   std::string disk_id_, cache_id_;
-  Duration grace_;
   Uuid cache_epoch_{};
-  std::uint64_t last_generation_ = 0, last_ticket_ = 0;
-  std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
-  // Writers that share have one generation together. It ends when the disk gets an exclusive writer
-  // or its claims are released.
-  std::optional<std::uint64_t> shared_generation_ = 0;
-  std::vector<std::uint64_t> dismissed_;  // Kernel mappings that may not return, oldest first.
-  std::vector<Waiter> waiters_;
-  std::string stored_text_;
+  ClaimBook book_;
   bool keeps_record_ = false;
+  bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
+  bool is_clean_ = false;
+  std::list<Waiter> waiters_;
+  std::optional<std::list<Waiter>::iterator> being_stored_;  // The other waiters wait for it.
+  RecordWriter record_;
   Timer grace_ends_;
 };
 

@@ -1,5 +1,5 @@
-// The NBD clients of one volume, who count together as one writer: promise 5. They claim the disk
-// at their first write and let go when the last of them leaves.
+// The NBD clients of one volume, who count together as one writer. They claim the disk at their
+// first write and let go when the last of them leaves.
 #pragma once
 
 #include "daemon/export.h"
@@ -12,28 +12,28 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
 
   // On the connection's loop. Writes fail with EPERM while another writer holds the disk, and for
   // good on every connection that was open when an operator released the claim.
-  std::shared_ptr<Disk> open(EventLoop& loop, std::shared_ptr<const Export> offer, Peer peer);
+  std::shared_ptr<GatedDisk> open(EventLoop& loop, std::shared_ptr<const Export> offer, Peer peer);
 
  private:
-  class Gate;
-  // How the control thread refers to a gate. `gate` belongs to `loop`, and `evicted` does not.
+  struct Connection;
+  // How the control thread refers to a connection.
   struct Seat {
     EventLoop& loop;
     Peer peer;
-    Gate* gate = nullptr;
-    bool evicted = false;
+    GatedDisk* disk = nullptr;  // Only for `loop`. Null once the connection has gone.
+    bool evicted = false;       // Only for the control thread.
   };
   using SeatRef = std::shared_ptr<Seat>;
   enum class State : std::uint8_t { unclaimed, claiming, claimed, evicting };
 
-  // All of these run on the claims' loop.
+  void tell(void (DirectWriter::*event)(const SeatRef&), const SeatRef& seat);  // Any thread.
+  // The rest run on the claims' loop.
   void join(const SeatRef& seat) { seats_.push_back(seat); }
   void ask(const SeatRef& seat);
   void claim();
   void on_claimed(const ClaimResult& result);
   void answer_all(int error);
   void evict();
-  void on_drained(const SeatRef& seat);
   void leave(const SeatRef& seat);
   void let_go();
 
@@ -44,7 +44,7 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
   Uuid owner_;
   State state_ = State::unclaimed;
   std::uint64_t ticket_ = 0;
-  std::vector<SeatRef> seats_, asking_, draining_;
+  std::vector<SeatRef> seats_, asking_;
 };
 
 }  // namespace farblk

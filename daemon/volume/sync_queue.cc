@@ -10,9 +10,9 @@ class SyncQueue::DurableDisk final : public Disk {
  public:
   DurableDisk(SyncQueue& queue, EventLoop& loop, std::unique_ptr<Disk> view)
       : queue_(queue), loop_(loop), answer_(loop, [this] { answer(); }), view_(std::move(view)) {
-    sync_.disk = this;
+    sync_.queue = &queue;
     sync_.kind = IoKind::flush;
-    sync_.done = [](Io& io) { static_cast<Inner&>(io).disk->queue_.on_synced(io.error); };
+    sync_.done = [](Io& io) { static_cast<Sync&>(io).queue->on_synced(io.error); };
   }
 
   Geometry geometry() const override { return view_->geometry(); }
@@ -52,33 +52,24 @@ class SyncQueue::DurableDisk final : public Disk {
   List<Io> waiting, covered;  // Under the queue's mutex, like synced_.
 
  private:
-  struct Inner : Io {
-    DurableDisk* disk = nullptr;
-    Io* outer = nullptr;
+  friend Relay<DurableDisk>;
+  struct Sync : Io {
+    SyncQueue* queue = nullptr;
   };
 
   void modify_then_sync(Io& io) {
-    Inner& inner = inners_.take();
-    inner.disk = this;
-    inner.outer = &io;
-    inner.kind = io.kind;
-    inner.no_hole = io.no_hole;
-    inner.fast_only = io.fast_only;
-    inner.offset = io.offset;
-    inner.length = io.length;
-    inner.data = io.data;
-    inner.done = [](Io& done) {
-      static_cast<Inner&>(done).disk->on_modified(static_cast<Inner&>(done));
-    };
-    view_->submit(inner);
+    Relay<DurableDisk>& relay = relays_.take();
+    relay.stand_in_for(io, *this);
+    relay.fua = false;
+    view_->submit(relay);
   }
 
-  void on_modified(Inner& inner) {
-    inners_.give_back(inner);
-    if (inner.error != 0) {
-      inner.outer->finish(inner.error);
+  void on_done(Relay<DurableDisk>& relay) {
+    relays_.give_back(relay);
+    if (relay.error != 0) {
+      relay.original->finish(relay.error);
     } else {
-      queue_.request_sync(*this, *inner.outer);
+      queue_.request_sync(*this, *relay.original);
     }
   }
 
@@ -95,20 +86,18 @@ class SyncQueue::DurableDisk final : public Disk {
   EventLoop& loop_;
   List<Io> synced_;
   Task answer_;
-  Inner sync_;
-  Pool<Inner> inners_;
+  Sync sync_;
+  Pool<Relay<DurableDisk>> relays_;
   std::unique_ptr<Disk> view_;
 };
 
-SyncQueue::SyncQueue(StateStore& store, std::string disk_id)
-    : store_(store), disk_id_(std::move(disk_id)) {
-  load_error();
-}
+SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id)
+    : control_(control),
+      disk_id_(std::move(disk_id)),
+      record_(control, std::move(store), record_name(disk_id_)) {}
 
-void SyncQueue::load_error() {
-  const std::lock_guard lock(record_mutex_);
-  const auto stored = error_ == 0 ? store_.load(record_name(disk_id_)) : std::nullopt;
-  if (!stored) return;
+void SyncQueue::load_error(const std::optional<StateRecord>& stored) {
+  if (!stored || error_ != 0) return;
   const std::uint64_t code = stored->number("errno");
   if (code == 0 || code > kMaxStatus) stored->reject("its error number is out of range");
   error_ = static_cast<int>(code);
@@ -137,42 +126,47 @@ void SyncQueue::start_next(std::unique_lock<std::mutex> lock) {
 }
 
 void SyncQueue::on_synced(int result) {
-  // Before any answer, so that a restart cannot make a later flush succeed.
-  if (result != 0) record(result);
-  const int outcome = result != 0 ? result : error_.load();
+  if (result == 0) return answer_covered(error_);
+  // The queue lives on meanwhile, since the flushes that it covers have not been answered.
+  control_.post([this, result] { record_then_answer(result); });
+}
+
+void SyncQueue::answer_covered(int result) {
   std::unique_lock lock(mutex_);
-  for (DurableDisk* disk : covered_) disk->on_covered(outcome);
+  for (DurableDisk* disk : covered_) disk->on_covered(result);
   covered_.clear();
   start_next(std::move(lock));
 }
 
-void SyncQueue::record(int error) {
-  const std::lock_guard lock(record_mutex_);
+// In this order, so that nobody who has seen a flush fail can see a later one succeed, even if the
+// daemon is restarted in between.
+void SyncQueue::record_then_answer(int error) {
+  ++failures_;
   if (error_ == 0) {
     error_ = error;
     log::error(
         "disk {}: a sync failed ({}), so writes may be lost; every flush fails until you "
         "have checked the data and cleared the error",
         disk_id_, errno_text(error));
-  } else if (error_is_stored_) {
-    return;
   }
   StateRecord state;
   state.set("disk", disk_id_);
   state.set("errno", error_);
-  try {
-    store_.save(record_name(disk_id_), state);
-    error_is_stored_ = true;
-  } catch (const Error& failure) {
-    log::error("disk {}: a restart will forget the failed sync: {}", disk_id_, failure.what());
-  }
+  if (record_.holds(state)) return answer_covered(error);
+  record_.save(std::move(state), [this, error](const Error* failure) {
+    if (failure != nullptr) {
+      log::error("disk {}: a restart will forget the failed sync: {}", disk_id_, failure->what());
+    }
+    answer_covered(error);
+  });
 }
 
-void SyncQueue::clear_error() {
-  const std::lock_guard lock(record_mutex_);
-  store_.remove(record_name(disk_id_));
-  error_ = 0;
-  error_is_stored_ = false;
+void SyncQueue::clear_error(Done done) {
+  record_.remove([this, known = failures_, done = std::move(done)](const Error* error) {
+    // A failure that came meanwhile is news to the operator, and stays.
+    if (error == nullptr && failures_ == known) error_ = 0;
+    done(error);
+  });
 }
 
 std::string SyncQueue::record_name(const std::string& disk_id) {

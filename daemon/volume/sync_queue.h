@@ -1,5 +1,5 @@
-// Promise 1, durable when flushed. Linux reports a sync error once per open file, so one sync runs
-// at a time, a flush joins only a sync that has not started, and a failure is remembered.
+// Makes flushes trustworthy. Linux reports a sync error only once, and may then drop the pages. So
+// one sync runs at a time, a flush joins only a sync that has not started, and a failure sticks.
 #pragma once
 
 #include <atomic>
@@ -9,23 +9,23 @@
 
 #include "block/disk.h"
 #include "core/loop/event_loop.h"
-#include "core/process/state_file.h"
+#include "core/process/record_writer.h"
 
 namespace farblk {
 
 // One per volume, shared by all threads. It outlives its disks.
 class SyncQueue {
  public:
-  // Both throw if the record of an earlier failure is damaged.
-  SyncQueue(StateStore& store, std::string disk_id);
-  void load_error();
+  SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id);
+  // On the control loop. Takes the stored record of a failure, and throws if it is damaged.
+  void load_error(const std::optional<StateRecord>& stored);
 
   // Wraps one loop's view of the storage, so that its flushes and FUA go through this queue.
   std::unique_ptr<Disk> make_durable(EventLoop& loop, std::unique_ptr<Disk> view);
 
   // The errno value with which every flush fails, or 0.
   int error() const { return error_; }
-  void clear_error();
+  void clear_error(Done done);  // On the control loop.
 
   static std::string record_name(const std::string& disk_id);
 
@@ -35,13 +35,14 @@ class SyncQueue {
   void request_sync(DurableDisk& disk, Io& io);
   void on_synced(int result);
   void start_next(std::unique_lock<std::mutex> lock);
-  void record(int error);
+  void answer_covered(int result);
+  void record_then_answer(int error);
 
-  StateStore& store_;
+  EventLoop& control_;
   std::string disk_id_;
   std::atomic<int> error_ = 0;
-  std::mutex record_mutex_;
-  bool error_is_stored_ = false;
+  std::uint64_t failures_ = 0;  // On the control loop, like the record.
+  RecordWriter record_;
   std::mutex mutex_;
   std::vector<DurableDisk*> waiting_;  // For a sync that has not started.
   std::vector<DurableDisk*> covered_;  // By the sync that runs; the first one runs it.

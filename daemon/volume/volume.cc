@@ -4,35 +4,49 @@
 #include "core/log.h"
 
 namespace farblk {
+namespace {
 
-Volume::Volume(EventLoop& control, StateStore& store, std::shared_ptr<Storage> storage,
-               Duration grace, std::uint32_t sector_size)
-    : store_(store),
-      storage_(std::move(storage)),
-      sector_size_(sector_size),
-      syncs_(store, storage_->id()),
-      claims_(control, store, storage_->id(), storage_->cache_id(), grace) {
-  if (!storage_->geometry().read_only) take_over_state();
-}
-
-void Volume::take_over_state() {
-  for (const std::string& id : storage_->former_ids()) rename_records(id);
-  syncs_.load_error();
-  claims_.take_over();
-}
-
-// The old record goes, since a former id may also fit a copy of this disk.
-void Volume::rename_records(const std::string& former_id) {
-  for (const auto name_of : {Claims::record_name, SyncQueue::record_name}) {
-    if (store_.load(name_of(storage_->id()))) continue;
-    auto record = store_.load(name_of(former_id));
+std::optional<StateRecord> load_record(StateStore& store, const Storage& storage,
+                                       std::string (*name_of)(const std::string& disk_id)) {
+  auto record = store.load(name_of(storage.id()));
+  if (record || storage.geometry().read_only) return record;
+  for (const std::string& former_id : storage.former_ids()) {
+    record = store.load(name_of(former_id));
     if (!record) continue;
     if (record->text("disk") != former_id) record->reject("it belongs to another disk");
-    record->set("disk", storage_->id());
-    store_.save(name_of(storage_->id()), *record);
-    store_.remove(name_of(former_id));
-    log::debug("disk {}: took over the state file {}", storage_->id(), name_of(former_id));
+    record->set("disk", storage.id());
+    store.save(name_of(storage.id()), *record);
+    // The old record goes, since a former id may also fit a copy of this disk.
+    store.remove(name_of(former_id));
+    log::debug("disk {}: took over the state file {}", storage.id(), name_of(former_id));
+    return store.load(name_of(storage.id()));
   }
+  return std::nullopt;
+}
+
+}  // namespace
+
+VolumeRecords VolumeRecords::load(StateStore& store, const Storage& storage) {
+  VolumeRecords records;
+  records.claims = load_record(store, storage, Claims::record_name);
+  records.sync_error = load_record(store, storage, SyncQueue::record_name);
+  return records;
+}
+
+Volume::Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
+               std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
+               std::uint32_t sector_size)
+    : storage_(std::move(storage)),
+      sector_size_(sector_size),
+      syncs_(control, store, storage_->id()),
+      claims_(control, store, storage_->id(), storage_->cache_id(), grace, records.claims) {
+  syncs_.load_error(records.sync_error);
+  if (!storage_->geometry().read_only) claims_.take_over(records.claims);
+}
+
+void Volume::take_over_state(const VolumeRecords& records) {
+  syncs_.load_error(records.sync_error);
+  claims_.take_over(records.claims);
 }
 
 Geometry Volume::geometry() const {

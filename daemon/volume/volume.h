@@ -1,8 +1,9 @@
-// One file or device, whatever it is exported as. Shared by all threads.
+// One disk, whatever names it is exported under. Shared by all threads.
 #pragma once
 
 #include <memory>
 
+#include "block/gate.h"
 #include "block/range_lock.h"
 #include "daemon/volume/claims.h"
 #include "daemon/volume/sync_queue.h"
@@ -10,30 +11,39 @@
 
 namespace farblk {
 
+// What the state directory holds about a volume.
+struct VolumeRecords {
+  // May block, and throws. If the storage is writable, records under its former ids are renamed.
+  static VolumeRecords load(StateStore& store, const Storage& storage);
+
+  std::optional<StateRecord> claims, sync_error;
+};
+
 class Volume {
  public:
   // `control` is the loop that owns the claims. A `sector_size` of 0 leaves that to the storage.
-  // Throws if the stored state is damaged.
-  Volume(EventLoop& control, StateStore& store, std::shared_ptr<Storage> storage, Duration grace,
+  // Throws if a record is damaged.
+  Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
+         std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
          std::uint32_t sector_size = 0);
 
-  // Once storage that was read-only is writable: another daemon may have written meanwhile.
-  void take_over_state();
+  // For when read-only storage has become writable. Another daemon may have written until then, so
+  // the records must have been loaded afresh.
+  void take_over_state(const VolumeRecords& records);
 
   Geometry geometry() const;  // As clients see it.
-  // A view for one loop that keeps promise 1. The volume must outlive it.
+  // A view for one loop, whose flushes and FUA can be trusted. The volume must outlive it.
   std::unique_ptr<Disk> open(EventLoop& loop);
 
   Storage& storage() { return *storage_; }
+  Gate& gate() { return gate_; }
   SyncQueue& syncs() { return syncs_; }
   Claims& claims() { return claims_; }
 
  private:
-  void rename_records(const std::string& former_id);
-
-  StateStore& store_;
   std::shared_ptr<Storage> storage_;
   std::uint32_t sector_size_;
+  Gate gate_;
   RangeLock range_lock_;
   SyncQueue syncs_;
   Claims claims_;

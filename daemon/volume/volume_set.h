@@ -1,13 +1,13 @@
-// One Volume per file, device or upstream, whatever it is exported as and for as long as anyone
-// uses it. Control thread only.
+// Opens and closes volumes: one per disk, whatever it is exported as, for as long as anyone uses
+// it. Control thread only. A disk that hangs holds up only the calls that concern it.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 
-#include "daemon/export.h"
 #include "daemon/export_spec.h"
-#include "storage/local/target.h"
+#include "daemon/volume/volume.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {
@@ -15,19 +15,24 @@ namespace farblk {
 struct VolumeOptions {
   Duration claim_grace{};
   Duration upstream_outage_limit{};
-  std::vector<EventLoop*> workers;  // Upstreams are spread over these. Not empty.
+  std::vector<EventLoop*> workers;  // Storages that need a loop are spread over these. Not empty.
   bool is_rehearsal = false;        // See StorageOptions. The volumes are then not for I/O.
 };
 
 class VolumeSet {
  public:
-  VolumeSet(EventLoop& control, StateStore& store, VolumeOptions options);
+  // Gets the volume, or null and the reason. It may run inside the call.
+  using Opened = std::function<void(std::shared_ptr<Volume>, const Error*)>;
+
+  VolumeSet(EventLoop& control, std::shared_ptr<StateStore> store, VolumeOptions options);
   ~VolumeSet();
 
-  // Both throw. `patience` is for the lock of a killed predecessor.
-  std::shared_ptr<Volume> open(const ExportSpec& spec, Duration patience);
-  std::shared_ptr<Volume> open(Target target, const ExportSpec& spec, Duration patience);
-  Volume* find(const Target& target) const;
+  // `patience` is for the lock that a killed daemon may have left behind.
+  void open(const std::shared_ptr<Source>& source, const ExportSpec& spec, Duration patience,
+            const Opened& done);
+  const Volume* find(const Source& source) const;  // Null if it is not open.
+  // Throws if the volume is still busy with an earlier change.
+  void grow(const std::shared_ptr<Volume>& volume, std::uint64_t size, Done done);
 
   static ManagedStorage& storage_of(Volume& volume) {
     return static_cast<ManagedStorage&>(volume.storage());
@@ -37,29 +42,43 @@ class VolumeSet {
   bool refresh_sizes();
   void report_new_problems();  // In the log.
   // Starts to flush and close the volumes that nobody refers to any more.
-  void close_unused();
-  // For when nothing writes any more. `done` learns whether every flush succeeded.
-  void flush_all(std::function<void(bool)> done);
+  void close_unused() { look_for_unused_.start({}); }
+  // Closes each volume as soon as it is unused, and drops the opens that are under way without an
+  // answer. `done` runs after the last one, and learns whether all their data is safe.
+  void close_all(std::function<void(bool)> done);
 
  private:
   struct Member;
-  using MakeStorage = std::function<std::shared_ptr<ManagedStorage>(const StorageOptions&)>;
 
-  std::shared_ptr<Volume> share(const std::string& key, const ExportSpec& spec, Duration patience,
-                                const MakeStorage& make);
-  static void check_agreement(const Member& member, const ExportSpec& spec);
-  void require_unique_id(const Storage& storage, const ExportSpec& spec) const;
-  void start_flush(Member& member);
-  void on_flushed(Member& member);
-  void settle();
+  void share(Member& member, const ExportSpec& spec, const Opened& done);
+  void open_storage(Member& member, const std::shared_ptr<Source>& source, Duration patience,
+                    const Opened& done);
+  void load_state(Member& member, const Opened& done);
+  void finish_opening(Member& member, const Opened& done, const Error* error);
+  void claim_id(Member& member);
+
+  void look_for_unused();
+  void start_closing_some();
+  void flush(Member& member);
+  void store_claims(Member& member);
+  void finish_flushing(Member& member);
+  void release_storage(Member& member);
+  void forget(Member& member);
 
   EventLoop& control_;
-  StateStore& store_;
+  std::shared_ptr<StateStore> store_;
   VolumeOptions options_;
-  std::size_t upstreams_opened_ = 0;
-  std::map<std::string, std::unique_ptr<Member>> members_;
-  std::function<void(bool)> all_flushed_;
-  Task settle_;
+  std::shared_ptr<Helpers> helpers_;
+  std::size_t storages_started_ = 0;
+  std::map<std::string, std::shared_ptr<Member>> members_;  // By the key of the source.
+  std::map<std::string, Member*> members_by_id_;
+
+  std::deque<std::weak_ptr<Member>> to_close_;
+  std::size_t recent_closings_ = 0;
+  TimePoint recent_since_;
+  bool all_safe_ = true;
+  std::function<void(bool)> all_closed_;
+  Timer look_for_unused_;
 };
 
 }  // namespace farblk

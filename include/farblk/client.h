@@ -116,6 +116,9 @@ class FARBLK_API Client {
   // ETIMEDOUT (past the outage limit) or ESHUTDOWN.
   int read(Slot slot, ConstBytes header, Bytes data, Completion done);
   int write(Slot slot, ConstBytes header, ConstBytes data, Completion done);
+  // For a caller with a deadline of its own: the request that was made in this slot waits no
+  // longer. It ends with ETIMEDOUT now or, if it is on a live path, when that path fails.
+  void expire(Slot slot);
 
   // Sends the parts as one message. Returns 0, EMSGSIZE, ENOTCONN, ENOBUFS or EOPNOTSUPP.
   int send(std::span<const ConstBytes> parts);

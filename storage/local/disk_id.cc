@@ -124,13 +124,6 @@ DiskIds identify_disk(const Target& target, int file, const std::string& given_i
   return ids;
 }
 
-std::string fit_disk_id(std::string text) {
-  if (text.size() <= kMaxDiskIdSize) return text;
-  const std::string digest = fmt::format("~{:08x}", crc32c(bytes_of(text)));
-  text.resize(kMaxDiskIdSize - digest.size());
-  return text + digest;
-}
-
 std::string boot_id() {
   constexpr const char* kPath = "/proc/sys/kernel/random/boot_id";
   const auto text = read_file(kPath);

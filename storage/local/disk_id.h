@@ -16,8 +16,6 @@ struct DiskIds {
 // `file` is the target, opened. Without a `given_id`, it warns if it has to settle for an id that a
 // reboot or a remount changes.
 DiskIds identify_disk(const Target& target, int file, const std::string& given_id);
-// `text`, with a checksum in place of what exceeds kMaxDiskIdSize.
-std::string fit_disk_id(std::string text);
 std::string boot_id();
 
 }  // namespace farblk

@@ -5,94 +5,102 @@ namespace {
 
 // Copying more than this would hold up the loop's other clients.
 constexpr std::uint64_t kMaxCopyAtOnce = 1 << 20;
-// Copying this much takes longer than waking a kernel thread.
+// Copying this much takes longer than waking another thread.
 constexpr std::uint64_t kLargeRead = 512 << 10;
+// A client's own read-ahead asks for at least this much, perhaps for several files in turn.
+constexpr std::uint64_t kStreamingRead = 32 << 10;
 
 }  // namespace
 
-LocalDisk::Route LocalDisk::route_for(const Io& io) const {
-  const bool is_transfer = io.kind == IoKind::read || io.kind == IoKind::write;
-  if (!is_transfer && io.kind != IoKind::flush) return Route::slow_lane;
-  // The lane looks for a shrink right before it writes.
-  const bool writes_last_byte =
-      io.kind == IoKind::write && io.offset + io.length == storage_.size().known();
-  if (!storage_.is_in_memory()) return writes_last_byte ? Route::slow_lane : Route::ring;
-  // In memory, a plain call is cheaper than the kernel thread to which io_uring would hand it.
-  if (io.kind == IoKind::flush) return Route::at_once;
-  if (io.length > kMaxCopyAtOnce) return Route::slow_lane;
-  if (io.kind == IoKind::read) return storage_.ring_reads_inline() ? Route::ring : Route::at_once;
-  // The lane may hold the inode's lock, which a write needs.
-  return storage_.slow_lane().is_idle() ? Route::at_once : Route::slow_lane;
+LocalDisk::LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes)
+    : loop_(loop),
+      storage_(storage),
+      completer_(loop),
+      memory_ring_(loop, storage.file(), [](FileJob& job) { job.finish(); }),
+      lanes_(std::move(lanes)) {}
+
+void LocalDisk::submit(Io& io) {
+  if (modifies(io.kind) && is_past_the_end(io)) return completer_.finish_later(io, ENOSPC);
+  // Nothing of ours can be unflushed, and a filesystem that only reads may not know how to sync.
+  if (io.kind == IoKind::flush && geometry().read_only) return completer_.finish_later(io, 0);
+  if (storage_.is_in_memory()) return submit_in_memory(io);
+
+  const bool is_write = io.kind == IoKind::write;
+  if (!storage_.is_direct() && is_write) return lanes_->writes.submit(job_for(io));
+  if (!storage_.is_direct() && io.kind == IoKind::read) return submit_cached_read(io);
+  // A write to the last byte needs a fresh look at the size, which the ring does not take.
+  if (io.kind == IoKind::read || (is_write && io.offset + io.length < storage_.size().known())) {
+    return lanes_->ring.submit(ring_job_for(io));
+  }
+  storage_.slow_lane().submit(job_for(io));
+}
+
+// In memory, a plain call is cheaper than the kernel thread to which io_uring would hand it.
+void LocalDisk::submit_in_memory(Io& io) {
+  const bool is_short = io.length <= kMaxCopyAtOnce;
+  if (io.kind == IoKind::read && is_short && storage_.ring_reads_inline()) {
+    return memory_ring_.submit(ring_job_for(io), should_hand_off(io));
+  }
+  // The slow lane may hold the inode's lock, which a write would have to wait for.
+  const bool is_quick = io.kind == IoKind::flush || (io.kind == IoKind::read && is_short) ||
+                        (io.kind == IoKind::write && is_short && storage_.slow_lane().is_idle());
+  if (!is_quick) return storage_.slow_lane().submit(job_for(io));
+  std::uint64_t progress = 0;
+  completer_.finish_later(io, storage_.blocking_file().advance(io, progress));
+}
+
+void LocalDisk::submit_cached_read(Io& io) {
+  const bool continues_last = std::exchange(last_read_end_, io.offset + io.length) == io.offset;
+  const bool is_cached =
+      io.length <= kMaxCopyAtOnce &&
+      storage_.page_cache().holds(io, continues_last || io.length >= kStreamingRead,
+                                  storage_.size().known());
+  // While the device owes us a read it may be stuck, and even a cached page can set off read-ahead.
+  const bool read_here = is_cached && lanes_->uncached_reads == 0 && !should_hand_off(io);
+  if (read_here && storage_.page_cache().read(io) == io.length) {
+    return completer_.finish_later(io, 0);
+  }
+  Job& job = ring_job_for(io);
+  job.is_uncached_read = !is_cached;
+  if (job.is_uncached_read) ++lanes_->uncached_reads;
+  lanes_->ring.submit(job);
 }
 
 // The loop also has to send what it reads, so it leaves every other large copy to a second CPU.
 bool LocalDisk::should_hand_off(const Io& read) {
-  if (read.length < kLargeRead || storage_.is_direct()) return false;
+  if (read.length < kLargeRead) return false;
   return handed_off_last_ = !handed_off_last_;
 }
 
-// One look serves all the writes of a turn.
+// One look at the size serves all the writes of a turn.
 bool LocalDisk::is_past_the_end(const Io& io) {
   if (std::exchange(size_checked_at_, loop_.now()) != loop_.now())
     storage_.size().look_for_shrink();
   return io.offset + io.length > storage_.size().known();
 }
 
-void LocalDisk::submit(Io& io) {
-  if (modifies(io.kind) && is_past_the_end(io)) return completer_.finish_later(io, ENOSPC);
-  // Nothing of ours can be unflushed, and a filesystem that only reads may not know how to sync.
-  if (io.kind == IoKind::flush && geometry().read_only) return completer_.finish_later(io, 0);
-  const Route route = route_for(io);
-  if (route == Route::at_once) {
-    std::uint64_t progress = 0;
-    return completer_.finish_later(io, storage_.blocking_file().advance(io, progress));
+LocalDisk::Job& LocalDisk::job_for(Io& io) {
+  Job& job = jobs_.take(*this);
+  job.io = &io;
+  job.progress = 0;
+  return job;
+}
+
+LocalDisk::Job& LocalDisk::ring_job_for(Io& io) {
+  Job& job = job_for(io);
+  job.is_in_ring = true;
+  return job;
+}
+
+void LocalDisk::Job::run() { disk.storage_.slow_lane().serve(*this); }
+
+void LocalDisk::Job::finish() {
+  if (std::exchange(is_in_ring, false) && error == EAGAIN) {
+    return disk.storage_.slow_lane().submit(*this);
   }
-  Transfer& transfer = transfers_.take(*this);
-  transfer.io = &io;
-  transfer.progress = 0;
-  if (route == Route::ring) {
-    transfer.enter_ring();
-  } else {
-    storage_.slow_lane().submit(transfer);
-  }
-}
-
-LocalDisk::Transfer::Transfer(LocalDisk& owner)
-    : disk(owner), operation(owner.loop_, [this](int result) { on_ring_result(result); }) {
-  loop = &owner.loop_;
-}
-
-void LocalDisk::Transfer::enter_ring() {
-  operation.start([this](io_uring_sqe* entry) {
-    const int file = disk.storage_.file();
-    const auto rest = static_cast<unsigned>(io->length - progress);
-    if (io->kind == IoKind::read) {
-      io_uring_prep_read(entry, file, io->data + progress, rest, io->offset + progress);
-      if (disk.should_hand_off(*io)) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
-    } else if (io->kind == IoKind::write) {
-      io_uring_prep_write(entry, file, io->data + progress, rest, io->offset + progress);
-    } else {
-      io_uring_prep_fsync(entry, file, IORING_FSYNC_DATASYNC);
-    }
-  });
-}
-
-void LocalDisk::Transfer::on_ring_result(int result) {
-  // The ring could not start a kernel thread for it, so it has not run at all.
-  if (result == -ECANCELED) return disk.storage_.slow_lane().submit(*this);
-  // A sync is never repeated: the second one would not report what the first one lost.
-  if (io->kind == IoKind::flush) return finish(-result);
-  if (result == -EAGAIN || result == -EINTR) return disk.storage_.slow_lane().submit(*this);
-  if (result <= 0) return finish(result == 0 ? EIO : -result);  // At 0, the file has shrunk.
-  progress += result;
-  if (progress < io->length) return enter_ring();
-  finish(0);
-}
-
-void LocalDisk::Transfer::finish(int error) {
-  Io& finished = *io;
-  disk.transfers_.give_back(*this);
-  finished.finish(error);
+  if (std::exchange(is_uncached_read, false)) --disk.lanes_->uncached_reads;
+  disk.jobs_.give_back(*this);
+  io->finish(error);
 }
 
 }  // namespace farblk

@@ -12,6 +12,31 @@
 #include "storage/local/probes.h"
 
 namespace farblk {
+namespace {
+
+class LocalSource final : public Source {
+ public:
+  explicit LocalSource(Target target) : target_(std::move(target)) {}
+
+  std::string key() const override { return target_.key(); }
+  std::string location() const override { return target_.path(); }
+  std::shared_ptr<ManagedStorage> open(const StorageOptions& options) const override {
+    return std::make_shared<LocalStorage>(target_.copy(), options);
+  }
+
+ private:
+  Target target_;
+};
+
+}  // namespace
+
+std::shared_ptr<Source> local_source(Target target) {
+  return std::make_shared<LocalSource>(std::move(target));
+}
+
+std::shared_ptr<Source> find_local(const std::string& path) {
+  return local_source(Target::at(path));
+}
 
 LocalStorage::LocalStorage(Target target, const StorageOptions& options)
     : target_(std::move(target)),
@@ -19,7 +44,7 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
       is_rehearsal_(options.is_rehearsal),
       in_memory_(is_in_tmpfs(target_)),
       direct_(options.direct && !in_memory_),  // There, the cache is all there is.
-      file_(open_file(options.read_only, options.patience)),
+      file_(target_.hold_open(open_file(options.read_only, options.patience))),
       ids_(identify_disk(target_, file(), options.id)),
       boot_id_(boot_id()),
       fixed_geometry_(probe_geometry(target_, file(), direct_)),
@@ -27,6 +52,7 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
       read_only_(options.read_only),
       ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
       blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
+      page_cache_(file()),
       slow_lane_(blocking_file_) {
   check_size(size_.known());
   warn_about_contents(target_, file(), geometry(), options.sector_size);
@@ -35,13 +61,17 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
 Fd LocalStorage::open_file(bool read_only, Duration patience) const {
   // O_NONBLOCK changes nothing for tmpfs, but lets io_uring read it without a kernel thread.
   const int flags = (direct_ ? O_DIRECT : 0) | (in_memory_ ? O_NONBLOCK : 0);
-  if (read_only) return open_for_reading(target_, flags);
-  if (target_.device_attribute("ro") == "1") {
+  if (!read_only && target_.device_attribute("ro") == "1") {
     throw Error(EROFS, fmt::format("cannot open {} for writing", printable(target_.path())),
                 "the device is read-only", "export it with 'ro'");
   }
-  return is_rehearsal_ ? rehearse_writing(target_, flags)
-                       : open_for_writing(target_, flags, patience);
+  Fd file = read_only       ? open_for_reading(target_, flags)
+            : is_rehearsal_ ? rehearse_writing(target_, flags)
+                            : open_for_writing(target_, flags, patience);
+  // Recording the time of a read could make even a cached one wait for the filesystem's journal.
+  // Only the file's owner may turn that off, so a refusal is no error.
+  fcntl(file.get(), F_SETFL, flags | O_NOATIME);
+  return file;
 }
 
 Geometry LocalStorage::geometry() const {
@@ -52,7 +82,10 @@ Geometry LocalStorage::geometry() const {
 }
 
 std::unique_ptr<Disk> LocalStorage::open(EventLoop& loop) {
-  return std::make_unique<LocalDisk>(UringLoop::of(loop), *this);
+  const std::lock_guard lock(lanes_mutex_);
+  auto lanes = lanes_[&loop].lock();
+  if (!lanes) lanes_[&loop] = lanes = std::make_shared<LoopLanes>(UringLoop::of(loop), *this);
+  return std::make_unique<LocalDisk>(UringLoop::of(loop), *this, std::move(lanes));
 }
 
 void LocalStorage::check_size(std::uint64_t size) const {
@@ -118,7 +151,6 @@ void LocalStorage::grow(std::uint64_t size) {
     check_size(size);
     if (ftruncate(file(), static_cast<off_t>(size)) != 0) throw Error(errno, action);
   }
-  refresh_size();
 }
 
 void LocalStorage::make_writable() {

@@ -1,13 +1,18 @@
 #pragma once
 
 #include <atomic>
+#include <map>
+#include <mutex>
 
 #include "storage/local/disk_id.h"
+#include "storage/local/page_cache.h"
 #include "storage/local/slow_lane.h"
 #include "storage/local/target.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {
+
+struct LoopLanes;
 
 // A regular file or a block device. It outlives its views, which need a UringLoop.
 class LocalStorage final : public ManagedStorage {
@@ -28,7 +33,8 @@ class LocalStorage final : public ManagedStorage {
   void accept_size() override { size_.accept_shrink(); }
 
   // For the views.
-  int file() const { return file_.get(); }
+  int file() const { return file_; }
+  const PageCache& page_cache() const { return page_cache_; }
   DiskSize& size() { return size_; }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
@@ -46,7 +52,7 @@ class LocalStorage final : public ManagedStorage {
   bool is_rehearsal_;
   bool in_memory_;
   bool direct_;
-  Fd file_;
+  int file_;  // The target owns it.
   DiskIds ids_;
   std::string boot_id_;
   Geometry fixed_geometry_;  // The next two override it.
@@ -54,7 +60,13 @@ class LocalStorage final : public ManagedStorage {
   std::atomic<bool> read_only_;
   bool ring_reads_inline_;
   BlockingFile blocking_file_;
+  PageCache page_cache_;
   SlowLane slow_lane_;
+  std::mutex lanes_mutex_;
+  std::map<const EventLoop*, std::weak_ptr<LoopLanes>> lanes_;
 };
+
+std::shared_ptr<Source> local_source(Target target);
+std::shared_ptr<Source> find_local(const std::string& path);
 
 }  // namespace farblk

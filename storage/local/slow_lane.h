@@ -1,53 +1,31 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-#include <vector>
 
-#include "core/loop/event_loop.h"
 #include "storage/local/blocking_file.h"
+#include "storage/local/file_job.h"
 
 namespace farblk {
 
-// Threads for one disk's blocking calls, started when first needed. io_uring cannot discard or
-// seek, and its own threads are few and shared: one disk's trims would stall the others' writes.
+// A volume's helper threads, for what io_uring cannot do, such as a discard, and for syncs. Any
+// thread may submit.
 class SlowLane {
  public:
-  struct Job : ListNode {
-    Io* io = nullptr;
-    std::uint64_t progress = 0;
-    EventLoop* loop = nullptr;
-    // Runs on `loop`.
-    virtual void finish(int error) = 0;
+  explicit SlowLane(BlockingFile file) : file_(file) {}
 
-   protected:
-    ~Job() = default;
-  };
-
-  explicit SlowLane(BlockingFile file);
-  SlowLane(const SlowLane&) = delete;
-  SlowLane& operator=(const SlowLane&) = delete;
-  ~SlowLane();
-
-  // Any thread.
-  void submit(Job& job);
+  // The job's run() must call serve().
+  void submit(FileJob& job);
+  void serve(FileJob& job);
   bool is_idle() const { return open_jobs_.load(std::memory_order_relaxed) == 0; }
 
  private:
-  void add_thread();
-  void serve();
-  void serve_whole(Job& job);
+  static constexpr std::size_t kMostThreads = 4;
+  void enqueue(FileJob& job);
 
   BlockingFile file_;
-  EventLoop& spare_;
   std::atomic<std::size_t> open_jobs_ = 0;
-  std::mutex mutex_;
-  std::condition_variable wakeup_;
-  List<Job> queue_;
-  bool stopping_ = false;
-  std::vector<std::thread> threads_;
+  Helpers helpers_{kMostThreads};
+  Helpers syncer_{1};  // Apart from the others, so that a flush does not queue behind long trims.
 };
 
 }  // namespace farblk

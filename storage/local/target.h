@@ -20,6 +20,9 @@ class Target {
                         const std::string& name);
   static void check_can_search();  // Throws if beneath() can never work in this process.
   Target copy() const;
+  // Lets `file`, which is this target opened, pin the inode, so that a disk takes one descriptor
+  // and not two. Returns its number.
+  int hold_open(Fd file) { return (handle_ = std::move(file)).get(); }
 
   const std::string& path() const { return path_; }
   // Leads to the inode even if it has been renamed.

@@ -30,7 +30,7 @@ Error upstream_error(const std::string& uri) {
   return upstream_error(uri, libnbd_errno(), why != nullptr ? why : "the server hung up");
 }
 
-// NBD has no heartbeat, and a server whose host has gone would otherwise be waited for for ever.
+// Finds out during idle times that the server's host has gone, before a request has to.
 void detect_dead_host(int socket) {
   const int on = 1;
   const int seconds = 5;

@@ -1,16 +1,20 @@
 #include "storage/nbd/upstream_link.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/log.h"
-#include "core/process/sleep.h"
 
 namespace farblk {
 namespace {
 
 constexpr std::chrono::milliseconds kUpstreamRetryPause{200};
+// Even with a shorter outage limit, a server that does one thing at a time gets this long for it.
+constexpr std::chrono::seconds kLeastSilence{5};
 
 // libnbd's word for a stranded command, and the server's for its own end.
 bool means_lost(int error) { return error == ENOTCONN || error == ESHUTDOWN; }
@@ -26,13 +30,17 @@ UpstreamLink::UpstreamLink(UringLoop& loop, std::string uri,
       size_(geometry_.size),
       connection_(std::move(connection)),
       watcher_(loop, [this](int events) { on_ready(events); }),
+      old_socket_watcher_(loop, [this](int) { await_end_of_old_connection(); }),
       pump_(loop, [this] { pump(); }),
+      silence_check_(loop, [this] { check_silence(); }),
       reconnect_later_(loop, [this] { reconnect(); }),
-      outage_timer_(loop, [this] {
-        log::error("{} is still away; its I/O fails until it is back", uri_);
-        outage_expired_ = true;
-        pump_.schedule();
-      }) {}
+      outage_timer_(loop,
+                    [this] {
+                      log::error("{} is still away; its I/O fails until it is back", uri_);
+                      outage_expired_ = true;
+                      pump_.schedule();
+                    }),
+      connector_(loop, 1) {}
 
 Geometry UpstreamLink::geometry() const {
   Geometry geometry = geometry_;
@@ -64,6 +72,8 @@ void UpstreamLink::pump() {
 }
 
 void UpstreamLink::send(Request& request) {
+  if (sent_.empty()) last_heard_ = loop_.now();
+  if (!silence_check_.is_running()) silence_check_.start(std::chrono::seconds(1));
   request.writes_before_ = writes_answered_;
   request.extent_count_ = 0;
   sent_.push_back(request);
@@ -77,6 +87,7 @@ void UpstreamLink::send(Request& request) {
 }
 
 void UpstreamLink::on_ready(int events) {
+  last_heard_ = loop_.now();
   nbd_handle* handle = connection_->handle();
   const bool wants_read = (nbd_aio_get_direction(handle) & LIBNBD_AIO_DIRECTION_READ) != 0;
   // Never both: the first changes what libnbd waits for. A failure shows as a lost connection.
@@ -143,6 +154,56 @@ void UpstreamLink::complete(Request& request) {
   request.finish(0);
 }
 
+// NBD has no heartbeat, and a server that has vanished or hangs may never close the connection.
+void UpstreamLink::check_silence() {
+  if (!connection_ || sent_.empty()) return;
+  const Duration limit = std::max<Duration>(outage_limit_, kLeastSilence);
+  const Duration silence = loop_.now() - last_heard_;
+  if (silence >= limit) return give_up_on_server();
+  if (silence >= limit / 2 && !ping_.is_linked() && size_ >= geometry_.block_size) {
+    ping_.buffer.resize(geometry_.block_size);
+    ping_.read.length = ping_.buffer.size();
+    ping_.read.data = ping_.buffer.data();
+    ping_.io = &ping_.read;
+    submit(ping_);
+  }
+  silence_check_.start(std::chrono::milliseconds(250));
+}
+
+void UpstreamLink::give_up_on_server() {
+  log::error("{} has stopped answering; its I/O fails until it is back", uri_);
+  bool has_writes = false;
+  for (const Request& request : sent_) has_writes = has_writes || modifies(request.io->kind);
+  if (has_writes) {
+    old_socket_.reset(fcntl(nbd_aio_get_fd(connection_->handle()), F_DUPFD_CLOEXEC, 0));
+    if (!old_socket_) set_fault("it may still carry out writes that have failed");
+  }
+  lose_connection();
+  outage_timer_.cancel();
+  outage_expired_ = true;  // The silence has used up the limit.
+  pump_.schedule();
+  if (!old_socket_) return;
+  log::warning(
+      "{} may still carry out old writes, so we wait until it closes that connection; write 1 to "
+      "the export's clear_sync_error if you know that it is gone",
+      uri_);
+  reconnect_later_.cancel();
+  shutdown(old_socket_.get(), SHUT_WR);
+  await_end_of_old_connection();
+}
+
+// A server that wakes up finishes what it has, finds the end of its input and closes. Only then may
+// we connect again, or one of those old writes could land on top of a new one.
+void UpstreamLink::await_end_of_old_connection() {
+  std::array<std::byte, kPageSize> answers{};
+  const ssize_t count = recv(old_socket_.get(), answers.data(), answers.size(), MSG_DONTWAIT);
+  if (count > 0 || (count < 0 && errno == EAGAIN)) {
+    return old_socket_watcher_.watch(old_socket_.get(), POLLIN);
+  }
+  old_socket_.reset();
+  reconnect();
+}
+
 void UpstreamLink::lose_connection() {
   watcher_.cancel();
   connection_.reset();
@@ -154,27 +215,20 @@ void UpstreamLink::lose_connection() {
     set_fault("the connection was lost with writes that were answered but not flushed");
   }
   outage_timer_.start(outage_limit_);
-  reconnect();
+  // With a pause even before the first attempt, so that a server that drops us is not hammered.
+  reconnect_later_.start(kUpstreamRetryPause);
 }
 
-void UpstreamLink::reconnect() try {
-  connector_ = std::jthread([this, weak = weak_from_this()](const std::stop_token& stop) {
-    // Also before the first attempt, so that a server that drops us at once is not hammered.
-    while (sleep_unless_stopped(kUpstreamRetryPause, stop)) {
-      try {
-        loop_.post([weak, connection = std::make_shared<UpstreamConnection>(uri_, stop)] {
-          if (const auto self = weak.lock()) self->adopt(connection);
-        });
-        return;
-      } catch (const Error& error) {
-        log::debug("{}", error.what());
-      }
-    }
-  });
-} catch (const std::system_error& error) {
-  log::warning("cannot start a thread to reach {}: {}; raise the limit on tasks", uri_,
-               error.what());
-  reconnect_later_.start(kUpstreamRetryPause);
+void UpstreamLink::reconnect() {
+  connector_.fetch(
+      [uri = uri_, stop = connector_.cancellation()] {
+        return std::make_shared<UpstreamConnection>(uri, stop);
+      },
+      [this](std::shared_ptr<UpstreamConnection> connection, const Error* error) {
+        if (error == nullptr) return adopt(std::move(connection));
+        log::debug("{}", error->what());
+        reconnect_later_.start(kUpstreamRetryPause);
+      });
 }
 
 void UpstreamLink::adopt(std::shared_ptr<UpstreamConnection> connection) {
@@ -208,6 +262,11 @@ void UpstreamLink::clear_fault() {
         EINVAL, "cannot clear the error",
         "the upstream has larger blocks than its clients were told",
         "give it its old block size back; or remove the export and add it again with sector-size=");
+  }
+  if (old_socket_) {
+    old_socket_watcher_.cancel();
+    old_socket_.reset();
+    reconnect();
   }
   if (connection_) size_ = connection_->geometry().size;
   const std::lock_guard lock(fault_mutex_);

@@ -1,16 +1,17 @@
-// Carries requests to an NBD server from one worker's loop, and reconnects as promise 4 allows.
+// Carries requests to an NBD server from one worker's loop. It reconnects by itself, but goes on
+// only if the server cannot have lost or changed any data.
 #pragma once
 
 #include <mutex>
-#include <thread>
 
+#include "core/loop/offload.h"
 #include "core/loop/uring_loop.h"
 #include "storage/nbd/upstream_connection.h"
 
 namespace farblk {
 
 // All calls belong on its loop unless they say otherwise.
-class UpstreamLink : public std::enable_shared_from_this<UpstreamLink> {
+class UpstreamLink {
  public:
   struct Request : ListNode {
     Io* io = nullptr;
@@ -43,11 +44,21 @@ class UpstreamLink : public std::enable_shared_from_this<UpstreamLink> {
   std::string fault() const;
 
  private:
+  // A small read, by which a server that is merely slow shows that it is still there.
+  struct Ping final : Request {
+    void finish(int /*error*/) override {}
+    Io read;
+    std::vector<std::byte> buffer;
+  };
+
   void pump();
   void send(Request& request);
   void on_ready(int events);
   void take_answers();
   void complete(Request& request);
+  void check_silence();
+  void give_up_on_server();
+  void await_end_of_old_connection();
   void lose_connection();
   void reconnect();
   void adopt(std::shared_ptr<UpstreamConnection> connection);
@@ -67,11 +78,14 @@ class UpstreamLink : public std::enable_shared_from_this<UpstreamLink> {
   bool outage_expired_ = false;
   std::uint64_t writes_answered_ = 0, writes_flushed_ = 0;
   List<Request> waiting_, sent_, answered_;
+  Ping ping_;
+  TimePoint last_heard_;
   std::shared_ptr<UpstreamConnection> connection_;  // Null during an outage.
-  FdWatcher watcher_;
+  Fd old_socket_;  // Of a connection that we gave up while the server had writes.
+  FdWatcher watcher_, old_socket_watcher_;
   Task pump_;
-  Timer reconnect_later_, outage_timer_;
-  std::jthread connector_;  // Because libnbd blocks while it looks up a name.
+  Timer silence_check_, reconnect_later_, outage_timer_;
+  Offloader connector_;  // libnbd blocks while it looks up a name or reads keys.
 };
 
 }  // namespace farblk

@@ -9,7 +9,6 @@
 #include "core/pool.h"
 #include "core/system.h"
 #include "core/text.h"
-#include "storage/local/disk_id.h"
 #include "storage/nbd/upstream_link.h"
 
 namespace farblk {
@@ -53,13 +52,23 @@ class UpstreamDisk final : public Disk {
 
 class UpstreamStorage final : public ManagedStorage {
  public:
-  UpstreamStorage(std::shared_ptr<UpstreamLink> link, std::string id)
-      : link_(std::move(link)), id_(std::move(id)), cache_id_(to_hex(random_uuid())) {
-    link_->loop().post([started = link_] { started->start(); });
-  }
+  UpstreamStorage(std::string uri, std::shared_ptr<UpstreamConnection> connection, std::string id,
+                  Duration outage_limit)
+      : uri_(std::move(uri)),
+        first_connection_(std::move(connection)),
+        id_(std::move(id)),
+        cache_id_(to_hex(random_uuid())),
+        outage_limit_(outage_limit) {}
   ~UpstreamStorage() override {
+    if (!link_) return;
     EventLoop& home = link_->loop();
     home.post([last_reference = std::move(link_)] {});
+  }
+
+  void start(EventLoop& home) override {
+    link_ = std::make_shared<UpstreamLink>(UringLoop::of(home), uri_, std::move(first_connection_),
+                                           outage_limit_);
+    home.post([started = link_] { started->start(); });
   }
 
   const std::string& id() const override { return id_; }
@@ -82,8 +91,11 @@ class UpstreamStorage final : public ManagedStorage {
   }
 
  private:
-  std::shared_ptr<UpstreamLink> link_;
+  std::string uri_;
+  std::shared_ptr<UpstreamConnection> first_connection_;  // Until start().
   std::string id_, cache_id_;
+  Duration outage_limit_;
+  std::shared_ptr<UpstreamLink> link_;
 };
 
 // All that a rehearsal needs of an upstream is its id.
@@ -103,10 +115,6 @@ class StandIn final : public ManagedStorage {
   std::string id_;
 };
 
-std::string upstream_id(const std::string& uri, const std::string& given_id) {
-  return given_id.empty() ? fit_disk_id(upstream_key(uri)) : given_id;
-}
-
 void warn_about_upstream(const std::string& uri, const UpstreamConnection& connection) {
   const Geometry& geometry = connection.geometry();
   if (!geometry.read_only && nbd_can_flush(connection.handle()) != 1) {
@@ -118,8 +126,7 @@ void warn_about_upstream(const std::string& uri, const UpstreamConnection& conne
   }
 }
 
-}  // namespace
-
+// Equal for all spellings of one address.
 std::string upstream_key(const std::string& uri) {
   Uri address = Uri::parse(uri);
   std::string socket = address.value("socket");
@@ -132,17 +139,33 @@ std::string upstream_key(const std::string& uri) {
   return address.to_string();
 }
 
-std::shared_ptr<ManagedStorage> open_upstream(EventLoop& home, const std::string& uri,
-                                              const std::string& id, Duration outage_limit) {
-  auto connection = std::make_shared<UpstreamConnection>(uri);
-  warn_about_upstream(uri, *connection);
-  auto link =
-      std::make_shared<UpstreamLink>(UringLoop::of(home), uri, std::move(connection), outage_limit);
-  return std::make_shared<UpstreamStorage>(std::move(link), upstream_id(uri, id));
-}
+class UpstreamSource final : public Source {
+ public:
+  explicit UpstreamSource(const std::string& uri) : uri_(uri), key_(upstream_key(uri)) {}
 
-std::shared_ptr<ManagedStorage> rehearse_upstream(const std::string& uri, const std::string& id) {
-  return std::make_shared<StandIn>(upstream_id(uri, id));
+  std::string key() const override { return key_; }
+  std::string location() const override { return uri_; }
+  void probe() const override { UpstreamConnection::probe(uri_); }
+
+  std::shared_ptr<ManagedStorage> open(const StorageOptions& options) const override {
+    std::string id = options.id.empty() ? fit_disk_id(key_) : options.id;
+    if (options.is_rehearsal) return std::make_shared<StandIn>(std::move(id));
+    auto connection = std::make_shared<UpstreamConnection>(uri_);
+    warn_about_upstream(uri_, *connection);
+    return std::make_shared<UpstreamStorage>(uri_, std::move(connection), std::move(id),
+                                             options.outage_limit);
+  }
+
+ private:
+  std::string uri_, key_;
+};
+
+}  // namespace
+
+bool is_upstream_address(const std::string& uri) { return Uri::parse(uri).is_nbd(); }
+
+std::shared_ptr<Source> find_upstream(const std::string& uri) {
+  return std::make_shared<UpstreamSource>(uri);
 }
 
 }  // namespace farblk

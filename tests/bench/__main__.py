@@ -14,6 +14,7 @@ os.environ["PATH"] += ":/usr/sbin"
 
 import comparisons  # noqa: E402
 import costs  # noqa: E402
+import many_exports  # noqa: E402
 import stalls  # noqa: E402
 from report import Report  # noqa: E402
 from settings import Settings, filesystem_of  # noqa: E402
@@ -31,7 +32,7 @@ SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "fio": comparisons.from_fio, "small": comparisons.small, "large": comparisons.large,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
-    "stalls": stalls.stalls, "rdma": rdma,
+    "exports": many_exports.many_exports, "stalls": stalls.stalls, "rdma": rdma,
 }
 
 

@@ -85,7 +85,7 @@ TEST(ControlProtocol, TakesOnlyWholeMessages) {
 
 class ControlSocket : public testing::Test {
  protected:
-  ControlSocket() { server_.emplace(loop_, path_, root_); }
+  ControlSocket() { server_.emplace(loop_, path_, root_).start(); }
   ~ControlSocket() override {
     server_.reset();
     EXPECT_EQ(rmdir(folder_.c_str()), 0) << "it left a file behind";
@@ -161,7 +161,7 @@ TEST_F(ControlSocket, ReplacesTheSocketOfADeadProcess) {
   server_.reset();
   listen_on({.scheme = "nbd+unix", .query = {{"socket", path_}}}, 1);
   EXPECT_EQ(write("trigger", "1"), ECONNREFUSED);
-  server_.emplace(loop_, path_, root_);
+  server_.emplace(loop_, path_, root_).start();
   EXPECT_EQ(write("trigger", "1"), 0);
 }
 

@@ -25,14 +25,13 @@ class ExportSubject : public Subject {
  public:
   ExportSubject(const Setting& setting, std::shared_ptr<Storage> storage,
                 std::uint32_t sector_size = 0)
-      : state_(setting.folder + "/state"),
-        export_{.volume = std::make_shared<Volume>(setting.loop, state_, std::move(storage),
-                                                   Duration::zero(), sector_size)},
+      : export_{.volume = std::make_shared<Volume>(
+                    setting.loop, std::make_shared<StateDirectory>(setting.folder),
+                    std::move(storage), VolumeRecords(), Duration::zero(), sector_size)},
         disk_(export_.open(setting.loop)) {}
   Disk& disk() override { return *disk_; }
 
  private:
-  StateDirectory state_;
   Export export_;
   std::unique_ptr<Disk> disk_;
 };
@@ -55,7 +54,9 @@ class UpstreamSubject : public Subject {
     }
     EventLoop& home = on_another_loop ? worker_.loop() : setting.loop;
     const std::string uri = "nbd+unix:///?socket=" + setting.folder + "/socket";
-    export_.emplace(setting, open_upstream(home, uri, "", kStartLimit), sector_size);
+    const auto storage = find_upstream(uri)->open({.outage_limit = kStartLimit});
+    storage->start(home);
+    export_.emplace(setting, storage, sector_size);
   }
   Disk& disk() override { return export_->disk(); }
 
@@ -98,12 +99,11 @@ class RemoteSubject : public Subject {
   RemoteSubject(const Setting& setting, const std::string& export_options)
       : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
         client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
-        disk_(client_, {.export_name = "disk",
-                        .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
-                        .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid()),
-                        .store_evidence = [](const Evidence&) {},
-                        .changed = [] {}}) {
-    const auto is_open = [this] { return disk_.state() == RemoteDisk::State::open; };
+        disk_(client_,
+              {.export_name = "disk",
+               .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
+               .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}) {
+    const auto is_open = [this] { return disk_.state() == MappingState::open; };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
       throw std::runtime_error(daemon_.transcript());
     }

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "storage/choice.h"
+
 namespace farblk {
 namespace {
 
@@ -55,8 +57,8 @@ TEST(ExportSpec, ReadsEveryOption) {
 }
 
 TEST(ExportSpec, TellsAnAddressFromAPath) {
-  EXPECT_TRUE(ExportSpec::parse("vm=nbd+unix:///?socket=/run/s").is_upstream());
-  EXPECT_FALSE(ExportSpec::parse("vm=./nbd://file").is_upstream());
+  EXPECT_TRUE(is_address(ExportSpec::parse("vm=nbd+unix:///?socket=/run/s").target));
+  EXPECT_FALSE(is_address(ExportSpec::parse("vm=./nbd://file").target));
 }
 
 TEST(ExportSpec, RefusesWhatItCannotRead) {

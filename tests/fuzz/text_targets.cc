@@ -63,33 +63,22 @@ bool run_uri(ConstBytes input) {
   return true;
 }
 
-// Gives the same text for every name.
-class OneFileStore final : public StateStore {
- public:
-  explicit OneFileStore(std::string text) : text_(std::move(text)) {}
-  std::optional<StateRecord> load(const std::string& name) override {
-    return StateRecord::parse(text_, name);
-  }
-  void save(const std::string& /*name*/, const StateRecord& record) override {
-    text_ = record.serialize();
-  }
-  void remove(const std::string& /*name*/) override {}
-
- private:
-  std::string text_;
-};
-
 // The input lacks the checksum line, which would keep the fuzzer away from the fields.
 bool run_state_files(ConstBytes input) {
   static UringLoop loop;
   accepts([&] { StateRecord::parse(text_of(input), "file"); });
-  OneFileStore store(fmt::format("{}crc32c {:08x}\n", text_of(input), crc32c(input)));
-  int accepted = accepts([&] { Evidence::for_new_run(store.load("evidence"), {}); });
-  accepted += accepts([&] { SyncQueue(store, "d"); });
+  const std::string text = fmt::format("{}crc32c {:08x}\n", text_of(input), crc32c(input));
+  const auto record = [&] { return StateRecord::parse(text, "file"); };
+  const auto unused = std::make_shared<StateDirectory>("");
+  int accepted = accepts([&] { Evidence::for_new_run(record(), {}); });
+  accepted += accepts([&] { SyncQueue(loop, unused, "d").load_error(record()); });
   accepted += accepts([&] {
-    Claims claims(loop, store, "d", "boot", {});
-    claims.take_over();
-    claims.acquire({}, [](const ClaimResult&) {});
+    const Claims claims(loop, unused, "d", "boot", {}, record());
+    ClaimBook book(loop, {});
+    book.load(record());
+    if (!book.objection({})) book.grant({});
+    StateRecord again;
+    book.store_in(again);
   });
   return accepted > 0;
 }

@@ -59,11 +59,10 @@ class Talker {
   Fd socket_;
 };
 
-struct OneExport final : nbd::Catalog {
+struct OneExport final : Catalog {
   std::vector<std::string> list(const Peer& /*peer*/) override { return {"d"}; }
-  std::optional<nbd::Offer> find(const std::string& name, const Peer& /*peer*/) override {
-    return name == "d" ? std::optional(nbd::Offer{.name = name, .geometry = kFuzzDisk})
-                       : std::nullopt;
+  void find(const std::string& name, const Peer& /*peer*/, Found found) override {
+    found(name == "d" ? std::optional(Offer{.name = name, .geometry = kFuzzDisk}) : std::nullopt);
   }
 };
 
@@ -90,17 +89,18 @@ bool run_nbd_negotiation(ConstBytes input) {
 bool run_nbd_transmission(ConstBytes input) {
   static std::array<std::byte, kFuzzDisk.size> contents;
   static OneExport catalog;
+  static Gate gate;
   nbd::Server server(fuzz_loop(), catalog);
   bool served = false;
   const auto open = [&](EventLoop& loop) {
     auto disk = std::make_shared<test::MemoryDisk>(loop, contents);
     disk->observe = [&](const Io& io) { FARBLK_CHECK(served = validate(io, kFuzzDisk) == 0); };
-    return disk;
+    return std::make_shared<GatedDisk>(loop, disk, gate);
   };
   Talker talker(input);
   bool ended = false;
   server.serve(std::move(talker.far_end),
-               {.name = "d", .geometry = kFuzzDisk, .storage = &contents, .open = open},
+               {.name = "d", .geometry = kFuzzDisk, .gate = &gate, .open = open},
                [&] { ended = true; });
   talker.listen_until(ended);
   return served;

@@ -185,23 +185,27 @@ class ServerFixture : public testing::Test, public Catalog {
   }
 
   std::vector<std::string> list(const Peer& /*peer*/) override { return {"disk", "view"}; }
-  std::optional<Offer> find(const std::string& name, const Peer& /*peer*/) override {
+  void find(const std::string& name, const Peer& /*peer*/, Found found) override {
     if (name == "broken") throw Error(EIO, "cannot open it");
-    if (!name.empty() && name != "disk" && name != "view") return std::nullopt;
+    if (!name.empty() && name != "disk" && name != "view") return found(std::nullopt);
     Offer offer{.name = name.empty() ? "disk" : name,
                 .geometry = disk->shape,
-                .storage = &contents,
-                .open = open_disk,
+                .gate = &gate,
+                .open =
+                    [this](EventLoop& own) {
+                      return std::make_shared<GatedDisk>(own, open_disk(own), gate);
+                    },
                 .is_allowed = [this, name] { return name != withdrawn; }};
     offer.geometry.read_only = name == "view";
-    return offer;
+    found(offer);
   }
 
+  Gate gate;
   UringLoop loop;
   Region contents{kDiskSize};
   std::shared_ptr<test::MemoryDisk> disk =
       std::make_shared<test::MemoryDisk>(loop, contents.bytes());
-  decltype(Offer::open) open_disk = [this](EventLoop&) { return disk; };
+  std::function<std::shared_ptr<Disk>(EventLoop&)> open_disk = [this](EventLoop&) { return disk; };
   std::string withdrawn = "nothing";
   std::optional<Server> server;
   Uri uri;

@@ -21,7 +21,14 @@ class ClaimRules : public testing::Test {
 
   ClaimRules() { restart(); }
 
-  void restart() { claims_.emplace(loop_, store_, "disk", "boot", kGrace).take_over(); }
+  void let_store_finish() {
+    world_.run_until([&] { return !claims_ || !claims_->is_storing(); }, 10s);
+  }
+  void restart() {
+    let_store_finish();
+    const auto stored = store_->load("disk.claims");
+    claims_.emplace(loop_, store_, "disk", "boot", kGrace, stored).take_over(stored);
+  }
   void let_grace_pass() {
     world_.run_until([] { return false; }, 2 * kGrace);
   }
@@ -39,8 +46,10 @@ class ClaimRules : public testing::Test {
 
   // Opens it, or resumes as a client does if it has been open before.
   int open(Mapping& mapping) {
-    ClaimResult result{.error = EINPROGRESS};
-    claims_->acquire(mapping.request, [&](const ClaimResult& given) { result = given; });
+    const auto answer = std::make_shared<ClaimResult>(ClaimResult{.error = EINPROGRESS});
+    claims_->acquire(mapping.request, [answer](const ClaimResult& given) { *answer = given; });
+    let_store_finish();
+    const ClaimResult& result = *answer;
     mapping.ticket = result.ticket;
     if (result.error == 0 && mapping.request.claimant.kernel_mapping == 0) {
       mapping.request.generation = result.generation;
@@ -55,15 +64,87 @@ class ClaimRules : public testing::Test {
   void unmap(const Mapping& mapping) { claims_->detach(mapping.ticket, true); }
   void lose(const Mapping& mapping) { claims_->detach(mapping.ticket, false); }
   void release(const Mapping& evicted) {
-    claims_->release_all();
+    claims_->release_all([](const Error*) {});
     lose(evicted);
   }
 
   World world_{1};
   SimLoop loop_{world_};
-  MemoryStore store_;
+  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   std::optional<Claims> claims_;
 };
+
+// Every pair of a first writer and a newcomer, in every state that the first can be in.
+TEST_F(ClaimRules, WhoMayFollowWhom) {
+  enum class First : std::uint8_t { attached, in_grace, past_grace, unmapped, released };
+  const ClaimRequest alone, sharer{.shared = true}, migration{.migration = true},
+      nbd{.transient = true};
+  struct Row {
+    const ClaimRequest* first;
+    First state;
+    std::array<int, 4> newcomer;  // As alone, sharer, migration and nbd.
+    int first_returns;            // After a newcomer that writes alone has tried, and left.
+  };
+  const std::vector<Row> table{
+      {&alone, First::attached, {EBUSY, EBUSY, 0, EBUSY}, 0},
+      {&alone, First::in_grace, {EBUSY, EBUSY, 0, EBUSY}, 0},
+      {&alone, First::past_grace, {0, 0, 0, 0}, ESTALE},
+      {&alone, First::unmapped, {0, 0, 0, 0}, ESTALE},
+      {&alone, First::released, {0, 0, 0, 0}, ESTALE},
+      {&migration, First::attached, {EBUSY, EBUSY, 0, EBUSY}, 0},
+      {&migration, First::in_grace, {EBUSY, EBUSY, 0, EBUSY}, 0},
+      {&migration, First::past_grace, {0, 0, 0, 0}, ESTALE},
+      {&sharer, First::attached, {EBUSY, 0, EBUSY, EBUSY}, 0},
+      {&sharer, First::in_grace, {0, 0, 0, 0}, ESTALE},
+      {&sharer, First::released, {0, 0, 0, 0}, ESTALE},
+  };
+  const std::array kinds{&alone, &sharer, &migration, &nbd};
+  for (std::size_t index = 0; index < table.size() * kinds.size() * 2; ++index) {
+    const Row& row = table[index / 2 / kinds.size()];
+    const std::size_t kind = index / 2 % kinds.size();
+    // A restart in between changes nothing, except that it detaches.
+    const bool restarts = index % 2 == 1 && row.state != First::attached;
+    SCOPED_TRACE(testing::Message() << "row " << &row - table.data() << ", newcomer " << kind
+                                    << ", restart " << restarts);
+    let_store_finish();
+    store_->remove("disk.claims");
+    restart();
+    Mapping first = writer(*row.first), newcomer = writer(*kinds[kind]);
+    ASSERT_EQ(open(first), 0);
+    if (row.state == First::in_grace || row.state == First::past_grace) lose(first);
+    if (row.state == First::past_grace) let_grace_pass();
+    if (row.state == First::unmapped) unmap(first);
+    if (row.state == First::released) release(first);
+    if (restarts) restart();
+    EXPECT_EQ(open(newcomer), row.newcomer[kind]);
+    if (kind != 0) continue;
+    unmap(newcomer);
+    if (row.state == First::attached) lose(first);
+    EXPECT_EQ(open(first), row.first_returns);
+  }
+}
+
+TEST_F(ClaimRules, AClaimThatCannotBeStoredCostsNobodyTheirPlace) {
+  Mapping owner = writer(), rival = writer();
+  ASSERT_EQ(open(owner), 0);
+  lose(owner);
+  let_grace_pass();
+  store_->is_full = true;
+  EXPECT_EQ(open(rival), EAGAIN);
+  EXPECT_EQ(open(owner), EAGAIN);
+  store_->is_full = false;
+  EXPECT_EQ(open(owner), 0);
+}
+
+TEST_F(ClaimRules, AReconnectThatChangesNothingNeedsNoStore) {
+  Mapping owner = writer();
+  ASSERT_EQ(open(owner), 0);
+  store_->is_full = true;
+  lose(owner);
+  EXPECT_EQ(open(owner), 0);
+  restart();
+  EXPECT_EQ(open(owner), 0);
+}
 
 TEST_F(ClaimRules, SharersJoinOnlyEachOther) {
   Mapping alone = writer(), first = writer({.shared = true}), second = writer({.shared = true});
@@ -172,11 +253,11 @@ TEST_F(ClaimRules, AKernelClientsOwnerIsTheSameInEveryBuild) {
 TEST_F(ClaimRules, AKernelClientKeepsAClaimThatTheFirstReleaseStored) {
   Mapping mapping = kernel(), other = writer();
   ASSERT_EQ(open(mapping), 0);
-  StateRecord record = store_.load("disk.claims").value();
+  StateRecord record = store_->load("disk.claims").value();
   // Whatever std::hash gave, and then the checksum.
   record.set("writer.0.owner", "0123456789abcdef" + record.text("writer.0.owner").substr(16));
   record.set("writer.0.mapping", 0);
-  store_.save("disk.claims", record);
+  store_->save("disk.claims", record);
   restart();
   EXPECT_EQ(open(other), EBUSY);
   EXPECT_EQ(open(mapping), 0);

@@ -21,7 +21,8 @@ class MediumView final : public Disk {
 
   void submit(Io& io) override {
     if (validate(io, geometry()) != 0) world_.report("the storage got a request that it cannot do");
-    const Duration delay = world_.up_to(hardware_.stalls && world_.one_in(40) ? 5s : 2ms);
+    const Duration stall = std::max(hardware_.stalled_until, world_.now()) - world_.now();
+    const Duration delay = stall + world_.up_to(hardware_.stalls && world_.one_in(40) ? 5s : 2ms);
     if (io.kind == IoKind::write) {
       write(io, delay);
     } else if (io.kind == IoKind::flush) {
@@ -42,19 +43,24 @@ class MediumView final : public Disk {
     for (std::size_t i = 0; i < stamps.size(); ++i) {
       std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
     }
-    ++hardware_.writes_in_flight;
+    const auto land = [&world = world_, &hardware = hardware_, &medium = medium_, stamps,
+                       first = io.offset / kBlockSize](bool is_torn) {
+      for (std::size_t block = first; block < first + stamps.size(); ++block) {
+        if (is_torn && world.one_in(2)) continue;
+        const Stamp stamp = stamps[block - first];
+        // Writing a neighbour back as it was is nobody's write.
+        const bool is_new =
+            hardware.smallest_write == kBlockSize || stamp.serial != medium.cached[block].serial;
+        if (is_new) hardware.on_write(medium, stamp);
+        medium.cached[block] = stamp;
+        medium.dirty[block] = true;
+      }
+    };
+    auto& in_flight = hardware_.writes_in_flight;
     world_.after(delay, nullptr, hardware_.power,
-                 [&hardware = hardware_, &medium = medium_, stamps,
-                  block = io.offset / kBlockSize]() mutable {
-                   --hardware.writes_in_flight;
-                   for (const Stamp stamp : stamps) {
-                     // Writing a neighbour back as it was is nobody's write.
-                     const bool is_new = hardware.smallest_write == kBlockSize ||
-                                         stamp.serial != medium.cached[block].serial;
-                     if (is_new) hardware.on_write(medium, stamp);
-                     medium.cached[block] = stamp;
-                     medium.dirty[block++] = true;
-                   }
+                 [&in_flight, entry = in_flight.insert(in_flight.end(), land)] {
+                   (*entry)(false);
+                   in_flight.erase(entry);
                  });
     world_.after(delay + world_.up_to(100us), &loop_, life_, [&io] { io.finish(0); });
   }
@@ -64,6 +70,7 @@ class MediumView final : public Disk {
     world_.after(delay, &loop_, life_,
                  [this, &io, dirty = medium_.dirty, contents = medium_.cached] {
                    const bool fails = std::exchange(hardware_.fail_next_sync, false);
+                   if (fails) hardware_.sync_has_failed = true;
                    for (std::size_t block = 0; block < kBlocks; ++block) {
                      if (!dirty[block]) continue;
                      if (!fails) medium_.stable[block] = contents[block];

@@ -1,6 +1,8 @@
 // A disk behind a volatile cache, with Linux's manners: a failed sync forgets which blocks were
-// dirty, and a killed process's writes can still land.
+// dirty, a killed process's writes can still land, and a power cut tears those in flight.
 #pragma once
+
+#include <list>
 
 #include "core/process/state_file.h"
 #include "storage/storage.h"
@@ -30,13 +32,17 @@ struct Medium {
 
 // What the scenario controls, and what outlives a daemon.
 struct Hardware {
-  bool stalls = false;
+  bool stalls = false;      // Now and then, a single request.
+  TimePoint stalled_until;  // All of them.
   // If it is above kBlockSize, the server must read, modify and write.
   std::uint32_t smallest_write = kBlockSize;
   bool modifies_without_lock = false;
   bool fail_next_sync = false;
+  bool sync_has_failed = false;
   unsigned boots = 0;
-  unsigned writes_in_flight = 0;  // A successor waits for them, as it does for the file lock.
+  // Each lands its write, or only some blocks of it. A successor of the daemon waits for them, as
+  // it does for the file lock.
+  std::list<std::function<void(bool is_torn)>> writes_in_flight;
   std::function<void(const Medium&, Stamp)> on_write;
   std::function<void()> on_sync_start;
   Life power = new_life();
@@ -53,9 +59,16 @@ class MemoryStore final : public StateStore {
     return StateRecord::parse(found->second, name);
   }
   void save(const std::string& name, const StateRecord& record) override {
+    // A failed sync that cannot be stored is a documented limit, so there is always room for one.
+    if (is_full && !name.ends_with(".sync-error")) throw Error(ENOSPC, "cannot write " + name);
+    if (forgets_claims && name.ends_with(".claims") && files_.contains(name)) return;
     files_[name] = record.serialize();
   }
   void remove(const std::string& name) override { files_.erase(name); }
+
+  bool is_full = false;
+  bool forgets_claims =
+      false;  // But for the first, so that a claim is granted without being stored.
 
  private:
   std::map<std::string, std::string> files_;

@@ -59,6 +59,11 @@ class Wire : public std::enable_shared_from_this<Wire> {
     const Side to = from == kClient ? kServer : kClient;
     ends[to].held_until =
         std::max(ends[to].held_until, network_.world_.now() + extra_delay(packet.kind));
+    const bool is_large =
+        !packet.data.empty() &&
+        (from == kClient ? packet.request.direction == Direction::write : network_.limits_answers_);
+    if (is_large)
+      ends[to].held_until = std::max(ends[to].held_until, network_.small_packets_until_);
     inject(to, std::move(packet));
   }
 

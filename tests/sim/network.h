@@ -22,6 +22,11 @@ class SimNetwork final : public Network {
   // For a host that loses power: its ends of all connections say nothing more.
   void mute_server();
   void mute_routes(char first_letter);
+  // A wrong MTU: a request that carries data blocks its connection, and so may an answer.
+  void pass_only_small_packets(Duration time, bool also_answers) {
+    small_packets_until_ = world_.now() + time;
+    limits_answers_ = also_answers;
+  }
   void hold_next_welcome(Duration time) { next_welcome_delay_ = time; }
 
   // Any packet may now and then be seconds late, and so outlive its sender.
@@ -55,6 +60,8 @@ class SimNetwork final : public Network {
 
   World& world_;
   Duration next_welcome_delay_{};
+  TimePoint small_packets_until_;
+  bool limits_answers_ = false;
   std::map<Uuid, Disguise> disguises_;  // By session.
   std::map<std::string, TimePoint> held_routes_;
   std::vector<std::weak_ptr<Wire>> wires_;

@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "core/log.h"
+#include "tests/sim/direct_user.h"
 #include "tests/sim/server.h"
 #include "tests/sim/user.h"
 
@@ -15,21 +18,27 @@ class Scenario {
     network_.fakes_fences = sabotage == Sabotage::fence;
     network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
     network_.dawdles = world_.one_in(4);
-    network_.hides_earlier_writes =
-        (sabotage == Sabotage::generation_of_migration && role_ == Role::migrates) ||
-        (sabotage == Sabotage::generation_of_sharers && role_ == Role::shares);
+    if (sabotage == Sabotage::generation_of_migration) role_ = Role::migrates;
+    if (sabotage == Sabotage::generation_of_sharers) role_ = Role::shares;
+    network_.hides_earlier_writes = sabotage == Sabotage::generation_of_migration ||
+                                    sabotage == Sabotage::generation_of_sharers;
+    store_->forgets_claims = sabotage == Sabotage::stored_claim;
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
     hardware_.stalls = world_.one_in(2);
+    ledger_.disk_may_be_slow = hardware_.stalls || network_.dawdles;
     hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
     if (sabotage == Sabotage::sticky_sync_error) {
-      hardware_.on_sync_start = [this] { server_->volume().syncs().clear_error(); };
+      hardware_.on_sync_start = [this] {
+        server_->volume().syncs().clear_error([](const Error*) {});
+      };
     }
     ledger_.medium_of = [this](const std::string& id) -> Medium& {
       return media_[id == media_[0].id ? 0 : 1];
     };
     start_server();
-    add_user('a', role_).start();
+    add_user('a', role_).end_block = kPartnersFirstBlock;
+    owner().start();
     // Its source has gone by now. At its first open it would rightly join any rival.
     if (role_ == Role::migrates)
       await("the first open", [&] { return owner().medium() != nullptr; });
@@ -44,14 +53,16 @@ class Scenario {
         if (world_.one_in(3)) faults.push_back(&fault);
       }
     }
-    for (std::uint64_t left = 3 + world_.below(10); left > 0; --left) {
+    if (sabotage_ != Sabotage::none) faults = faults_that_expose(sabotage_, faults);
+    for (std::uint64_t left = 3 + world_.below(10); left > 0 && world_.violation().empty();
+         --left) {
       pass(world_.up_to(world_.one_in(2) ? 3s : 100ms));
       const Fault& fault = *faults[world_.below(faults.size())];
       log::info("fault: {}", fault.name);
       (this->*fault.inject)();
       if (world_.one_in(2)) repair();
     }
-    finish();
+    if (world_.violation().empty()) finish();
     return {world_.violation(), world_.fingerprint(), ledger_.reads,
             ledger_.writes,     ledger_.flushes,      ledger_.blocks};
   }
@@ -60,11 +71,22 @@ class Scenario {
   struct Fault {
     std::string_view name;
     void (Scenario::*inject)();
+    std::set<Sabotage> exposes;  // Picking such faults only shortens the search.
   };
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
-  static const std::array<Fault, 14> kFaults;
-  static constexpr std::size_t kNetworkFaults = 5;  // The first of them.
+  static const std::array<Fault, 21> kFaults;
+  static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
   static constexpr Duration kPatience = 300s;
+  static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
+
+  static std::vector<const Fault*> faults_that_expose(Sabotage sabotage,
+                                                      const std::vector<const Fault*>& otherwise) {
+    std::vector<const Fault*> faults;
+    for (const Fault& fault : kFaults) {
+      if (fault.exposes.contains(sabotage)) faults.push_back(&fault);
+    }
+    return faults.empty() ? otherwise : faults;
+  }
 
   User& owner() { return users_.front(); }
   void pass(Duration time) {
@@ -85,22 +107,28 @@ class Scenario {
                                           path > 0 && world_.one_in(4) ? "?standby" : ""));
     }
     if (world_.one_in(2)) options.session_name = fmt::format("user{}", users_.size());
-    if (world_.one_in(5)) {
-      options.outage_limit = 1s;
-      ledger_.errors_are_justified = true;
-    }
+    // A partner's failed write could land after it has left, among those of the next partner.
+    const bool has_limit = letter != 'c' && world_.one_in(4);
+    const std::chrono::seconds limit(1 + 3 * world_.below(2));
+    if (has_limit) ledger_.errors_are_justified = true;
+    if (has_limit && sabotage_ != Sabotage::deadline) options.outage_limit = limit;
     last_writes_.emplace_back();
-    return users_.emplace_back(
+    User& user = users_.emplace_back(
         world_, network_, ledger_, users_.size(), options,
         RemoteDiskOptions{
             .export_name = role == Role::shares ? "alias" : "disk",
             .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write});
+    if (has_limit) user.expected_limit = limit;
+    return user;
   }
 
   // Promises 2, 4 and 5: a write never lands on a later one, and only on the disk that its user
   // accepted, and only if nobody else has written to that since.
   void check_write(const Medium& medium, Stamp stamp) {
-    const User& user = users_[stamp.writer];
+    User& user = users_[stamp.writer];
+    // An NBD client keeps no evidence. It takes the disk as it is at its first write.
+    if (direct_user_ && &user == &users_.back() && user.medium() == nullptr)
+      user.accept(medium, world_.now());
     if (const Stamp old = medium.cached[stamp.block];
         old.writer == stamp.writer && old.serial > stamp.serial) {
       world_.report(
@@ -111,7 +139,9 @@ class Scenario {
     }
     const std::size_t index = &medium - media_.data();
     for (std::size_t other = 0; other < users_.size(); ++other) {
-      if (other != stamp.writer && last_writes_[other][index] > user.accepted_at()) {
+      const bool are_partners = partners_.contains(other) && partners_.contains(stamp.writer);
+      if (other != stamp.writer && !are_partners &&
+          last_writes_[other][index] > user.accepted_at()) {
         world_.report(fmt::format("corruption: user {} wrote over user {}", stamp.writer, other));
       }
     }
@@ -125,16 +155,25 @@ class Scenario {
                     queue_depth, sabotage_ == Sabotage::claims_across_names);
   }
 
+  // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
+  void let_sync_error_be_stored() {
+    const std::string name = SyncQueue::record_name(server_->volume().storage().id());
+    world_.run_until([&] { return !hardware_.sync_has_failed || store_->load(name); }, 30s);
+    hardware_.sync_has_failed = false;
+  }
+
   void stop_server() {
+    let_sync_error_be_stored();
     server_.reset();
-    await("the file lock", [&] { return hardware_.writes_in_flight == 0; });
+    await("the file lock", [&] { return hardware_.writes_in_flight.empty(); });
     pass(world_.up_to(world_.one_in(4) ? 3s : 10ms));
   }
 
   void cycle_power() {
+    let_sync_error_be_stored();
     network_.mute_server();
     hardware_.power = new_life();
-    hardware_.writes_in_flight = 0;
+    for (const auto& land : std::exchange(hardware_.writes_in_flight, {})) land(true);
     ++hardware_.boots;
     for (Medium& medium : media_) medium.lose_power(world_);
     stop_server();
@@ -150,6 +189,30 @@ class Scenario {
   void isolate_owner() {
     const Duration time = world_.up_to(9s);
     for (const char* route : {"a0", "a1", "a2"}) network_.hold_route(route, time);
+  }
+
+  void lower_mtu() { network_.pass_only_small_packets(world_.up_to(15s), world_.one_in(2)); }
+
+  // None of these four gives a reason to block, or to fail a request before its deadline.
+  void stall_disk() {
+    ledger_.disk_may_be_slow = true;
+    hardware_.stalled_until = world_.now() + world_.up_to(12s);
+  }
+  MemoryStore& either_store() { return world_.one_in(3) ? owner().store() : *store_; }
+  void stall_store() {
+    world_.stall(*either_store().helpers(), world_.up_to(12s));
+    if (world_.one_in(2)) kill_daemon();
+  }
+  void fill_store() {
+    MemoryStore& store = either_store();
+    store.is_full = true;
+    if (world_.one_in(2)) isolate_owner();
+    world_.after(world_.up_to(15s), nullptr, life_, [&store] { store.is_full = false; });
+    if (world_.one_in(2)) kill_daemon();
+  }
+  void withdraw_export() {
+    if (world_.one_in(2)) kill_daemon();
+    server_->withdraw_exports(world_.up_to(12s));
   }
 
   void kill_daemon() {
@@ -169,6 +232,7 @@ class Scenario {
   }
 
   void reboot_server() {
+    store_->is_full = false;  // A shutdown that cannot be recorded is no clean one.
     server_->shut_down();
     await("a clean shutdown", [&] { return server_->has_shut_down; });
     cycle_power();
@@ -189,6 +253,7 @@ class Scenario {
   void fail_sync() {
     // A shutdown whose flush fails is no clean one.
     ledger_.errors_are_justified = ledger_.blocking_is_justified = true;
+    ledger_.disk_may_be_slow = true;  // Its answer waits for the state store.
     hardware_.fail_next_sync = true;
   }
 
@@ -201,12 +266,13 @@ class Scenario {
 
   void release_claim() {
     ledger_.blocking_is_justified = true;
-    server_->volume().claims().release_all();
+    server_->volume().claims().release_all([](const Error*) {});
   }
 
   // Another client tries its luck, often while the owner is cut off.
   void bring_rival() {
     ledger_.blocking_is_justified = true;
+    has_had_rival_ = true;
     if (!world_.one_in(4)) isolate_owner();
     pass(world_.up_to(7s));
     // Two that share may overwrite each other, so the model would have nothing to check.
@@ -222,24 +288,66 @@ class Scenario {
     rival.crash();
   }
 
+  // A second writer by consent, on blocks of its own: another sharer, or the target of a migration.
+  void bring_partner() {
+    // A migration would just as well join a rival that has crashed with writes on their way.
+    if (role_ != Role::shares && has_had_rival_) return;
+    if (role_ != Role::shares) ledger_.blocking_is_justified = true;
+    partners_.insert(users_.size());
+    User& partner = add_user('c', role_ == Role::shares ? Role::shares : Role::migrates);
+    partner.first_block = kPartnersFirstBlock;
+    partner.start();
+    pass(world_.up_to(1s));
+    if (world_.one_in(2)) world_.one_in(2) ? kill_daemon() : cut_connection();
+    pass(world_.up_to(1s));
+    partner.paused = true;
+    await("the partner's I/O", [&] { return partner.is_idle(); });
+    if (world_.one_in(2)) {
+      partner.unmap();
+      world_.run_until([&] { return !partner.is_running(); }, 10s);
+    }
+    partner.crash();
+  }
+
+  void bring_nbd_client() {
+    ledger_.blocking_is_justified = true;
+    if (!world_.one_in(4)) isolate_owner();
+    pass(world_.up_to(7s));
+    const std::uint16_t number = users_.size();
+    add_user('d', Role::writes_alone);  // Never started: it only stands for it in the model.
+    direct_user_.emplace(world_, *server_, ledger_, number, sabotage_ != Sabotage::gate);
+    pass(world_.up_to(1s));
+    if (world_.one_in(2)) {
+      release_claim();
+      repair();
+      pass(world_.up_to(1s));
+    }
+    direct_user_->leave();
+    await("the NBD client's writes", [&] { return direct_user_->has_left(); });
+    if (direct_user_->has_left()) direct_user_.reset();
+  }
+
   // What an operator does about failing I/O. Either step gives up what was promised before.
   void repair() {
     const bool has_sync_error = server_->volume().syncs().error() != 0;
-    const RemoteDisk::State state = owner().state();
-    if (state == RemoteDisk::State::rejected) {
+    const MappingState state = owner().state();
+    if (state == MappingState::rejected) {
       owner().crash();
       owner().start();
     }
-    if (!has_sync_error && state != RemoteDisk::State::blocked) return;
+    if (!has_sync_error && state != MappingState::blocked) return;
     if (sabotage_ == Sabotage::sticky_sync_error && has_sync_error) return;
     owner().paused = true;
     await("the owner's I/O", [&] { return owner().is_idle(); });
     if (has_sync_error) {
-      server_->volume().syncs().clear_error();
+      const auto is_cleared = std::make_shared<bool>();
+      hardware_.sync_has_failed = false;
+      server_->volume().syncs().clear_error([is_cleared](const Error*) { *is_cleared = true; });
+      await("the state store", [&] { return *is_cleared; });
       media_[mounted_].drop_clean_pages();
       if (owner().medium() == &media_[mounted_]) owner().forgive();
     }
-    if (owner().state() == RemoteDisk::State::blocked) owner().resume();
+    if (owner().state() == MappingState::blocked) owner().resume();
     owner().paused = false;
   }
 
@@ -252,7 +360,7 @@ class Scenario {
       owner().paused = true;
       await("the owner's I/O", [&] { return owner().is_idle(); });
       const std::uint64_t flushes = ledger_.flushes;
-      if (owner().state() == RemoteDisk::State::open) owner().flush();
+      if (owner().state() == MappingState::open) owner().flush();
       await("the last flush", [&] { return owner().is_idle(); });
       if (ledger_.flushes != flushes) break;
       if (attempt == 100) world_.report("the mapping never worked again");
@@ -270,28 +378,44 @@ class Scenario {
   Hardware hardware_;
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
   std::size_t mounted_ = 0;
-  MemoryStore store_;
+  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   std::optional<SimServer> server_;
   Ledger ledger_;
   std::deque<User> users_;
+  std::optional<DirectUser> direct_user_;
+  std::set<std::size_t> partners_{0};  // The owner, and those who write beside it by consent.
+  bool has_had_rival_ = false;
+  Life life_ = new_life();
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 14> Scenario::kFaults{{
-    {"a route is held", &Scenario::hold_route},
-    {"a connection is held", &Scenario::hold_connection},
+const std::array<Scenario::Fault, 21> Scenario::kFaults{{
+    {"a route is held", &Scenario::hold_route, {Sabotage::fence}},
+    {"a connection is held", &Scenario::hold_connection, {Sabotage::fence}},
     {"a connection is cut", &Scenario::cut_connection},
-    {"a connection is cut at the client's end", &Scenario::cut_client_end},
+    {"a connection is cut at the client's end", &Scenario::cut_client_end, {Sabotage::fence}},
     {"the owner is cut off", &Scenario::isolate_owner},
-    {"the daemon is killed", &Scenario::kill_daemon},
-    {"a Welcome outlives its daemon", &Scenario::outlive_daemon},
+    {"only small packets pass", &Scenario::lower_mtu, {Sabotage::deadline}},
+    {"the daemon is killed", &Scenario::kill_daemon, {Sabotage::stored_claim}},
+    {"a Welcome outlives its daemon",
+     &Scenario::outlive_daemon,
+     {Sabotage::fence_past_late_welcome}},
     {"the server reboots", &Scenario::reboot_server},
     {"the server loses power", &Scenario::cut_power},
-    {"the disk is swapped", &Scenario::swap_disk},
-    {"a sync fails", &Scenario::fail_sync},
+    {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
+    {"a sync fails", &Scenario::fail_sync, {Sabotage::sticky_sync_error}},
+    {"the disk stalls", &Scenario::stall_disk},
+    {"a state store stalls", &Scenario::stall_store},
+    {"a state store is full", &Scenario::fill_store},
+    {"the export is missing", &Scenario::withdraw_export},
     {"the client crashes", &Scenario::crash_client},
     {"the claim is released", &Scenario::release_claim},
-    {"a rival maps the disk", &Scenario::bring_rival},
+    {"a rival maps the disk",
+     &Scenario::bring_rival,
+     {Sabotage::claims_across_names, Sabotage::generation_of_migration,
+      Sabotage::generation_of_sharers, Sabotage::stored_claim}},
+    {"a partner maps the disk", &Scenario::bring_partner},
+    {"an NBD client writes", &Scenario::bring_nbd_client, {Sabotage::gate}},
 }};
 
 }  // namespace

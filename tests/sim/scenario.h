@@ -17,7 +17,9 @@ enum class Sabotage : std::uint8_t {
   generation_of_migration,
   generation_of_sharers,
   range_lock,
-
+  stored_claim,
+  gate,
+  deadline,
 };
 
 struct Outcome {

@@ -12,20 +12,18 @@ inline constexpr Duration kSimGrace = 1500ms;
 // It offers one disk as "disk" and, shared, as "alias".
 class SimServer final : ExportCatalog {
  public:
-  SimServer(World& world, SimNetwork& network, StateStore& store,
+  SimServer(World& world, SimNetwork& network, const std::shared_ptr<MemoryStore>& store,
             const std::shared_ptr<Storage>& storage, std::uint32_t queue_depth, bool claims_by_name)
       : control_(world),
         first_worker_(world),
         second_worker_(world),
-        offer_(std::make_shared<Export>(Export{
-            .name = "disk",
-            .volume = std::make_shared<Volume>(control_, store, storage, kSimGrace, kBlockSize)})),
-        alias_(std::make_shared<Export>(Export{
-            .name = "alias",
-            .shared = true,
-            .volume = claims_by_name ? std::make_shared<Volume>(control_, alias_store_, storage,
-                                                                kSimGrace, kBlockSize)
-                                     : offer_->volume})),
+        offer_(std::make_shared<Export>(
+            Export{.name = "disk", .volume = open_volume(store, storage)})),
+        alias_(std::make_shared<Export>(
+            Export{.name = "alias",
+                   .shared = true,
+                   .volume = claims_by_name ? open_volume(std::make_shared<MemoryStore>(), storage)
+                                            : offer_->volume})),
         service_(control_, *this),
         server_(control_, {.limits = {queue_depth, 4096},
                            .path_timeout = 3s,
@@ -40,6 +38,16 @@ class SimServer final : ExportCatalog {
   }
 
   Volume& volume() { return *offer_->volume; }
+  const std::shared_ptr<Export>& offer() const { return offer_; }
+  SimLoop& worker() { return first_worker_; }
+
+  // As when a reload takes the exports away, and a later one brings them back.
+  void withdraw_exports(Duration time) {
+    missing_until_ = control_.now() + time;
+    for (const Session& session : service_.sessions()) {
+      session.loop().post([session] { BlockService::recheck_access(session); });
+    }
+  }
 
   // As on SIGTERM: drain, flush, and record that nothing is unflushed.
   void shut_down() {
@@ -50,7 +58,7 @@ class SimServer final : ExportCatalog {
       last_flush_.done = [](Io& io) {
         SimServer& self = *static_cast<LastFlush&>(io).server;
         if (io.error == 0) self.volume().claims().mark_clean();
-        self.has_shut_down = true;
+        self.volume().claims().store([&self](const Error*) { self.has_shut_down = true; });
       };
       last_view_->submit(last_flush_);
     });
@@ -62,17 +70,25 @@ class SimServer final : ExportCatalog {
     SimServer* server = nullptr;
   };
 
-  std::shared_ptr<const Export> find(const std::string& name, const Peer& /*peer*/,
-                                     const std::string& /*session_name*/) override {
-    return name == alias_->name ? alias_ : offer_;
+  std::shared_ptr<Volume> open_volume(const std::shared_ptr<MemoryStore>& store,
+                                      const std::shared_ptr<Storage>& storage) {
+    return std::make_shared<Volume>(control_, store, storage, VolumeRecords::load(*store, *storage),
+                                    kSimGrace, kBlockSize);
+  }
+
+  void find(const std::string& name, const Peer& /*peer*/, const std::string& /*session_name*/,
+            Found found) override {
+    found(name == alias_->name ? alias_ : offer_, nullptr);
   }
   std::vector<std::shared_ptr<const Export>> list(const Peer& /*peer*/) override {
     return {offer_};
   }
-  bool allows(const Export& /*offer*/, const Peer& /*peer*/) override { return true; }
+  bool allows(const Export& /*offer*/, const Peer& /*peer*/) override {
+    return control_.now() >= missing_until_;
+  }
 
   SimLoop control_, first_worker_, second_worker_;
-  MemoryStore alias_store_;
+  TimePoint missing_until_;
   std::shared_ptr<Export> offer_, alias_;
   LastFlush last_flush_;
   std::unique_ptr<Disk> last_view_;

@@ -31,15 +31,17 @@ class Simulation : public testing::Test {
     set_log_handler([](LogLevel, std::string_view) {});
   }
 
-  static void expect_corruption(Sabotage sabotage) {
+  static void expect_corruption(Sabotage sabotage) { expect_violation(sabotage, "corruption"); }
+
+  static void expect_violation(Sabotage sabotage, std::string_view kind) {
     for (std::uint64_t seed = 1; seed <= 1000; ++seed) {
       const std::string violation = run_scenario(seed, sabotage).violation;
-      if (violation.find("corruption") == std::string::npos) continue;
+      if (violation.find(kind) == std::string::npos) continue;
       std::cout << "seed " << seed << " " << violation << "\n";
       EXPECT_EQ(run_scenario(seed).violation, "");
       return;
     }
-    FAIL() << "1000 seeds found no corruption";
+    FAIL() << "1000 seeds found nothing";
   }
 };
 
@@ -97,6 +99,15 @@ TEST_F(Simulation, FindsCorruptionIfSharersAlwaysResume) {
   expect_corruption(Sabotage::generation_of_sharers);
 }
 TEST_F(Simulation, FindsCorruptionWithoutTheRangeLock) { expect_corruption(Sabotage::range_lock); }
+TEST_F(Simulation, FindsCorruptionIfAClaimIsGrantedWithoutBeingStored) {
+  expect_corruption(Sabotage::stored_claim);
+}
+TEST_F(Simulation, FindsCorruptionIfADeadConnectionDoesNotCloseTheGate) {
+  expect_corruption(Sabotage::gate);
+}
+TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
+  expect_violation(Sabotage::deadline, "deadline");
+}
 
 }  // namespace
 }  // namespace farblk::sim

@@ -18,31 +18,47 @@ User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t numb
 }
 
 void User::start() {
-  const auto store = [this](const Evidence& evidence) {
-    store_.save("evidence", evidence.to_record());
-  };
-  const Evidence evidence = Evidence::for_new_run(store_.load("evidence"), world_.uuid());
-  store(evidence);
-  options_.owner = evidence.owner;
+  const auto stored = store_->load("evidence");
+  const Evidence evidence = Evidence::for_new_run(stored, world_.uuid());
   accepting_ = !evidence.opened;
-  const auto changed = [this] {
-    if (state() != RemoteDisk::State::blocked) return;
-    ++ledger_.blocks;
-    if (!ledger_.blocking_is_justified) {
-      world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
-    }
-  };
-  process_ = std::make_unique<Process>(world_, options_,
-                                       RemoteDiskOptions{.export_name = wanted_.export_name,
-                                                         .mode = wanted_.mode,
-                                                         .evidence = evidence,
-                                                         .store_evidence =
-                                                             [this, store](const Evidence& fresh) {
-                                                               store(fresh);
-                                                               if (accepting_) accept_disk(fresh);
-                                                             },
-                                                         .changed = changed});
+  // The last run may have crashed between storing its acceptance of a disk and learning of that.
+  const TimePoint time(Duration(evidence.opened ? stored.value().number("accepted") : 0));
+  if (evidence.opened && time != accepted_at_) accept(ledger_.medium_of(evidence.disk_id), time);
+  store_->is_full = false;  // A client does not start without room for its evidence.
+  store_->save("evidence", record_of(evidence));
+  options_.owner = evidence.owner;
+  RemoteDiskOptions wanted = wanted_;
+  wanted.evidence = evidence;
+  wanted.store_evidence = std::bind_front(&User::store_evidence, this);
+  wanted.changed = [this] { on_disk_changed(); };
+  process_ = std::make_unique<Process>(world_, store_, options_, std::move(wanted));
   act();
+}
+
+StateRecord User::record_of(const Evidence& evidence) const {
+  StateRecord record = evidence.to_record();
+  record.set("accepted", (accepting_ ? offered_at_ : accepted_at_).time_since_epoch().count());
+  return record;
+}
+
+void User::store_evidence(const Evidence& evidence, Done stored) {
+  if (accepting_) offered_at_ = world_.now();
+  StateRecord record = record_of(evidence);
+  if (process_->evidence_file.holds(record)) return stored(nullptr);
+  process_->evidence_file.save(
+      std::move(record), [this, stored = std::move(stored)](const Error* error) {
+        stored(error);
+        if (!accepting_ || state() != MappingState::open) return;
+        accept(ledger_.medium_of(process_->disk.evidence().disk_id), offered_at_);
+      });
+}
+
+void User::on_disk_changed() {
+  if (state() != MappingState::blocked) return;
+  ++ledger_.blocks;
+  if (!ledger_.blocking_is_justified) {
+    world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
+  }
 }
 
 void User::crash() {
@@ -51,18 +67,17 @@ void User::crash() {
   busy_ = {};
 }
 
-void User::accept_disk(const Evidence& evidence) {
+void User::accept(const Medium& medium, TimePoint time) {
   accepting_ = false;
-  medium_ = &ledger_.medium_of(evidence.disk_id);
-  accepted_at_ = world_.now();
+  medium_ = &medium;
+  accepted_at_ = time;
   forgive();
 }
 
 void User::resume() {
   accepting_ = true;
   process_->disk.resume([this](const Error* error) {
-    if (error == nullptr && accepting_) accept_disk(process_->disk.evidence());
-    accepting_ = false;
+    if (error != nullptr && state() == MappingState::blocked) accepting_ = false;
   });
 }
 
@@ -72,17 +87,37 @@ void User::unmap() {
       false, [this](int) { world_.after({}, nullptr, process_->life, [this] { crash(); }); });
 }
 
+// Past its deadline, a request may only be waiting for the disk, or for its path to be given up.
+void User::check_deadline() {
+  const Duration path_timeout = options_.path_timeout;
+  if (process_->client.session().is_connected()) {
+    no_path_since_.reset();
+  } else if (!no_path_since_) {
+    no_path_since_ = world_.now();
+  }
+  if (!expected_limit || requests_.empty()) return;
+  const TimePoint deadline =
+      requests_.front().admitted_at + std::max(*expected_limit, 2 * path_timeout);
+  const bool is_late_without_path =
+      no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + 50ms;
+  if (is_late_without_path ||
+      (!ledger_.disk_may_be_slow && world_.now() > deadline + 3 * path_timeout)) {
+    world_.report(fmt::format("a request of user {} has outlived its deadline", number_));
+  }
+}
+
 void User::act() {
   constexpr std::size_t kMostInFlight = 8;
   constexpr std::size_t kLongest = 10;  // Blocks, so up to three slots.
   world_.after(world_.up_to(world_.one_in(4) ? 150ms : 1ms), &process_->loop, process_->life,
                [this] { act(); });
+  check_deadline();
   if (paused || accepting_ || requests_.size() >= kMostInFlight) return;
 
-  const std::size_t first = world_.below(kBlocks);
+  const std::size_t first = first_block + world_.below(end_block - first_block);
   const std::size_t wanted = 1 + world_.below(world_.one_in(4) ? kLongest : 2);
   std::size_t count = 0;
-  while (count < wanted && first + count < kBlocks && !busy_[first + count]) ++count;
+  while (count < wanted && first + count < end_block && !busy_[first + count]) ++count;
   if (world_.one_in(10)) {
     flush();
   } else if (count > 0) {
@@ -94,6 +129,7 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
   Request& request = requests_.emplace_back();
   request.user = this;
   request.serial = ++ledger_.last_serial;
+  request.admitted_at = world_.now();
   request.floor_at_start = floor_;
   request.kind = kind;
   request.fua = fua && kind == IoKind::write;

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "client/remote/remote_disk.h"
+#include "core/process/record_writer.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"
 
@@ -17,6 +18,7 @@ struct Ledger {
   // Whether the scenario has given a reason for these. Without one, they are violations.
   bool blocking_is_justified = false;
   bool errors_are_justified = false;
+  bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
 };
 
@@ -28,9 +30,14 @@ class User {
   void start();  // The client process.
   void crash();
   bool is_running() const { return process_ != nullptr; }
-  RemoteDisk::State state() const { return process_->disk.state(); }
+  MappingState state() const { return process_->disk.state(); }
+  MemoryStore& store() { return *store_; }
   bool is_idle() const { return requests_.empty(); }
   bool paused = false;
+  // The blocks that it uses. Those who write at the same time keep to different ones.
+  std::size_t first_block = 0, end_block = kBlocks;
+  // Its outage limit, as the model expects it to be kept.
+  std::optional<Duration> expected_limit;
 
   // The operator's 'farblk resume', which accepts the disk as it is.
   void resume();
@@ -38,6 +45,7 @@ class User {
   void unmap();
   void flush() { submit(IoKind::flush, 0, 0, false); }
 
+  void accept(const Medium& medium, TimePoint time);
   const Medium* medium() const { return medium_; }
   TimePoint accepted_at() const { return accepted_at_; }
   // Every write that was answered must be there.
@@ -49,20 +57,27 @@ class User {
   struct Request : Io {
     User* user = nullptr;
     std::uint32_t serial = 0;
+    TimePoint admitted_at;
     Serials floor_at_start{};
   };
   struct Process {
-    Process(World& world, ClientOptions options, RemoteDiskOptions disk_options)
+    Process(World& world, const std::shared_ptr<MemoryStore>& store, ClientOptions options,
+            RemoteDiskOptions disk_options)
         : loop(world),
+          evidence_file(loop, store, "evidence"),
           client(loop, std::move(options), nullptr, 1 << 20),
           disk(client, std::move(disk_options)) {}
     SimLoop loop;
+    RecordWriter evidence_file;
     BlockClient client;
     RemoteDisk disk;
     Life life = new_life();
   };
 
-  void accept_disk(const Evidence& evidence);
+  StateRecord record_of(const Evidence& evidence) const;
+  void store_evidence(const Evidence& evidence, Done stored);
+  void on_disk_changed();
+  void check_deadline();
   void act();
   void submit(IoKind kind, std::size_t first, std::size_t count, bool fua);
   void on_done(Request& request);
@@ -74,10 +89,12 @@ class User {
   std::uint16_t number_;
   ClientOptions options_;
   RemoteDiskOptions wanted_;  // The export and the mode.
-  MemoryStore store_;
+  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   const Medium* medium_ = nullptr;
   TimePoint accepted_at_;
   bool accepting_ = true;
+  TimePoint offered_at_;  // When the disk that it is accepting was opened for it.
+  std::optional<TimePoint> no_path_since_;
   Serials floor_{};  // The last answered write of each block; 0 if the contents are unknown.
   std::array<bool, kBlocks> busy_{};
   std::list<Request> requests_;

@@ -71,6 +71,12 @@ void SimLoop::post(std::function<void()> work) {
   });
 }
 
+void SimLoop::run_aside(Helpers& helpers, std::function<void()> work) {
+  const Duration stall = std::max(world_.stalls_[&helpers], world_.now()) - world_.now();
+  world_.after(stall + world_.up_to(world_.one_in(20) ? 300ms : 3ms), nullptr, life_,
+               std::move(work));
+}
+
 // Between turns, the scenario acts for whichever thread it needs.
 bool SimLoop::is_this_thread() const {
   return world_.running_ == this || world_.running_ == nullptr;

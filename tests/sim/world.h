@@ -31,6 +31,9 @@ class World {
   // Whether the condition came true in time.
   bool run_until(const std::function<bool()>& condition, Duration limit);
 
+  // Work that is offloaded to these threads does not run before then.
+  void stall(const Helpers& helpers, Duration time) { stalls_[&helpers] = now_ + time; }
+
   void report(const std::string& violation);
   const std::string& violation() const { return violation_; }  // The first, or empty.
   std::uint64_t fingerprint() { return random_() ^ now_.time_since_epoch().count(); }
@@ -47,6 +50,7 @@ class World {
   std::mt19937_64 random_;
   TimePoint now_{1h};
   std::multimap<TimePoint, Event> events_;
+  std::map<const Helpers*, TimePoint> stalls_;
   std::vector<SimLoop*> loops_;
   SimLoop* running_ = nullptr;
   std::string violation_;
@@ -63,6 +67,7 @@ class SimLoop final : public EventLoop {
   void post(std::function<void()> work) override;
   bool is_this_thread() const override;
   Uuid random_uuid() override { return world_.uuid(); }
+  void run_aside(Helpers& helpers, std::function<void()> work) override;
   void turn(const std::function<void()>& work);
 
  private:

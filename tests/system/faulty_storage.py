@@ -1,4 +1,6 @@
 """Storage in which a request can be made to hang or fail."""
+import contextlib
+import signal
 import subprocess
 
 from harness import MIB, wait_for
@@ -32,10 +34,19 @@ class FaultyStorage:
         """The same storage as a file on FUSE, so that requests hang inside the kernel."""
         mount, ready = self._dir / "mount", self._dir / "mounted"
         mount.mkdir()
-        self._lab.spawn("nbdfuse", "-P", ready, mount / "disk", self.uri)
+        self._fuse = self._lab.spawn("nbdfuse", "-P", ready, mount / "disk", self.uri)
         self._lab.defer(lambda: subprocess.run(["fusermount3", "-quz", mount]))
         wait_for(ready.exists, "nbdfuse to start")
         return mount / "disk"
+
+    @contextlib.contextmanager
+    def frozen_file(self):
+        """Anything that is done with `as_file()` hangs meanwhile."""
+        self._fuse.freeze()
+        try:
+            yield
+        finally:
+            self._fuse.signal(signal.SIGCONT)
 
     def trap_next(self, verb):
         (self._dir / f"{verb}.armed").touch()

@@ -9,6 +9,7 @@
 
 The programs are taken from $FARBLK_BIN. $FARBLK_TEST_SLOWDOWN stretches every time limit.
 """
+import contextlib
 import itertools
 import json
 import os
@@ -156,6 +157,14 @@ class Process:
 
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.pid}/fd"))
+
+    def waits_in_kernel(self, pattern):
+        """How many of its threads sleep in a kernel function that matches."""
+        count = 0
+        for thread in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                count += bool(re.search(pattern, (thread / "wchan").read_text()))
+        return count
 
     def resident_bytes(self):
         pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]

@@ -236,12 +236,15 @@ def test_rules_cover_listing_and_opening(lab):
 def test_a_revoked_client_is_dropped(lab):
     image = lab.image()
     server = Configured(lab, section("a", image, "allow = 127.0.0.1"))
-    clients = server.open("a"), lab.connect(lab.map("a", server.daemon.uri).uri)
+    mapping = lab.map("a", server.daemon.uri, "--outage-limit", "1")
+    clients = server.open("a"), lab.connect(mapping.uri)
     server.reload(section("a", image, "allow = 127.0.0.0/8"))
     assert all(client.pread(1, 0) == b"\0" for client in clients)
     server.reload(section("a", image, "allow = 192.0.2.1"))
     for client in clients:
         wait_for(lambda: error_of(client.pread, 1, 0), "the revoked client to be dropped")
+    server.reload(section("a", image, "allow = 127.0.0.1"))
+    wait_for(lambda: not error_of(clients[1].pread, 1, 0), "the mapping to resume by itself")
 
 
 def test_exports_come_and_go_through_the_tree(lab):

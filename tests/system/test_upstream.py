@@ -1,11 +1,12 @@
 """Any NBD server as storage."""
 import os
+import signal
 
 import pytest
 
 from daemon_tools import NBD, both_ways, error_of, get, put, serve
 from faulty_storage import FaultyStorage
-from harness import MIB, read_at, wait_for
+from harness import MIB, Pending, read_at, wait_for
 
 
 class Upstream:
@@ -116,6 +117,27 @@ def test_io_fails_at_the_outage_limit_and_recovers(lab, upstream):
     assert error_of(disk.pread, 512, 0) == "EIO"
     upstream.start()
     wait_for(lambda: error_of(disk.pread, 512, 0) is None, "reads to work again")
+
+
+def test_a_silent_upstream_is_given_up_and_fenced(lab, upstream):
+    daemon, uri = serve(lab, "direct", upstream.uri, "--upstream-outage-limit", "1")
+    disk = lab.connect(uri)
+    upstream.server.freeze()
+    assert error_of(disk.pwrite, b"old", 0) == error_of(disk.pread, 3, 0) == "EIO"
+    daemon.wait_for_log("may still carry out old writes")
+    upstream.server.signal(signal.SIGCONT)
+    wait_for(lambda: error_of(disk.pwrite, b"new", 0) is None, "writes to work again")
+    disk.flush()
+    assert read_at(upstream.image, 0, 3) == b"new"
+
+
+def test_a_slow_upstream_is_not_given_up(lab, storage):
+    disk = lab.connect(serve(lab, "direct", storage.uri, "--upstream-outage-limit", "1")[1])
+    storage.trap_next("write")
+    write = Pending(disk, b"slow")
+    assert write.stays_unanswered(6)
+    storage.let_go()
+    write.wait()
 
 
 def test_sigterm_exits_1_if_the_last_flush_fails(lab):

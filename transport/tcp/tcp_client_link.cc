@@ -7,18 +7,32 @@ namespace farblk {
 TcpClientLink::TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
                              ClientLinkEvents& events)
     : TcpLink(loop, events), parameters_(std::move(parameters)), client_events_(events) {
-  if (uri.scheme == "tls") {
-    // Read for each attempt, so that a changed key needs no restart.
-    tls_ = std::make_shared<TlsSession>(
-        std::make_shared<TlsCredentials>(parameters_.tls, TlsCredentials::Role::client), uri.user,
-        uri.host);
+  if (uri.scheme != "tls") {
+    dial(uri);
+    return;
   }
+  // Read for each attempt, so that a changed key needs no restart.
+  key_reader_.emplace(loop, 1).fetch(
+      [files = parameters_.tls, uri] {
+        return std::make_shared<TlsSession>(
+            std::make_shared<TlsCredentials>(files, TlsCredentials::Role::client), uri.user,
+            uri.host);
+      },
+      [this, uri](std::shared_ptr<TlsSession> session, const Error* error) {
+        if (error != nullptr) return fail(*error);
+        tls_ = std::move(session);
+        dial(uri);
+      });
+}
+
+void TcpClientLink::dial(const Uri& uri) {
   dialer_.emplace(
-      loop, uri, [this](Fd socket, const Error* error) { on_dialed(std::move(socket), error); },
+      loop_, uri, [this](Fd socket, const Error* error) { on_dialed(std::move(socket), error); },
       parameters_.first_address);
 }
 
 void TcpClientLink::close() {
+  key_reader_.reset();
   dialer_.reset();
   TcpLink::close();
 }

@@ -20,6 +20,7 @@ class TcpClientLink final : public TcpLink<ClientLink> {
     std::uint64_t mark = 0;
   };
 
+  void dial(const Uri& uri);
   void on_dialed(Fd socket, const Error* error);
   void take_greeting();
   void on_input() override;
@@ -30,6 +31,7 @@ class TcpClientLink final : public TcpLink<ClientLink> {
   DialParameters parameters_;
   ClientLinkEvents& client_events_;
   std::shared_ptr<TlsSession> tls_;  // Until the stream takes it.
+  std::optional<Offloader> key_reader_;
   std::optional<Dialer> dialer_;
   std::vector<Sent> slots_;  // Empty until the welcome.
   LinkResponse arriving_;

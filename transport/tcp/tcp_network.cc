@@ -11,11 +11,8 @@ class TcpNetwork final : public Network {
  public:
   void check(const Uri& uri, const TlsOptions& tls) const override {
     uri.allow_only({"src", "standby"});
-    if (uri.scheme == "tls") {
-      const TlsCredentials credentials(tls, TlsCredentials::Role::client);
-      credentials.choose_key(uri.user);
-      credentials.warn_if_exposed();
-    }
+    if (uri.scheme == "tls")
+      load_credentials(tls, TlsCredentials::Role::client)->choose_key(uri.user);
   }
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,

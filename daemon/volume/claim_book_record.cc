@@ -1,12 +1,12 @@
-// The part of Claims that stores them. Keys that came after the first release are optional, and
-// are left out while they have their default.
+// The part of ClaimBook that reads and writes its record. Keys that came after the first release
+// are optional, and are left out while they have their default.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
 #include "core/text.h"
-#include "daemon/volume/claims.h"
+#include "daemon/volume/claim_book.h"
 #include "daemon/volume/kernel_claimant.h"
 
 namespace farblk {
@@ -22,17 +22,7 @@ bool is_kernel(const Claimant& claimant) {
 
 }  // namespace
 
-void Claims::mark_clean() {
-  if (!stored_text_.empty()) save(true);  // Otherwise nobody has ever written.
-}
-
-void Claims::save(bool clean) {
-  if (!keeps_record_) return;
-  StateRecord record;
-  record.set("disk", disk_id_);
-  record.set("cache", cache_id_);
-  record.set("cache-epoch", to_hex(cache_epoch_));
-  record.set("clean", clean ? 1 : 0);
+void ClaimBook::store_in(StateRecord& record) const {
   record.set("generation", last_generation_);
   if (shared_generation_ != 0U) {
     record.set("shared-generation",
@@ -54,22 +44,11 @@ void Claims::save(bool clean) {
     record.set(prefix + "held", holds(writer) ? 1 : 0);
   }
   record.set("writers", count);
-  // A reconnect usually changes nothing, and then does not wait for the disk.
-  std::string text = record.serialize();
-  if (text == stored_text_) return;
-  stored_text_ = "unknown";  // A failed save may have taken effect.
-  store_.save(record_name(disk_id_), record);
-  stored_text_ = std::move(text);
 }
 
-void Claims::load_epoch(const StateRecord& record) {
-  if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
-  const bool nothing_was_lost = record.number("clean") != 0 || record.text("cache") == cache_id_;
-  cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
-}
-
-void Claims::load_writers(const StateRecord& record) {
+void ClaimBook::load(const StateRecord& record) {
   writers_.clear();
+  dismissed_.clear();
   last_generation_ = record.number("generation");
   if (record.has("shared-generation")) {
     const bool has_ended = record.text("shared-generation") == kSharingEnded;
@@ -96,13 +75,8 @@ void Claims::load_writers(const StateRecord& record) {
     if (is_kernel(claimant)) claimant.owner = renew_kernel_owner(claimant.owner, claimant.session);
     writers_.push_back({.claimant = std::move(claimant),
                         .generation = record.number(prefix + "generation"),
-                        .held_until = held ? loop_.now() + grace_ : TimePoint::min()});
+                        .held_until = held ? clock_->now() + grace_ : TimePoint::min()});
   }
-  stored_text_ = record.serialize();
-}
-
-std::string Claims::record_name(const std::string& disk_id) {
-  return to_file_name(disk_id) + ".claims";
 }
 
 }  // namespace farblk

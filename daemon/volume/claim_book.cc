@@ -1,0 +1,200 @@
+#include "daemon/volume/claim_book.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace farblk {
+namespace {
+
+std::string describe_claimant(const Claimant& claimant) {
+  return fmt::format("host {}, address {}, session {}",
+                     claimant.hostname.empty() ? "unknown" : claimant.hostname, claimant.address,
+                     claimant.session);
+}
+
+}  // namespace
+
+bool ClaimBook::holds(const Writer& writer) const {
+  return writer.ticket != 0 || clock_->now() < writer.held_until;
+}
+
+const ClaimBook::Writer* ClaimBook::find(const Uuid& owner) const {
+  const auto found = std::ranges::find_if(
+      writers_, [&](const Writer& writer) { return writer.claimant.owner == owner; });
+  return found == writers_.end() ? nullptr : &*found;
+}
+
+ClaimBook::Writer* ClaimBook::find(const Uuid& owner) {
+  return const_cast<Writer*>(std::as_const(*this).find(owner));
+}
+
+std::optional<ClaimResult> ClaimBook::objection(const ClaimRequest& request) const {
+  const Writer* own = find(request.claimant.owner);
+  if (own != nullptr && own->claimant.run > request.claimant.run) {
+    return ClaimResult{ESTALE, "a later start of this mapping has taken over (" +
+                                   describe_claimant(own->claimant) + ")"};
+  }
+  if (own != nullptr && own->revoked) own = nullptr;
+  const Writer* rival = rival_of(own, request.shared);
+
+  const std::uint64_t mapping = request.claimant.kernel_mapping;
+  const bool kernel_returns =
+      mapping != 0 && own != nullptr && own->claimant.kernel_mapping == mapping;
+  const auto generation = kernel_returns ? own->generation : request.generation;
+  if (std::ranges::count(dismissed_, mapping) != 0 ||
+      (generation && !may_resume(request, *generation, own))) {
+    return ClaimResult{
+        ESTALE,
+        rival != nullptr
+            ? "it has had another writer meanwhile (" + describe_claimant(rival->claimant) + ")"
+            : "it has had another writer meanwhile, or its claim was released"};
+  }
+  if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
+  std::string reason =
+      fmt::format("it is held by {} ({})",
+                  rival->shared ? "a writer that shares it under another name" : "another writer",
+                  describe_claimant(rival->claimant));
+  if (rival->ticket == 0) {
+    const auto left = std::chrono::ceil<std::chrono::seconds>(rival->held_until - clock_->now());
+    reason += fmt::format(", which has lost its session and has {} s to return", left.count());
+  }
+  return ClaimResult{EBUSY, reason};
+}
+
+// Another writer that does not share with this one: one that holds the disk, if any does.
+const ClaimBook::Writer* ClaimBook::rival_of(const Writer* own, bool shared) const {
+  const Writer* rival = nullptr;
+  for (const Writer& writer : writers_) {
+    if (&writer == own || writer.revoked || (shared && writer.shared)) continue;
+    if (rival == nullptr || holds(writer)) rival = &writer;
+  }
+  return rival;
+}
+
+bool ClaimBook::may_resume(const ClaimRequest& request, std::uint64_t generation,
+                           const Writer* own) const {
+  if (request.shared && shared_generation_ == generation) return true;
+  if (own == nullptr || own->generation != generation || own->shared) return false;
+  const Writer* rival = rival_of(own, false);
+  // A migration expects writes from its source, which is older than it. Any newer writer would have
+  // taken it out of the book.
+  return holds(*own) || rival == nullptr || (request.migration && rival->generation < generation);
+}
+
+bool ClaimBook::may_join(const ClaimRequest& request, const Writer* own,
+                         const Writer& rival) const {
+  if (request.shared || rival.shared) return false;
+  if (own != nullptr && holds(*own)) return true;  // The two are migrating already.
+  const auto other_holders = std::ranges::count_if(writers_, [&](const Writer& writer) {
+    return &writer != own && !writer.revoked && holds(writer);
+  });
+  const bool is_its_source = own != nullptr && rival.generation < own->generation;
+  return request.migration && other_holders == 1 && (!request.has_written || is_its_source);
+}
+
+// A farblk client that has lost its place is refused because of its generation. A kernel client
+// sends none, so we have to remember its mapping instead.
+void ClaimBook::dismiss(const Writer& writer) {
+  constexpr std::size_t kRemembered = 64;
+  const std::uint64_t mapping = writer.claimant.kernel_mapping;
+  if (mapping == 0 || std::ranges::count(dismissed_, mapping) != 0) return;
+  if (dismissed_.size() >= kRemembered) dismissed_.erase(dismissed_.begin());
+  dismissed_.push_back(mapping);
+}
+
+void ClaimBook::dismiss_where(const std::function<bool(const Writer&)>& condition) {
+  for (const Writer& writer : writers_) {
+    if (condition(writer)) dismiss(writer);
+  }
+  std::erase_if(writers_, condition);
+}
+
+bool ClaimBook::evict_predecessors(const Uuid& owner,
+                                   const std::function<void(std::function<void()>)>& evict) {
+  bool must_wait = false;
+  for (Writer& writer : writers_) {
+    if (writer.ticket == 0 || (writer.claimant.owner != owner && !writer.revoked)) continue;
+    must_wait = true;
+    if (writer.evict) evict(std::exchange(writer.evict, nullptr));
+  }
+  return must_wait;
+}
+
+ClaimResult ClaimBook::grant(const ClaimRequest& request) {
+  const Uuid owner = request.claimant.owner;
+  if (const Writer* own = find(owner); own == nullptr || !holds(*own)) {
+    // Whoever is away now cannot know what this one writes, and so may not resume.
+    dismiss_where(
+        [&](const Writer& writer) { return writer.ticket == 0 && writer.claimant.owner != owner; });
+  }
+  Writer* own = find(owner);
+  if (own == nullptr) own = &writers_.emplace_back();
+  if (own->claimant.kernel_mapping != request.claimant.kernel_mapping) dismiss(*own);
+  own->shared = request.shared;
+  own->transient = request.transient || request.shared;
+  if (request.shared) {
+    if (!shared_generation_) shared_generation_ = ++last_generation_;
+    own->generation = *shared_generation_;
+  } else {
+    shared_generation_.reset();
+    if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
+  }
+  own->claimant = request.claimant;
+  own->ticket = ++last_ticket_;
+  own->evict = request.evict;
+  return {.ticket = own->ticket, .generation = own->generation};
+}
+
+bool ClaimBook::detach(std::uint64_t ticket, bool given_up) {
+  const auto writer = std::ranges::find(writers_, ticket, &Writer::ticket);
+  if (ticket == 0 || writer == writers_.end()) return false;
+  // Those whose claim ran out while this one could write have lost their place.
+  const Uuid owner = writer->claimant.owner;
+  dismiss_where([&](const Writer& other) { return !holds(other); });
+
+  Writer& leaver = *find(owner);
+  leaver.ticket = 0;
+  leaver.evict = nullptr;
+  if (given_up) leaver.claimant.kernel_mapping = 0;  // It may be mapped anew in the same session.
+  leaver.held_until = given_up ? TimePoint::min() : clock_->now() + grace_;
+  // A sole writer that gave up stays on record, so that it can resume if nobody else comes.
+  if (leaver.transient || leaver.revoked || (given_up && writers_.size() > 1)) {
+    writers_.erase(writers_.begin() + (&leaver - writers_.data()));
+  }
+  return true;
+}
+
+TimePoint ClaimBook::next_end_of_grace() const {
+  TimePoint next = TimePoint::max();
+  for (const Writer& writer : writers_) {
+    if (writer.ticket == 0 && holds(writer)) next = std::min(next, writer.held_until);
+  }
+  return next;
+}
+
+void ClaimBook::release_all() {
+  dismiss_where([](const Writer& writer) { return writer.ticket == 0; });
+  for (Writer& writer : writers_) {
+    writer.revoked = true;
+    dismiss(writer);
+  }
+  shared_generation_.reset();
+}
+
+void ClaimBook::renew_grace() {
+  for (Writer& writer : writers_) {
+    if (writer.held_until != TimePoint::min()) writer.held_until = clock_->now() + grace_;
+  }
+}
+
+std::vector<ClaimInfo> ClaimBook::holders() const {
+  std::vector<ClaimInfo> infos;
+  for (const Writer& writer : writers_) {
+    if (holds(writer)) infos.push_back({writer.claimant, writer.generation, writer.ticket != 0});
+  }
+  return infos;
+}
+
+}  // namespace farblk

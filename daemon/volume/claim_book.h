@@ -1,0 +1,109 @@
+// The rules for who may write to a disk, and who may come back to it after an outage. The book only
+// keeps the accounts: Claims does the waiting and the storing.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/loop/event_loop.h"
+#include "core/process/state_file.h"
+
+namespace farblk {
+
+struct Claimant {
+  Uuid owner{};
+  std::uint64_t run = 0;  // Counts the owner's restarts. An earlier run is refused for good.
+  std::string hostname, address, session;
+  // Not 0 for a kernel client. It cannot say that it resumes, so we recognise its mapping instead.
+  std::uint64_t kernel_mapping = 0;
+};
+
+struct ClaimRequest {
+  Claimant claimant;
+  // May join one other writer, but only at its first open. Once that one has gone, it is a writer
+  // like any other.
+  bool migration = false;
+  bool has_written = false;  // This is not the mapping's first open.
+  bool shared = false;       // May join any number of writers that also share, and no others.
+  // The claim ends when it is detached, with no grace period: for the direct NBD clients.
+  bool transient = false;
+  // For a mapping that resumes: succeed only if nobody else wrote since this generation.
+  std::optional<std::uint64_t> generation;
+  // A newer session of the owner takes over, or an operator releases the claim: refuse all new
+  // I/O, wait for what has started, then call Claims::detach. Runs on the claims' loop.
+  std::function<void()> evict;
+};
+
+struct ClaimResult {
+  // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
+  // restarted; EAGAIN: the claim could not be stored.
+  int error = 0;
+  std::string reason;
+  std::uint64_t ticket = 0;  // For detach.
+  std::uint64_t generation = 0;
+};
+
+struct ClaimInfo {
+  Claimant claimant;
+  std::uint64_t generation = 0;
+  bool attached = false;  // Otherwise it is in its grace period.
+};
+
+// A value: a change can be tried on a copy.
+class ClaimBook {
+ public:
+  ClaimBook(const EventLoop& clock, Duration grace) : clock_(&clock), grace_(grace) {}
+
+  // Why the request must be refused, if so.
+  std::optional<ClaimResult> objection(const ClaimRequest& request) const;
+  // Whether a writer that must be gone before `owner` writes is still attached: an earlier session
+  // of that owner, or one whose claim was released. `evict` gets their callbacks, each only once.
+  bool evict_predecessors(const Uuid& owner,
+                          const std::function<void(std::function<void()>)>& evict);
+  // Only without an objection or a predecessor.
+  ClaimResult grant(const ClaimRequest& request);
+  // Returns whether the ticket was known.
+  bool detach(std::uint64_t ticket, bool given_up);
+  void release_all();
+  void renew_grace();
+
+  std::vector<ClaimInfo> holders() const;
+  TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
+
+  void load(const StateRecord& record);  // Throws if it is damaged.
+  void store_in(StateRecord& record) const;
+
+ private:
+  struct Writer {
+    Claimant claimant;
+    std::uint64_t generation = 0;
+    bool shared = false;
+    bool transient = false;
+    bool revoked = false;      // By an operator. It leaves the book once its writes have ended.
+    std::uint64_t ticket = 0;  // Not zero while attached.
+    TimePoint held_until;
+    std::function<void()> evict;
+  };
+
+  bool holds(const Writer& writer) const;
+  Writer* find(const Uuid& owner);
+  const Writer* find(const Uuid& owner) const;
+  const Writer* rival_of(const Writer* own, bool shared) const;
+  bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
+  bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
+  void dismiss(const Writer& writer);
+  void dismiss_where(const std::function<bool(const Writer&)>& condition);
+
+  const EventLoop* clock_;
+  Duration grace_;
+  std::uint64_t last_generation_ = 0, last_ticket_ = 0;
+  std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
+  // Writers that share have one generation together. It ends when the disk gets an exclusive writer
+  // or its claims are released.
+  std::optional<std::uint64_t> shared_generation_ = 0;
+  std::vector<std::uint64_t> dismissed_;  // Kernel mappings that may not return, oldest first.
+};
+
+}  // namespace farblk
