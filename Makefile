@@ -19,7 +19,8 @@ CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)
 # g++ 12's sanitizers cannot cope with the wide address randomisation of recent kernels.
 FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
-THREADED = core|transport|config|daemon|e2e|outages|one_writer|daemon_config|daemon_service
+THREADED = core|nbd|contract|transport|config|daemon|e2e|outages|one_writer|daemon_config
+THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.
 OF_THE_MODEL = Simulation.Finds
 

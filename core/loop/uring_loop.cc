@@ -94,7 +94,7 @@ UringLoop::Ring::Ring() {
 
 UringLoop::UringLoop()
     : wakeup_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      wakeup_watcher_(*this, [this](int) { run_posted(); }) {
+      wakeup_watcher_(*this, [this](int) { on_woken(); }) {
   if (!wakeup_) throw Error(errno, "cannot create an event loop");
   set_now(std::chrono::steady_clock::now());
   wakeup_watcher_.watch(wakeup_.get(), POLLIN);
@@ -126,16 +126,14 @@ bool UringLoop::run_until(const std::function<bool()>& condition, Duration limit
 }
 
 void UringLoop::stop() {
-  // Under the lock, so that the loop cannot be destroyed between the two steps.
-  const std::lock_guard lock(posted_mutex_);
-  posted_.emplace_back([this] { stopping_ = true; });
-  wake();
+  post([this] { stopping_ = true; });
 }
 
 void UringLoop::post(std::function<void()> work) {
+  // All under the lock, so that the loop cannot run the work and be destroyed before we are done.
   const std::lock_guard lock(posted_mutex_);
   posted_.push_back(std::move(work));
-  if (posted_.size() == 1) wake();
+  if (!has_posts_.exchange(true) && is_asleep_) eventfd_write(wakeup_.get(), 1);
 }
 
 bool UringLoop::is_this_thread() const {
@@ -144,16 +142,18 @@ bool UringLoop::is_this_thread() const {
 
 Uuid UringLoop::random_uuid() { return farblk::random_uuid(); }
 
-void UringLoop::wake() { eventfd_write(wakeup_.get(), 1); }
-
-void UringLoop::run_posted() {
+void UringLoop::on_woken() {
   eventfd_t count = 0;
   eventfd_read(wakeup_.get(), &count);
   wakeup_watcher_.watch(wakeup_.get(), POLLIN);
+}
+
+void UringLoop::run_posted() {
   running_.clear();  // Not empty if one of them threw.
   {
     const std::lock_guard lock(posted_mutex_);
     running_.swap(posted_);
+    has_posts_ = false;
   }
   for (auto& work : running_) work();
   running_.clear();
@@ -179,6 +179,7 @@ void UringLoop::turn(TimePoint latest) {
   List<Operation> due;
   due.splice(completed_);
   while (Operation* operation = due.pop_front()) operation->done_(operation->result_);
+  if (has_posts_) run_posted();
   // After the I/O, so that a timeout never overtakes the answer that it waits for.
   run_due_timers();
   run_tasks();
@@ -200,18 +201,25 @@ void UringLoop::report_slow_turn() {
 void UringLoop::wait(TimePoint deadline) {
   const TimePoint began = std::chrono::steady_clock::now();
   const TimePoint poll_until = std::min(deadline, polling_.poll_until(began));
-  if (poll_until <= began || !poll(poll_until)) enter(deadline);
+  if (poll_until <= began || !poll(poll_until)) sleep(deadline);
   set_now(std::chrono::steady_clock::now());
   polling_.on_waited(now() - began);
 }
 
-// Returns whether something has completed.
+void UringLoop::sleep(TimePoint deadline) {
+  // In this order, and post() in the other: so at least one of the two sees the other's flag.
+  is_asleep_ = true;
+  enter(has_posts_ ? now() : deadline);
+  is_asleep_ = false;
+}
+
+// Returns whether something has completed or was posted.
 bool UringLoop::poll(TimePoint until) {
   io_uring* ring = ring_.get();
   if (io_uring_sq_ready(ring) > 0) enter(now());
   TimePoint time = std::chrono::steady_clock::now();
   TimePoint next_yield = time;
-  while (io_uring_cq_ready(ring) == 0) {
+  while (io_uring_cq_ready(ring) == 0 && !has_posts_) {
     if (time >= until) return false;
     const TimePoint before = time;
     // The kernel has completions that it posts only when it is entered.

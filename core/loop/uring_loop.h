@@ -103,7 +103,8 @@ class UringLoop final : public EventLoop {
   void enter(TimePoint deadline);
   void reap();
   void wait_for_cancellation(Operation& operation);
-  void wake();
+  void sleep(TimePoint deadline);
+  void on_woken();
   void run_posted();
 
   Ring ring_;
@@ -114,6 +115,8 @@ class UringLoop final : public EventLoop {
   std::atomic<bool> stopping_ = false;
   std::mutex posted_mutex_;
   std::vector<std::function<void()>> posted_, running_;
+  // A loop that is awake finds posts by itself, which spares both sides their system calls.
+  std::atomic<bool> has_posts_ = false, is_asleep_ = false;
   Fd wakeup_;
   FdWatcher wakeup_watcher_;
 };

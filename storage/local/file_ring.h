@@ -6,8 +6,8 @@
 
 namespace farblk {
 
-// Reads and writes one file through a loop's io_uring. Submitting can block that loop, so unless
-// the file is in memory, the loop must be a RingLane's.
+// Reads and writes one file through a loop's io_uring. Submitting can block that loop, so it must
+// be a RingLane's, unless the data is in memory.
 class FileRing {
  public:
   // `ended` gets each job with its error set. EAGAIN means that the ring could not do the rest of
@@ -15,12 +15,14 @@ class FileRing {
   FileRing(UringLoop& loop, int file, std::function<void(FileJob&)> ended)
       : loop_(loop), file_(file), ended_(std::move(ended)) {}
 
-  void submit(FileJob& job, bool on_kernel_thread = false);
+  enum class Manner : std::uint8_t { usual, on_kernel_thread, without_waiting };
+  void submit(FileJob& job, Manner manner = Manner::usual);
 
  private:
   struct Entry {
     explicit Entry(FileRing& ring);
     FileJob* job = nullptr;
+    Manner manner = Manner::usual;
     Operation operation;
   };
 

@@ -16,7 +16,8 @@ LocalDisk::LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<Loo
     : loop_(loop),
       storage_(storage),
       completer_(loop),
-      memory_ring_(loop, storage.file(), [](FileJob& job) { job.finish(); }),
+      memory_ring_(loop, storage.file(),
+                   [this](FileJob& job) { on_memory_read(static_cast<Job&>(job)); }),
       lanes_(std::move(lanes)) {}
 
 void LocalDisk::submit(Io& io) {
@@ -39,7 +40,9 @@ void LocalDisk::submit(Io& io) {
 void LocalDisk::submit_in_memory(Io& io) {
   const bool is_short = io.length <= kMaxCopyAtOnce;
   if (io.kind == IoKind::read && is_short && storage_.ring_reads_inline()) {
-    return memory_ring_.submit(ring_job_for(io), should_hand_off(io));
+    return memory_ring_.submit(ring_job_for(io), should_hand_off(io)
+                                                     ? FileRing::Manner::on_kernel_thread
+                                                     : FileRing::Manner::usual);
   }
   // The slow lane may hold the inode's lock, which a write would have to wait for.
   const bool is_quick = io.kind == IoKind::flush || (io.kind == IoKind::read && is_short) ||
@@ -51,18 +54,24 @@ void LocalDisk::submit_in_memory(Io& io) {
 
 void LocalDisk::submit_cached_read(Io& io) {
   const bool continues_last = std::exchange(last_read_end_, io.offset + io.length) == io.offset;
-  const bool is_cached =
-      io.length <= kMaxCopyAtOnce &&
-      storage_.page_cache().holds(io, continues_last || io.length >= kStreamingRead,
-                                  storage_.size().known());
+  const bool is_cached = io.length <= kMaxCopyAtOnce &&
+                         lanes_->cache.holds(io, continues_last || io.length >= kStreamingRead,
+                                             storage_.size().known());
   // While the device owes us a read it may be stuck, and even a cached page can set off read-ahead.
   const bool read_here = is_cached && lanes_->uncached_reads == 0 && !should_hand_off(io);
-  if (read_here && storage_.page_cache().read(io) == io.length) {
-    return completer_.finish_later(io, 0);
-  }
   Job& job = ring_job_for(io);
-  job.is_uncached_read = !is_cached;
-  if (job.is_uncached_read) ++lanes_->uncached_reads;
+  read_here ? memory_ring_.submit(job, FileRing::Manner::without_waiting)
+            : send_to_ring_lane(job, !is_cached);
+}
+
+void LocalDisk::on_memory_read(Job& job) {
+  const bool has_missed_cache = job.error == EAGAIN && !storage_.is_in_memory();
+  has_missed_cache ? send_to_ring_lane(job, true) : job.finish();
+}
+
+void LocalDisk::send_to_ring_lane(Job& job, bool is_uncached_read) {
+  job.is_uncached_read = is_uncached_read;
+  if (is_uncached_read) ++lanes_->uncached_reads;
   lanes_->ring.submit(job);
 }
 

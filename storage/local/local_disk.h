@@ -11,10 +11,13 @@ namespace farblk {
 // What all views of one volume on one loop share.
 struct LoopLanes {
   LoopLanes(UringLoop& loop, LocalStorage& storage)
-      : ring(loop, storage.file()), writes(loop, storage.blocking_file()) {}
+      : ring(loop, storage.file()),
+        writes(loop, storage.blocking_file()),
+        cache(loop, storage.file(), storage.cache_method()) {}
 
   RingLane ring;
   WriteLane writes;
+  PageCache cache;
   std::size_t uncached_reads = 0;  // In flight.
 };
 
@@ -39,6 +42,8 @@ class LocalDisk final : public Disk {
 
   Job& job_for(Io& io);
   Job& ring_job_for(Io& io);
+  void send_to_ring_lane(Job& job, bool is_uncached_read);
+  void on_memory_read(Job& job);
   void submit_in_memory(Io& io);
   void submit_cached_read(Io& io);
   bool should_hand_off(const Io& read);

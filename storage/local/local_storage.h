@@ -34,7 +34,7 @@ class LocalStorage final : public ManagedStorage {
 
   // For the views.
   int file() const { return file_; }
-  const PageCache& page_cache() const { return page_cache_; }
+  CacheMethod cache_method() const { return cache_method_; }
   DiskSize& size() { return size_; }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
@@ -60,7 +60,7 @@ class LocalStorage final : public ManagedStorage {
   std::atomic<bool> read_only_;
   bool ring_reads_inline_;
   BlockingFile blocking_file_;
-  PageCache page_cache_;
+  CacheMethod cache_method_;
   SlowLane slow_lane_;
   std::mutex lanes_mutex_;
   std::map<const EventLoop*, std::weak_ptr<LoopLanes>> lanes_;

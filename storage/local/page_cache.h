@@ -1,27 +1,48 @@
-// Reads what the page cache has, without ever starting I/O: starting it can block.
+// Tells which reads the page cache can serve without starting I/O: starting it can block.
 #pragma once
 
+#include <vector>
+
 #include "block/disk.h"
+#include "core/loop/event_loop.h"
 
 namespace farblk {
 
+enum class CacheMethod : std::uint8_t {
+  none,       // There is no safe way, so every read goes to another thread.
+  just_read,  // A read with RWF_NOWAIT starts no I/O.
+  ask_first,
+};
+CacheMethod probe_cache_method(int file);  // May block.
+
+// Belongs to one loop.
 class PageCache {
  public:
-  explicit PageCache(int file);
+  PageCache(const EventLoop& loop, int file, CacheMethod method)
+      : loop_(loop), file_(file), method_(method) {}
 
-  // Whether read() is safe for this request. A read near the edge of what is cached makes the
-  // kernel read ahead, so one that `may_be_streaming` also needs the pages far beyond it.
-  bool holds(const Io& read, bool may_be_streaming, std::uint64_t file_size) const;
-  // Returns how many bytes it could read.
-  std::uint64_t read(Io& io) const;
+  // Whether the loop may try this read itself, with RWF_NOWAIT. A read near the edge of what is
+  // cached makes the kernel read ahead, so one that `may_be_streaming` also needs a page far
+  // beyond.
+  bool holds(const Io& read, bool may_be_streaming, std::uint64_t file_size);
 
  private:
-  enum class Method : std::uint8_t { none, just_read, ask_first };
-  static Method method_for(int file);
-  bool has_pages(std::uint64_t offset, std::uint64_t length) const;
+  // Asking costs a system call, as much as the read itself. So a busy part of the file is asked
+  // about as a whole, and the answer is believed for a moment.
+  struct Stretch {
+    std::uint64_t number = 0;
+    TimePoint forgotten_at;
+    std::uint32_t reads = 0;
+    bool is_cached = false;
+  };
 
+  bool is_cached(std::uint64_t offset, std::uint64_t length, std::uint64_t file_size);
+  bool ask_kernel(std::uint64_t offset, std::uint64_t length) const;
+
+  const EventLoop& loop_;
   int file_;
-  Method method_;
+  CacheMethod method_;
+  std::vector<Stretch> stretches_;  // By their number, modulo the size. Empty until the first read.
 };
 
 }  // namespace farblk

@@ -6,7 +6,9 @@
 namespace farblk {
 namespace {
 constexpr std::chrono::seconds kRingIdleCheck{5};
-}
+// So that the thread can begin while the loop is still taking requests.
+constexpr std::size_t kLongestRingBatch = 8;
+}  // namespace
 
 struct RingLane::Thread {
   explicit Thread(RingLane& lane)
@@ -46,11 +48,12 @@ RingLane::~RingLane() = default;
 void RingLane::submit(FileJob& job) {
   ++open_jobs_;
   batch_.push_back(job);
-  send_batch_.schedule();
+  ++batch_size_ < kLongestRingBatch ? send_batch_.schedule() : send_batch();
 }
 
 void RingLane::send_batch() {
   was_used_ = true;
+  batch_size_ = 0;
   try {
     if (!thread_) thread_ = std::make_unique<Thread>(*this);
   } catch (const Error& error) {

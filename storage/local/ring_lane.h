@@ -28,7 +28,7 @@ class RingLane {
   UringLoop& loop_;
   int file_;
   List<FileJob> batch_;
-  std::size_t open_jobs_ = 0;
+  std::size_t batch_size_ = 0, open_jobs_ = 0;
   bool was_used_ = false;  // Since the last check.
   Handover<FileJob> returns_;
   Task send_batch_;
