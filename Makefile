@@ -15,7 +15,8 @@ CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DCMAKE_UNITY_BUILD=$(UNITY)
 	-DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DFARBLK_WERROR=$(WERROR)
 RELEASE = $(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=RelWithDebInfo $(CMAKE_FLAGS)
 SANITIZED = $(CONFIGURE) -DCMAKE_CXX_FLAGS='-O0 -g1' -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
-CTEST = ctest --output-on-failure --no-tests=error -j$(JOBS) $(CTEST_FLAGS)
+# One more than there are cores, since the tests spend much of their time waiting.
+CTEST = ctest --output-on-failure --no-tests=error -j$$(($(JOBS) + 1)) $(CTEST_FLAGS)
 # g++ 12's sanitizers cannot cope with the wide address randomisation of recent kernels.
 FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.

@@ -81,14 +81,16 @@ void GatedDisk::submit(Io& io) {
 
 bool GatedDisk::is_first_in_line() {
   const std::lock_guard lock(gate_.mutex_);
-  if (gate_.holds_ == 0 && (gate_.line_.empty() || gate_.line_.front() == this)) return true;
+  const auto first = std::ranges::find_if(
+      gate_.line_, [this](const GatedDisk* holder) { return uses_permit_ || holder->has_permit_; });
+  if (gate_.holds_ == 0 && (first == gate_.line_.end() || *first == this)) return true;
   if (std::ranges::count(gate_.awaiting_change_, this) == 0) gate_.awaiting_change_.push_back(this);
   return false;
 }
 
 bool GatedDisk::may_start_write() {
   if (!may_write()) return false;
-  if (!ask_permit_) return true;
+  if (has_permit_) return true;
   if (!std::exchange(has_asked_, true)) ask_permit_();
   return false;
 }
@@ -125,7 +127,7 @@ void GatedDisk::set_paused(bool paused) {
 }
 
 void GatedDisk::permit_writes() {
-  ask_permit_ = nullptr;
+  has_permit_ = true;
   start_held_writes();
 }
 

@@ -31,7 +31,7 @@ class Gate {
   std::atomic<bool> is_closed_ = false;
   std::mutex mutex_;
   std::size_t holds_ = 0;
-  std::vector<const GatedDisk*> line_;  // Those that hold the others back. The first may write.
+  std::vector<GatedDisk*> line_;  // Those that hold the others back. The first may write.
   std::vector<GatedDisk*> views_;
   std::vector<GatedDisk*> awaiting_change_;
 };
@@ -55,13 +55,19 @@ class GatedDisk final : public Disk {
   std::function<void()> on_writable;
 
   // Writes also wait for permit_writes(). `ask` is called when one waits for nothing else.
-  void require_permit(std::function<void()> ask) { ask_permit_ = std::move(ask); }
+  void require_permit(std::function<void()> ask) {
+    ask_permit_ = std::move(ask);
+    uses_permit_ = true;
+    has_permit_ = false;
+  }
   void permit_writes();
   void deny_permit(int error);    // Fails the held writes. The next one asks again.
   void refuse_writes(int error);  // Fails the held writes, and all later ones.
 
   // For a user who has left: keeps all other views from starting a write. Otherwise one of this
   // view's last writes could land on top of the retry that the user sends elsewhere.
+  // Until it has its permit, it holds only views that use one too: it may have no right to the
+  // disk.
   void hold_others();
   void release_others();
 
@@ -90,8 +96,9 @@ class GatedDisk final : public Disk {
   Gate& gate_;
   std::shared_ptr<GatedDisk*> self_ = std::make_shared<GatedDisk*>(this);
   bool paused_ = false, holds_others_ = false;
-  std::function<void()> ask_permit_;  // Empty if no permit is needed, or it has been given.
-  bool has_asked_ = false;
+  std::function<void()> ask_permit_;
+  bool uses_permit_ = false, has_asked_ = false;
+  std::atomic<bool> has_permit_ = true;  // Other views read it.
   int refusal_ = 0;
   List<Io> held_;
   std::size_t started_writes_ = 0;

@@ -288,6 +288,7 @@ void Mapping::end(std::optional<Error> failure) {
 void Mapping::report_end(const Error* removal_error) {
   if (std::exchange(phase_, Phase::ended) == Phase::ended) return;
   stop_deadline_.cancel();
+  evidence_file_->let_go();
   if (removal_error != nullptr) stop_failure_ = *removal_error;
   answer_unmaps(stop_failure_ ? &*stop_failure_ : nullptr);
   const std::optional<Error>& failure = start_failure_ ? start_failure_ : stop_failure_;

@@ -21,6 +21,8 @@ class ManagedStorage : public Storage {
  public:
   // The first call. `home` is a worker's loop, for storage that needs one of its own.
   virtual void start(EventLoop& /*home*/) {}
+  // The last call. The home loop may be gone by the time that the destructor runs.
+  virtual void stop() {}
 
   // Follows a change of size, whether grow() made it or someone else.
   virtual void refresh_size() = 0;

@@ -21,6 +21,8 @@ class EvidenceFile {
                  const std::function<void(const Evidence&, const Error*)>& done);
   void store(const Evidence& evidence, Done done);  // `done` may run inside the call.
   void remove(Done done) { writer_.remove(std::move(done)); }
+  // Before the name is given to a new mapping.
+  void let_go() { writer_.queue_last_write(); }
 
  private:
   std::shared_ptr<StateStore> folder_;

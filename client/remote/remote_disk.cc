@@ -102,12 +102,18 @@ void RemoteDisk::enter_state(MappingEvent event) {
       problem_.reset();
       first_refusal_.reset();
       if (device_) io_.start(*device_);
+      if (std::exchange(has_unseen_news_, false)) query_size();
       return answer_resume(std::nullopt);
     case MappingState::blocked:
     case MappingState::rejected:
       close_device(false);  // The session may live on for other disks, and would hold this one.
       io_.refuse();
-      return answer_resume(problem_);
+      if (!resumed_) return;
+      // The override may have been stored before it failed, and a restart must not carry it out.
+      return store(evidence(), [&loop = client_.loop(), done = std::exchange(resumed_, nullptr),
+                                error = problem_](const Error*) {
+        loop.post([done, error] { done(error ? &*error : nullptr); });
+      });
     case MappingState::closed:
       io_.refuse();
       return answer_resume(Error(ESHUTDOWN, action(), "the mapping is closing"));
@@ -126,6 +132,8 @@ void RemoteDisk::on_session_lost() {
 void RemoteDisk::on_news() {
   io_.check_for_outage();
   changed_.schedule();
+  if (state_ == MappingState::recording || state_ == MappingState::recording_override)
+    has_unseen_news_ = true;
   // A notice may have been lost with a path, so we ask at each change.
   if (state_ == MappingState::open && client_.session().is_connected()) query_size();
 }

@@ -103,6 +103,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   OpenReply granted_;
   std::optional<TimePoint> first_refusal_;  // Since it was last open.
   unsigned size_queries_due_ = 0;           // The first is under way.
+  bool has_unseen_news_ = false;            // It came while the evidence was being stored.
   Done resumed_;
   Closing closing_;
   RemoteIo io_;

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "core/log.h"
+#include "core/net/tls_credentials.h"
+#include "core/net/uri.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -25,7 +27,9 @@ Error failure_of(const PathEvent& event) {
 }  // namespace
 
 Uplink::Uplink(EventLoop& loop, ClientOptions options, std::size_t arena_size)
-    : client_(
+    : key_files_(options.tls),
+      key_reader_(loop, 1),
+      client_(
           loop, std::move(options), [this](const PathEvent& event) { on_path(event); },
           arena_size) {}
 
@@ -46,6 +50,21 @@ std::optional<Error> Uplink::unreachable(std::string_view action) {
 }
 
 void Uplink::add_path(const std::string& uri, Done done) {
+  if (Uri::parse(uri).scheme != "tls") return add_path_now(uri, std::move(done));
+  key_reader_.fetch(
+      [files = key_files_] { return load_credentials(files, TlsCredentials::Role::client); },
+      [this, uri, done](std::shared_ptr<const TlsCredentials> keys, const Error* error) {
+        if (error != nullptr) return done(error);
+        try {
+          const PreloadedCredentials preloaded(std::move(keys));
+          add_path_now(uri, done);
+        } catch (const Error& refused) {
+          done(&refused);
+        }
+      });
+}
+
+void Uplink::add_path_now(const std::string& uri, Done done) {
   const std::uint32_t id = session().add_path(uri);
   paths_[id].waiting = [this, id, done = std::move(done)](const Error* error) {
     if (error != nullptr && error->code() != ECANCELED) remove_path(id);

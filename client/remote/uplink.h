@@ -5,6 +5,7 @@
 #include <map>
 
 #include "client/remote/block_client.h"
+#include "core/loop/offload.h"
 
 namespace farblk {
 
@@ -31,7 +32,6 @@ class Uplink {
   std::optional<Error> unreachable(std::string_view action);
 
   // `done` gets null once the path is up, or why its attempt failed. A new path is then removed.
-  using Done = std::function<void(const Error*)>;
   void add_path(const std::string& uri, Done done);
   void reconnect_path(std::uint32_t id, Done done);
   void disconnect_path(std::uint32_t id);
@@ -45,11 +45,14 @@ class Uplink {
     Done waiting;
   };
 
+  void add_path_now(const std::string& uri, Done done);
   void on_path(const PathEvent& event);
   void log_first_success(const PathInfo& path);
   void log_first_failure(PathState& state);
   void cancel_wait(std::uint32_t id);
 
+  TlsOptions key_files_;
+  Offloader key_reader_;
   bool logging_ = false;
   std::map<std::uint32_t, PathState> paths_;
   List<Watcher> watchers_;

@@ -20,6 +20,11 @@ class RecordWriter {
   void save(StateRecord record, Done done) { request(std::move(record), std::move(done)); }
   void remove(Done done) { request(std::nullopt, std::move(done)); }
 
+  // Queues the waiting write now, behind the running one, so that nobody else's can come between
+  // them. Only for a store with one thread, and as the last call.
+  void queue_last_write() {
+    if (!awaiting_next_.empty()) start_next();
+  }
   bool is_idle() const { return offloader_.is_idle(); }
 
  private:

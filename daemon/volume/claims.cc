@@ -126,8 +126,10 @@ void Claims::drop_waiters() {
 }
 
 void Claims::renew_grace() {
+  const std::size_t holders_before = holders().size();
   book_.renew_grace();
-  watch_grace();
+  // A grace period that ran out during a slow start has been stored as ended.
+  holders().size() != holders_before ? note_change() : watch_grace();
 }
 
 void Claims::watch_grace() {

@@ -6,30 +6,35 @@
 namespace farblk {
 namespace {
 
-std::optional<StateRecord> load_record(StateStore& store, const Storage& storage,
+std::optional<StateRecord> load_record(StateStore& store, const VolumeRecords::Names& names,
                                        std::string (*name_of)(const std::string& disk_id)) {
-  auto record = store.load(name_of(storage.id()));
-  if (record || storage.geometry().read_only) return record;
-  for (const std::string& former_id : storage.former_ids()) {
+  auto record = store.load(name_of(names.id));
+  if (record) return record;
+  for (const std::string& former_id : names.former_ids) {
     record = store.load(name_of(former_id));
     if (!record) continue;
     if (record->text("disk") != former_id) record->reject("it belongs to another disk");
-    record->set("disk", storage.id());
-    store.save(name_of(storage.id()), *record);
+    record->set("disk", names.id);
+    store.save(name_of(names.id), *record);
     // The old record goes, since a former id may also fit a copy of this disk.
     store.remove(name_of(former_id));
-    log::debug("disk {}: took over the state file {}", storage.id(), name_of(former_id));
-    return store.load(name_of(storage.id()));
+    log::debug("disk {}: took over the state file {}", names.id, name_of(former_id));
+    return store.load(name_of(names.id));
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-VolumeRecords VolumeRecords::load(StateStore& store, const Storage& storage) {
+VolumeRecords::Names::Names(const Storage& storage) : id(storage.id()) {
+  // The records of a disk that we only read may be in use by another daemon.
+  if (!storage.geometry().read_only) former_ids = storage.former_ids();
+}
+
+VolumeRecords VolumeRecords::load(StateStore& store, const Names& names) {
   VolumeRecords records;
-  records.claims = load_record(store, storage, Claims::record_name);
-  records.sync_error = load_record(store, storage, SyncQueue::record_name);
+  records.claims = load_record(store, names, Claims::record_name);
+  records.sync_error = load_record(store, names, SyncQueue::record_name);
   return records;
 }
 

@@ -13,8 +13,13 @@ namespace farblk {
 
 // What the state directory holds about a volume.
 struct VolumeRecords {
-  // May block, and throws. If the storage is writable, records under its former ids are renamed.
-  static VolumeRecords load(StateStore& store, const Storage& storage);
+  // A copy of what load() needs, since it may outlive the storage.
+  struct Names {
+    explicit Names(const Storage& storage);
+    std::string id;
+    std::vector<std::string> former_ids;  // Records under these are renamed.
+  };
+  static VolumeRecords load(StateStore& store, const Names& names);  // May block, and throws.
 
   std::optional<StateRecord> claims, sync_error;
 };

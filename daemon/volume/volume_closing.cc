@@ -102,6 +102,7 @@ void VolumeSet::release_storage(Member& member) {
   member.stage = Member::Stage::closing;
   member.view.reset();
   member.volume.reset();
+  if (member.storage) member.storage->stop();
   // No state file is touched any more, so another disk may have the id.
   if (!member.id.empty()) members_by_id_.erase(member.id);
   member.disk_calls.offload([last_reference = std::move(member.storage)] {},

@@ -115,7 +115,9 @@ void VolumeSet::claim_id(Member& member) {
 
 void VolumeSet::load_state(Member& member, const Opened& done) {
   member.state_calls.fetch(
-      [store = store_, storage = member.storage] { return VolumeRecords::load(*store, *storage); },
+      [store = store_, names = VolumeRecords::Names(*member.storage)] {
+        return VolumeRecords::load(*store, names);
+      },
       [this, &member, done](const VolumeRecords& records, const Error* error) {
         if (error != nullptr) return finish_opening(member, done, error);
         try {

@@ -1,4 +1,5 @@
-// What tells one disk from every other, across reboots: promise 4.
+// What tells one disk from every other, across reboots, so that no mapping resumes on the wrong
+// one.
 #pragma once
 
 #include <string>

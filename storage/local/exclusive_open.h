@@ -1,4 +1,4 @@
-// Keeps other writers away from a disk: promises 2 and 5.
+// Keeps other writers away from a disk: other programs, and the last writes of a killed daemon.
 #pragma once
 
 #include "core/loop/event_loop.h"

@@ -1,4 +1,4 @@
-// A loop device takes no lock on its file, so it has to be looked for: promise 5.
+// A loop device takes no lock on its file, so this second writer has to be looked for.
 #pragma once
 
 #include <optional>

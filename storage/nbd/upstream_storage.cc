@@ -59,7 +59,9 @@ class UpstreamStorage final : public ManagedStorage {
         id_(std::move(id)),
         cache_id_(to_hex(random_uuid())),
         outage_limit_(outage_limit) {}
-  ~UpstreamStorage() override {
+  ~UpstreamStorage() override { stop(); }
+
+  void stop() override {
     if (!link_) return;
     EventLoop& home = link_->loop();
     home.post([last_reference = std::move(link_)] {});

@@ -28,8 +28,9 @@ def run_to_end(lab: Lab, *argv: object) -> None:
 def measure(lab: Lab, count: int) -> dict[str, float]:
     preload, config, port = lab.path("slow_fsync"), lab.path("config"), free_port()
     lab.run("c++", "-shared", "-fPIC", "-o", preload, Path(__file__).with_name("slow_fsync.cc"))
-    config.write_text(f"listen = nbd://127.0.0.1:{free_port()}\nmetrics = 127.0.0.1:{port}\n" + "".join(
-        f"[export.disk{number}]\npath = {lab.image(MIB)}\n" for number in range(count)))
+    exports = (f"[export.disk{number}]\npath = {lab.image(MIB)}\n" for number in range(count))
+    config.write_text(f"listen = nbd://127.0.0.1:{free_port()}\nmetrics = 127.0.0.1:{port}\n"
+                      + "".join(exports))
     daemon = lab.daemon("--config", config)
     # Only a disk that has had a writer has a state file, which the stop must bring up to date.
     listener = daemon.uri_of("nbd")

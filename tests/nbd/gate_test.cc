@@ -77,6 +77,19 @@ TEST_F(Gating, AViewThatHoldsTheOthersMayStillWrite) {
   run_until([&] { return new_write_.has_ended.load(); });
 }
 
+TEST_F(Gating, AViewWithoutItsPermitDoesNotHoldTheRightfulWriter) {
+  on_worker([&] {
+    far_.require_permit([] {});
+    far_.hold_others();
+    far_.submit(old_write_);
+  });
+  near_.submit(new_write_);
+  run_until([&] { return new_write_.has_ended.load(); });
+  on_worker([&] { far_.deny_permit(EPERM); });
+  run_until([&] { return old_write_.has_ended.load(); });
+  EXPECT_EQ(old_write_.error, EPERM);
+}
+
 TEST_F(Gating, ClosingFailsHeldWritesAndWaitsForStartedOnes) {
   near_disk_->hold = true;
   near_.submit(old_write_);

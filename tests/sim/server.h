@@ -72,7 +72,8 @@ class SimServer final : ExportCatalog {
 
   std::shared_ptr<Volume> open_volume(const std::shared_ptr<MemoryStore>& store,
                                       const std::shared_ptr<Storage>& storage) {
-    return std::make_shared<Volume>(control_, store, storage, VolumeRecords::load(*store, *storage),
+    return std::make_shared<Volume>(control_, store, storage,
+                                    VolumeRecords::load(*store, VolumeRecords::Names(*storage)),
                                     kSimGrace, kBlockSize);
   }
 

@@ -19,8 +19,8 @@ BLOCK = b"data" * KIB
 
 
 def status_of(lab, mapping):
-    return re.search(r'"status": *"(\w+)"', lab.farblk("status", "--json", "--control",
-                                                      mapping.control).output)[1]
+    report = lab.farblk("status", "--json", "--control", mapping.control).output
+    return re.search(r'"status": *"(\w+)"', report)[1]
 
 
 def draft_of(folder, pattern):

@@ -12,17 +12,20 @@ TcpClientLink::TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters par
     return;
   }
   // Read for each attempt, so that a changed key needs no restart.
-  key_reader_.emplace(loop, 1).fetch(
-      [files = parameters_.tls, uri] {
-        return std::make_shared<TlsSession>(
-            std::make_shared<TlsCredentials>(files, TlsCredentials::Role::client), uri.user,
-            uri.host);
-      },
-      [this, uri](std::shared_ptr<TlsSession> session, const Error* error) {
-        if (error != nullptr) return fail(*error);
-        tls_ = std::move(session);
-        dial(uri);
-      });
+  // All attempts share the threads, or each would leave one behind while the files hang.
+  static const auto readers = std::make_shared<Helpers>(4);
+  key_reader_.emplace(loop, readers)
+      .fetch(
+          [files = parameters_.tls, uri] {
+            return std::make_shared<TlsSession>(
+                std::make_shared<TlsCredentials>(files, TlsCredentials::Role::client), uri.user,
+                uri.host);
+          },
+          [this, uri](std::shared_ptr<TlsSession> session, const Error* error) {
+            if (error != nullptr) return fail(*error);
+            tls_ = std::move(session);
+            dial(uri);
+          });
 }
 
 void TcpClientLink::dial(const Uri& uri) {
