@@ -66,6 +66,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
         exports_.prepare_now(settings_.exports, settings_.search_path, StorageOptions().patience));
     sessions_.register_service(std::string(kBlockService), block_service_);
     listeners_.emplace(sessions_, nbd_, settings_.listen);
+    control_server_.read_in_slices();
     control_server_.start();
   } catch (...) {
     for (const auto& worker : workers_) worker->stop();
@@ -84,6 +85,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
 
 Daemon::~Daemon() {
   for (const auto& worker : workers_) worker->stop();
+  control_server_.drop_callers();
 }
 
 std::vector<EventLoop*> Daemon::worker_loops() const {

@@ -49,15 +49,21 @@ std::optional<ControlRequest> parse_control_request(std::string_view bytes) {
   return request;
 }
 
-std::string encode_control_reply(const ControlReply& reply) {
+std::string encode_control_entries(const std::vector<tree::Entry>& entries) {
   std::string bytes;
-  append_field(bytes, std::to_string(reply.error));
-  append_field(bytes, printable(reply.message));
-  for (const tree::Entry& entry : reply.entries) {
+  for (const tree::Entry& entry : entries) {
     append_field(bytes, std::string(1, static_cast<char>(entry.kind)));
     append_field(bytes, entry.path);
     append_field(bytes, entry.text);
   }
+  return bytes;
+}
+
+std::string encode_control_reply(const ControlReply& reply, std::string_view earlier_entries) {
+  std::string bytes;
+  append_field(bytes, std::to_string(reply.error));
+  append_field(bytes, printable(reply.message));
+  bytes.append(earlier_entries).append(encode_control_entries(reply.entries));
   append_field(bytes, "end");
   return bytes;
 }

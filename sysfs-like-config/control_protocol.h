@@ -30,7 +30,9 @@ std::string encode_control_request(const ControlRequest& request);
 // Empty while `bytes` may still become a request; throws if they never will.
 std::optional<ControlRequest> parse_control_request(std::string_view bytes);
 
-std::string encode_control_reply(const ControlReply& reply);
+// So that a long reply can be encoded bit by bit, and passed as `earlier_entries`.
+std::string encode_control_entries(const std::vector<tree::Entry>& entries);
+std::string encode_control_reply(const ControlReply& reply, std::string_view earlier_entries = {});
 std::optional<ControlReply> parse_control_reply(std::string_view bytes);  // Empty if malformed.
 
 }  // namespace farblk

@@ -52,7 +52,8 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
       : server_(server),
         socket_(std::move(socket)),
         watcher_(server.loop_, [this](int) { output_.empty() ? receive() : send_reply(); }),
-        deadline_(server.loop_, [this] { end(); }) {
+        deadline_(server.loop_, [this] { end(); }),
+        next_slice_(server.loop_, [this] { guard([this] { read_slice(); }); }) {
     deadline_.start(kCallerPatience);
     watcher_.watch(socket_.get(), POLLIN);
   }
@@ -65,9 +66,15 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
     const ssize_t count = recv(socket_.get(), block.data(), block.size(), 0);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) return end();
     if (count > 0) input_.append(block.data(), count);
-    try {
+    guard([this] {
       const auto request = parse_control_request(input_);
       request ? serve(*request) : watcher_.watch(socket_.get(), POLLIN);
+    });
+  }
+
+  void guard(const std::function<void()>& step) {
+    try {
+      step();
     } catch (const Error& error) {
       refuse(error.code(), error.what());
     } catch (const std::exception& error) {
@@ -78,7 +85,8 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   void serve(const ControlRequest& request) {
     deadline_.cancel();
     if (!request.is_write) {
-      return reply({.entries = tree::read(server_.root_, request.path, request.depth)});
+      reader_ = std::make_unique<tree::Reader>(server_.root_, request.path, request.depth);
+      return read_slice();
     }
     tree::write(server_.root_, request.path, request.text,
                 [weak = weak_from_this()](const Error* error) {
@@ -88,9 +96,17 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
                 });
   }
 
+  void read_slice() {
+    const std::vector<tree::Entry> slice = reader_->next(server_.entries_per_turn_);
+    entries_ += encode_control_entries(slice);
+    slice.size() < server_.entries_per_turn_ ? reply({}) : next_slice_.schedule_next_turn();
+  }
+
   void reply(const ControlReply& answer) {
     if (!output_.empty()) return;
-    output_ = encode_control_reply(answer);
+    reader_.reset();
+    output_ = encode_control_reply(answer, answer.error == 0 ? std::string_view(entries_) : "");
+    entries_ = {};
     send_reply();
   }
 
@@ -113,10 +129,12 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
 
   ControlServer& server_;
   Fd socket_;
-  std::string input_, output_;
+  std::unique_ptr<tree::Reader> reader_;
+  std::string input_, entries_, output_;
   std::size_t sent_ = 0;
   FdWatcher watcher_;
   Timer deadline_;
+  Task next_slice_;
 };
 
 ControlServer::ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root)

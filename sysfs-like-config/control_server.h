@@ -18,6 +18,10 @@ class ControlServer {
   ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root);
   ~ControlServer();  // Removes the socket.
 
+  // Spreads each long read over many turns of the loop, so that it holds up nothing else. The
+  // listers must then own all that they capture, or drop_callers() must come before its end.
+  void read_in_slices() { entries_per_turn_ = 2000; }
+  void drop_callers() { callers_.clear(); }
   // Until this is called, requests wait in the socket's backlog.
   void start();
 
@@ -30,6 +34,7 @@ class ControlServer {
   UringLoop& loop_;
   std::string socket_path_;
   tree::Lister root_;
+  std::size_t entries_per_turn_ = SIZE_MAX;
   LockFile lock_;
   std::map<Caller*, std::shared_ptr<Caller>> callers_;
   Fd listener_;  // Until start().

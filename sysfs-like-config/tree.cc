@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <deque>
+#include <utility>
 
 #include "core/system.h"
 #include "core/text.h"
@@ -51,17 +53,6 @@ Located locate(const Lister& root, std::string_view path) {
     list = &next->second.list;
   }
   return found;
-}
-
-void collect(const Directory::Node& node, const std::string& path, int depth,
-             std::vector<Entry>& entries) {
-  entries.push_back({node.kind, path, node.text});
-  if (node.kind != Kind::directory || depth <= 0) return;
-  Directory directory;
-  node.list(directory);
-  for (const auto& [name, child] : directory.nodes()) {
-    collect(child, child_path(path, name), depth - 1, entries);
-  }
 }
 
 }  // namespace
@@ -123,11 +114,54 @@ void require_one(const std::string& text) {
   if (text != "1") throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "write 1");
 }
 
-std::vector<Entry> read(const Lister& root, std::string_view path, int depth) {
-  const Located found = locate(root, path);
+struct Reader::Walk {
+  // A directory with the entries that are still to do. The first may be in progress.
+  struct Level {
+    Directory directory;
+    std::string path;
+    bool has_begun_first = false;
+  };
+
+  void visit(const Directory::Node& node, std::string path, std::vector<Entry>& entries) {
+    entries.push_back({node.kind, path, node.text});
+    if (node.kind != Kind::directory || std::ssize(levels) >= depth) return;
+    node.list(levels.emplace_back(Level{.path = std::move(path)}).directory);
+  }
+
+  Located start;
+  int depth = 0;
+  bool has_begun = false;
+  std::deque<Level> levels;
+};
+
+Reader::Reader(const Lister& root, std::string_view path, int depth)
+    : walk_(std::make_unique<Walk>()) {
+  walk_->start = locate(root, path);
+  walk_->depth = depth;
+}
+
+Reader::~Reader() = default;
+
+std::vector<Entry> Reader::next(std::size_t most) {
+  Walk& walk = *walk_;
   std::vector<Entry> entries;
-  collect(found.node, found.path, depth, entries);
+  if (!std::exchange(walk.has_begun, true)) walk.visit(walk.start.node, walk.start.path, entries);
+  while (!walk.levels.empty() && entries.size() < most) {
+    Walk::Level& level = walk.levels.back();
+    auto& nodes = level.directory.nodes();
+    // Not earlier, since the listers beneath a node may refer to what it captured.
+    if (std::exchange(level.has_begun_first, true)) nodes.erase(nodes.begin());
+    if (nodes.empty()) {
+      walk.levels.pop_back();
+    } else {
+      walk.visit(nodes.begin()->second, child_path(level.path, nodes.begin()->first), entries);
+    }
+  }
   return entries;
+}
+
+std::vector<Entry> read(const Lister& root, std::string_view path, int depth) {
+  return Reader(root, path, depth).next(SIZE_MAX);
 }
 
 void write(const Lister& root, std::string_view path, std::string_view text, Done done) {

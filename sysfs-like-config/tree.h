@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -73,6 +74,18 @@ inline constexpr int kWholeTree = 32;
 // The entry at `path`, then those down to `depth` levels below it, parents first and sorted by
 // name. Each directory is listed once. Both functions throw an Error, such as ENOENT.
 std::vector<Entry> read(const Lister& root, std::string_view path, int depth);
+// The same in steps, for a tree whose listers own all that they capture.
+class Reader {
+ public:
+  Reader(const Lister& root, std::string_view path, int depth);
+  ~Reader();
+  std::vector<Entry> next(std::size_t most);  // Empty at the end.
+
+ private:
+  struct Walk;
+  std::unique_ptr<Walk> walk_;
+};
+
 // If it throws, `done` is never called.
 void write(const Lister& root, std::string_view path, std::string_view text, Done done);
 

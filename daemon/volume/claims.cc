@@ -77,7 +77,7 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
   if (evict_predecessors(request.claimant.owner)) return std::nullopt;
 
   ClaimBook with_grant = book_;
-  const ClaimResult result = with_grant.grant(request);
+  ClaimResult result = with_grant.grant(request);
   StateRecord record = record_of(with_grant, false);
   if (keeps_record_ && !record_.holds(record)) {
     has_record_ = true;

@@ -97,9 +97,9 @@ void LocalStorage::check_size(std::uint64_t size) const {
 }
 
 void LocalStorage::refresh_size() {
-  size_.look_for_shrink();
   const std::uint64_t size = size_.measure();
-  if (size <= size_.known()) return;
+  if (size < size_.known()) return size_.look_for_shrink();
+  if (size == size_.known()) return;
   check_size(size);
   size_.set(size);
 }

@@ -29,17 +29,19 @@ def measure(lab: Lab, count: int) -> dict[str, float]:
     preload, config, port = lab.path("slow_fsync"), lab.path("config"), free_port()
     lab.run("c++", "-shared", "-fPIC", "-o", preload, Path(__file__).with_name("slow_fsync.cc"))
     exports = (f"[export.disk{number}]\npath = {lab.image(MIB)}\n" for number in range(count))
-    config.write_text(f"listen = nbd://127.0.0.1:{free_port()}\nmetrics = 127.0.0.1:{port}\n"
-                      + "".join(exports))
-    daemon = lab.daemon("--config", config)
+    config.write_text(f"listen = nbd://127.0.0.1:{free_port()}\n" + "".join(exports))
+    daemon = lab.daemon("--metrics", f"127.0.0.1:{port}", "--config", config)
     # Only a disk that has had a writer has a state file, which the stop must bring up to date.
     listener = daemon.uri_of("nbd")
     for number in range(count):
         disk = lab.connect(f"{listener}/disk{number}")
         disk.pwrite(b"x", 0)
         disk.flush()
+    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    metrics = milliseconds(lambda: browser.open(f"http://127.0.0.1:{port}/metrics").read())
     daemon.kill()
-    daemon.argv[:0] = ["env", f"LD_PRELOAD={preload}"]
+    # Without metrics: their web server takes up to 2 s to stop, which would hide the rest.
+    daemon.argv[:3] = ["env", f"LD_PRELOAD={preload}", daemon.argv[0]]
 
     def stop() -> None:
         assert daemon.stop() == 0, daemon.log[-500:]
@@ -49,9 +51,7 @@ def measure(lab: Lab, count: int) -> dict[str, float]:
         "Start": daemon.start,
         "Reload": lambda: run_to_end(lab, FARBLK, "set", "reload", "1", *control),
         "`farblk status`": lambda: run_to_end(lab, FARBLK, "status", *control),
-        "Metrics": lambda: urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://127.0.0.1:{port}/metrics").read(),
-        "Stop": stop}.items()}
+        "Stop": stop}.items()} | {"Metrics": metrics}
 
 
 def many_exports(report: Report, settings: Settings) -> None:

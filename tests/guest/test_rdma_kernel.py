@@ -43,7 +43,7 @@ def test_the_kernel_client_is_told_what_it_may_not_have(lab, kernel_client):
 ], ids=["new-keys", "fixed-keys", "small-queue"])
 def test_farblk_maps_a_disk_of_the_kernel_server(lab, parameters):
     start_kernel_server(lab, **parameters)
-    mapping = lab.map(KERNEL_DISK, KERNEL_SERVER, *PATIENT)
+    mapping = lab.map(KERNEL_DISK, KERNEL_SERVER, *PATIENT, "--connect-timeout", "20")
     lab.fio(mapping.uri, size="8m").result()
     disk, data = lab.connect(mapping.uri), os.urandom(MIB)
     disk.pwrite(data, 16 * MIB)

@@ -3,6 +3,7 @@ a frozen filesystem is in tests/guest/test_slow_disks.py."""
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import re
 import signal
@@ -196,3 +197,10 @@ def test_a_log_that_nobody_reads_stops_nothing(lab):
     daemon = lab.daemon("--export", f"disk={lab.image()}", prefix=to_log)
     assert_serves(lab, lab.map("disk", daemon.uri, prefix=to_log))
     assert daemon.stop() == 0
+
+
+def test_a_tree_that_is_read_over_many_turns_is_whole(lab):
+    names = {f"disk{number}" for number in range(200)}
+    daemon = lab.daemon(*(f"--export={name}={lab.image(KIB)}" for name in names))
+    report = json.loads(lab.farblk("status", "--json", "--control", daemon.control).output)
+    assert {(one["name"], one["size"]) for one in report["exports"]} == {(n, KIB) for n in names}
