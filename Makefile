@@ -22,6 +22,8 @@ FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|nbd|contract|transport|config|daemon|e2e|outages|one_writer|daemon_config
 THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream
+# Slow there, and its requests take the same ways as those of the other contract tests.
+BULK_DATA = DataOfAnySize
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.
 OF_THE_MODEL = Simulation.Finds
 
@@ -66,7 +68,7 @@ tsan:
 	cmake --build $(BUILD)-tsan -j$(JOBS)
 
 test-tsan: tsan ## Run the tests of the threaded parts under ThreadSanitizer
-	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L '^($(THREADED))$$'
+	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L '^($(THREADED))$$' -E '$(BULK_DATA)'
 
 soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
 	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test \
