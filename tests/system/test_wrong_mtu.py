@@ -1,5 +1,6 @@
 """A network that passes only small packets is an outage like any other."""
 import errno
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ def test_io_fails_at_the_limit_and_works_again_with_the_network(lab, session):
     daemon = lab.daemon("--export", f"disk={image}", prefix=OWN_NETWORK)
     beside = ["nsenter", "--preserve-credentials", "--user", "--net", "--target", daemon.pid]
     holder = lab.spawn(*beside, "sleep", "infinity")  # Keeps the network across a restart.
+    wait_for(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n", "it to enter")
     beside[-1] = holder.pid
     mapping = lab.map("disk", daemon.uri, "--outage-limit", "2", "--path-timeout", "0.5",
                       prefix=beside)
