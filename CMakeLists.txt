@@ -54,7 +54,7 @@ function(farblk_library name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(folder core block protocol transport nbd storage sysfs-like-config daemon client)
+foreach(folder core block protocol transport nbd ublk vhost storage sysfs-like-config daemon client)
   add_subdirectory(${folder})
 endforeach()
 

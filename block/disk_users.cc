@@ -82,4 +82,13 @@ std::string describe_user_of_disk(const std::string& name) {
   return "";
 }
 
+std::string explain_busy_disk(const std::string& name, const std::string& doubt) {
+  if (std::string user = describe_user_of_disk(name); !user.empty()) return user;
+  if (!doubt.empty())
+    return fmt::format("it is not known whether /dev/{} is in use: {}", name, doubt);
+  return fmt::format(
+      "/dev/{} is open in a process or in the kernel ('fuser -v' and 'lsblk' may tell which)",
+      name);
+}
+
 }  // namespace farblk

@@ -23,5 +23,7 @@ std::vector<LoopDevice> loop_devices();
 // /mnt". Empty if it finds nobody, which proves nothing: it sees neither all of the kernel's users
 // nor, without privileges, the processes of other users.
 std::string describe_user_of_disk(const std::string& name);
+// Why a disk cannot be taken away, never empty. It is known to be open, unless there is a `doubt`.
+std::string explain_busy_disk(const std::string& name, const std::string& doubt);
 
 }  // namespace farblk

@@ -7,6 +7,7 @@
 
 #include "block/offer.h"
 #include "core/loop/uring_loop.h"
+#include "core/net/socket.h"
 
 namespace farblk {
 
@@ -16,6 +17,9 @@ struct FrontendOptions {
   Uuid owner{};  // The same for a restarted process, for as long as its evidence is kept.
   std::chrono::milliseconds outage_limit{};
   TlsOptions tls;
+  SocketAccess socket_access;
+  std::string serial;            // What a virtual machine is told. Empty for the default.
+  bool has_predecessor = false;  // An earlier run of this mapping has opened the disk.
 };
 
 // Made before the export is opened, so a constructor should throw for all that it can foresee. It
@@ -26,7 +30,7 @@ class Frontend {
   enum class Ending : std::uint8_t {
     restart,       // The process ends, and a successor may carry on.
     unmap,         // Nobody is using it.
-    forced_unmap,  // Whoever is using it gets errors.
+    forced_unmap,  // Whoever is using it loses it.
   };
 
   virtual ~Frontend() = default;
@@ -35,6 +39,8 @@ class Frontend {
   virtual void start(Offer offer, std::function<void(const Error*)> ready) = 0;
   virtual std::string address() const = 0;  // Once ready: the URI or the device.
   virtual void resized(const Geometry& geometry) = 0;
+  // Something that it cannot do and the operator should know, or nothing.
+  virtual std::string problem() const { return ""; }
   // The smallest request that its users make, whatever the disk would allow.
   virtual std::uint32_t smallest_request() const { return 1; }
   virtual void reload_keys() {}  // If the files are bad, it logs that and keeps the old keys.

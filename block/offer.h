@@ -22,6 +22,8 @@ struct Offer {
   std::function<std::shared_ptr<GatedDisk>(EventLoop&)> open;
   // Whether this peer may still use the export, after the rules have changed. Empty means yes.
   std::function<bool()> is_allowed;
+  // For a mapping's front-end: whether a request would get to the server now.
+  std::function<bool()> is_reachable;
 };
 
 // The offers of a front-end whose users choose a disk by name. Called on the front-end's own loop.

@@ -141,7 +141,7 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.value("nr_poll_queues", "0");
   out.value("name", options.name);
   out.value("status", mapping.status());
-  out.value("problem", disk.problem() ? disk.problem()->what() : "");
+  out.value("problem", mapping.problem());
   out.value("address", mapping.address());
   out.value("size_bytes", disk.geometry().size);
   out.value("disk_id", disk.evidence().disk_id);
@@ -196,7 +196,8 @@ void list_client_control(Directory& out, Agent& agent) {
       "map_device",
       "Usage: echo \"sessname=NAME path=[ip:SRC@]ip:DST|URI [path=...] "
       "device_path=EXPORT [dest_port=PORT] [access_mode=ro|rw|migration] [name=MAPPING] "
-      "[device=/dev/nbdN|nbd=URI]\" > map_device",
+      "[device=DEVICE|nbd=URI|vhost=SOCKET] [socket_group=GROUP] [socket_mode=MODE] "
+      "[serial=TEXT]\" > map_device",
       [&agent](const std::string& line, tree::Done done) {
         map_device(agent, line, std::move(done));
       });

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "client/frontend_choice.h"
 #include "core/net/uri.h"
 #include "core/text.h"
 #include "sysfs-like-config/options.h"
@@ -44,10 +45,18 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
     options.nbd_uri = value;
   } else if (key == "device") {
     options.device = value;
+  } else if (key == "vhost") {
+    options.vhost_socket = value;
+  } else if (key == "socket_group") {
+    options.socket_access.group = value;
+  } else if (key == "socket_mode") {
+    options.socket_access.mode = parse_socket_mode(value);
+  } else if (key == "serial") {
+    options.serial = value;
   } else {
-    const std::string known =
-        nearest(key, {"sessname", "device_path", "path", "dest_port", "access_mode",
-                      "nr_poll_queues", "name", "nbd", "device"});
+    const std::string known = nearest(
+        key, {"sessname", "device_path", "path", "dest_port", "access_mode", "nr_poll_queues",
+              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "serial"});
     reject_map_line(EINVAL, fmt::format("unknown option '{}'", printable(key)),
                     fmt::format("did you mean '{}'?", known));
   }
@@ -84,6 +93,13 @@ AccessMode parse_access_mode(std::string_view text) {
                 "expected ro, rw or migration");
   }
   return static_cast<AccessMode>(found - kAccessModeNames.begin());
+}
+
+mode_t parse_socket_mode(std::string_view text) {
+  const auto mode = parse_number(text, 8);
+  if (mode && *mode <= 0777) return *mode;
+  throw Error(EINVAL, fmt::format("bad mode '{}'", printable(text)),
+              "expected octal digits, such as 660");
 }
 
 void check_session_name(std::string_view name) {
@@ -126,10 +142,10 @@ MappingOptions parse_map_device(std::string_view line, const ClientOptions& defa
   if (options.export_name.empty()) reject_map_line(EINVAL, "device_path= is missing");
   if (options.export_name.size() > kMaxNameSize)
     reject_map_line(EINVAL, "device_path= is too long");
-  if (!options.nbd_uri.empty() && !options.device.empty()) {
-    reject_map_line(EINVAL, "nbd= and device= exclude each other");
-  }
-  if (options.nbd_uri.empty() && options.device.empty()) options.device = "auto";
+  if (count_frontends(options) > 1)
+    reject_map_line(EINVAL, "nbd=, vhost= and device= exclude each other");
+  if (count_frontends(options) == 0) options.device = "auto";
+  if (const auto why = frontend_misfit(options); !why.empty()) reject_map_line(EINVAL, why);
   return options;
 }
 

@@ -115,7 +115,8 @@ void Mapping::attach() {
                       .open =
                           [this](EventLoop& loop) {
                             return std::make_shared<GatedDisk>(loop, metered_disk_, gate_);
-                          }},
+                          },
+                      .is_reachable = [this] { return is_reachable(); }},
                      [this](const Error* error) { on_attached(error); });
   } catch (const Error& error) {
     fail_start(error);

@@ -31,6 +31,9 @@ class Mapping {
   const RemoteDisk& disk() const { return *disk_; }
   DiskMeter& meter() const { return *meter_; }
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
+  std::string problem() const {
+    return disk_->problem() ? disk_->problem()->what() : frontend_->problem();
+  }
   // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
   std::string_view status() const;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/net/socket.h"
 #include "farblk/client.h"
 #include "protocol/block_access.h"
 
@@ -9,8 +10,10 @@ struct MappingOptions {
   std::string name;
   std::string export_name;
   AccessMode mode = AccessMode::read_write;
-  std::string nbd_uri, device;  // One of them.
-  bool wait = false;            // For a server that cannot be reached at first.
+  std::string nbd_uri, vhost_socket, device;  // One of them.
+  SocketAccess socket_access;
+  std::string serial;
+  bool wait = false;  // For a server that cannot be reached at first.
   ClientOptions session;
   std::uint16_t destination_port = 1234;  // For paths that are added in the kernel's form.
 };

@@ -36,8 +36,8 @@ MappingStart::MappingStart(UringLoop& loop, MappingOptions options,
 
 void MappingStart::make_frontend_and_read_keys() {
   offloader_.fetch(
-      [&loop = loop_, options = parts_.options, owner = parts_.evidence.owner] {
-        SlowParts made{make_frontend(loop, options, owner)};
+      [&loop = loop_, options = parts_.options, evidence = parts_.evidence] {
+        SlowParts made{make_frontend(loop, options, evidence)};
         if (std::ranges::any_of(options.session.paths, is_tls_path)) {
           made.path_keys = load_credentials(options.session.tls, TlsCredentials::Role::client);
         }

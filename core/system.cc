@@ -77,6 +77,11 @@ std::string read_attribute(const std::string& path) {
   return std::string(trim(read_file(path).value_or("")));
 }
 
+bool write_attribute(const std::string& path, std::string_view text) {
+  const Fd file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+  return file && write_all(file.get(), text);
+}
+
 std::string read_link(const std::string& path) {
   std::array<char, PATH_MAX> target{};
   return readlink(path.c_str(), target.data(), target.size() - 1) < 0 ? "" : target.data();

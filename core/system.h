@@ -22,7 +22,8 @@ std::optional<std::string> read_file(const std::string& path, std::size_t limit 
 bool write_all(int file, std::string_view text);  // On failure, errno says why.
 // A value in sysfs or procfs, without its line end. Empty if there is none.
 std::string read_attribute(const std::string& path);
-std::string read_link(const std::string& path);                       // Empty if it is none.
-std::vector<std::string> paths_matching(const std::string& pattern);  // As the shell has them.
+bool write_attribute(const std::string& path, std::string_view text);  // errno says why not.
+std::string read_link(const std::string& path);                        // Empty if it is none.
+std::vector<std::string> paths_matching(const std::string& pattern);   // As the shell has them.
 
 }  // namespace farblk

@@ -1,23 +1,18 @@
 #include "nbd/device.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
-#include <linux/capability.h>
-#include <linux/fs.h>
 #include <linux/nbd-netlink.h>
 #include <linux/nbd.h>
 #include <poll.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 
-#include <algorithm>
 #include <array>
 #include <future>
 #include <thread>
 
 #include "block/disk_users.h"
-#include "core/log.h"
+#include "block/kernel_device.h"
+#include "block/sectors.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "nbd/netlink.h"
@@ -30,10 +25,9 @@ using namespace std::chrono_literals;
 
 // The driver resends what a restart has caught only when a request's timer ticks. It also logs
 // each tick, so a shorter time would flood the kernel's log during an outage.
-constexpr std::string_view kResendMilliseconds = "3000";
+constexpr auto kResendTime = 3s;
 constexpr int kReconnectAttempts = 200;
 constexpr auto kReconnectPause = 50ms;
-constexpr std::string_view kBecomeRoot = "run it as root (it needs CAP_SYS_ADMIN), or use --nbd";
 
 struct SocketPair {
   Fd ours, kernels;
@@ -59,26 +53,6 @@ void put_connection(DriverCommand& command, const Device::Settings& settings, co
   command.put_socket(socket.get());
 }
 
-bool is_administrator() {
-  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
-  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-  return syscall(SYS_capget, &header, sets.data()) != 0 ||
-         (sets[0].effective & CAP_TO_MASK(CAP_SYS_ADMIN)) != 0;
-}
-
-// A thread that waits for the device cannot be killed. If it shared our descriptors, it would keep
-// the device's socket open after a kill, and so lock out the successor that could end its wait.
-template <class Work>
-auto start_without_our_descriptors(Work work) {
-  std::packaged_task<decltype(work())()> task([work = std::move(work)] {
-    close_range(STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
-    return work();
-  });
-  auto result = task.get_future();
-  std::thread(std::move(task)).detach();
-  return result;
-}
-
 // Gives 0 or an errno value. The open may first read the partition table.
 std::future<int> open_and_close(const std::string& device) {
   return start_without_our_descriptors(
@@ -87,26 +61,14 @@ std::future<int> open_and_close(const std::string& device) {
 
 }  // namespace
 
-std::uint32_t sector_size(const Geometry& geometry) {
-  return std::max<std::uint32_t>(geometry.block_size, 512);
-}
-
-std::uint64_t size_in_whole_sectors(const Geometry& geometry) {
-  return geometry.size - geometry.size % sector_size(geometry);
-}
-
 void Device::check_support() {
   const DriverCommand probe(NBD_CMD_STATUS);
-  if (!is_administrator()) throw Error(EPERM, "cannot attach a block device", {}, kBecomeRoot);
+  require_administrator();
 }
 
 std::optional<Device> Device::parse(std::string_view path) {
-  constexpr std::string_view kPrefix = "/dev/nbd";
-  constexpr std::uint64_t kMinorNumbers = 1 << 20;
-  if (!path.starts_with(kPrefix)) return std::nullopt;
-  const auto index = parse_number(path.substr(kPrefix.size()));
-  if (!index || *index >= kMinorNumbers) return std::nullopt;
-  return Device(static_cast<unsigned>(*index));
+  const auto index = device_number(path, "/dev/nbd");
+  return index ? std::optional(Device(*index)) : std::nullopt;
 }
 
 std::optional<Device> Device::find(const std::string& backend) {
@@ -174,15 +136,9 @@ Fd Device::reconnect(const Settings& settings) const {
 void Device::adjust(const Settings& settings) const {
   check_is_ours(settings, "cannot resize " + path());
   start_without_our_descriptors([&] {
-    if (attribute("queue/io_timeout") != kResendMilliseconds) {
-      const Fd file(open(("/sys/block/" + name() + "/queue/io_timeout").c_str(), O_WRONLY));
-      if (!file || write(file.get(), kResendMilliseconds.data(), kResendMilliseconds.size()) < 0) {
-        log::warning("cannot lower the io_timeout of {}: {}; a restart may stall it for 30 s",
-                     path(), errno_text(errno));
-      }
-    }
+    lower_io_timeout(name(), kResendTime);
     const std::uint64_t size = size_in_whole_sectors(settings.geometry);
-    if (parse_number(attribute("size")) == size / 512) return;
+    if (parse_number(attribute("size")) == size / kSectorUnit) return;
     DriverCommand command(NBD_CMD_RECONFIGURE);
     command.put_index(index_);
     command.put(NBD_ATTR_BACKEND_IDENTIFIER, settings.backend);
@@ -231,9 +187,7 @@ std::string Device::disconnect_if_unused(const Settings& settings) const {
     doubt = error.what();
   }
   if (!is_ours() || set_client_flags(settings, 0) == kNotConnected) return "";
-  if (std::string user = describe_user_of_disk(name()); !user.empty()) return user;
-  if (!doubt.empty()) return fmt::format("it is not known whether {} is in use: {}", path(), doubt);
-  return path() + " is open in a process or in the kernel ('fuser -v' and 'lsblk' may tell which)";
+  return explain_busy_disk(name(), doubt);
 }
 
 void Device::read_partitions(std::optional<std::chrono::seconds> patience) const {
@@ -242,16 +196,6 @@ void Device::read_partitions(std::optional<std::chrono::seconds> patience) const
   if (const int code = closed.get(); code != 0) {
     throw Error(code, "cannot read the partitions of " + path());
   }
-}
-
-void Device::read_partitions_again() const {
-  const int code = start_without_our_descriptors([&] {
-                     const Fd device(open(path().c_str(), O_RDONLY | O_CLOEXEC));
-                     return device && ioctl(device.get(), BLKRRPART) == 0 ? 0 : errno;
-                   }).get();
-  if (code == 0 || code == EINVAL) return;  // The latter if the driver allows no partitions.
-  throw Error(code, "cannot read the partitions of " + path() + " again", {},
-              "if they may have changed, stop using it and run 'blockdev --rereadpt'");
 }
 
 }  // namespace farblk::nbd

@@ -47,7 +47,6 @@ class Device {
   // Has the kernel read the partition table, unless it has since the device was connected. Waits
   // for I/O, for no longer than `patience` if that is given.
   void read_partitions(std::optional<std::chrono::seconds> patience) const;
-  void read_partitions_again() const;  // Waits for I/O.
 
   std::string name() const { return "nbd" + std::to_string(index_); }
   std::string path() const { return "/dev/" + name(); }
@@ -64,9 +63,5 @@ struct Device::Attached {
   Device device;
   Fd socket;
 };
-
-// A device knows only whole sectors.
-std::uint32_t sector_size(const Geometry& geometry);
-std::uint64_t size_in_whole_sectors(const Geometry& geometry);
 
 }  // namespace farblk::nbd

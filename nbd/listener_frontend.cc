@@ -33,7 +33,8 @@ ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& optio
       key_reader_(loop, 1),
       file_remover_(loop, 1) {
   listen_on_each_address(uri_, [&](const Uri& one) {
-    const int socket = listeners_.emplace_back(listen_on(one, SOMAXCONN)).get();
+    const int socket =
+        listeners_.emplace_back(listen_on(one, SOMAXCONN, options.socket_access)).get();
     const Uri bound = bound_uri(one, socket);
     if (!wants_tls(bound) && !SocketAddress::local_of(socket).is_local()) {
       log::warning("mapping {}: whoever can reach {} can use the disk; nbds:// asks for a key",

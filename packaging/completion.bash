@@ -28,7 +28,7 @@ _farblk_choices() {
         case ${command[1]}:$previous in
         *:--policy) printf '%s\n' round-robin min-inflight min-latency ;;
         *:--rw) printf '%s\n' read write randread randwrite ;;
-        *:--device) printf '%s\n' auto && compgen -G '/dev/nbd*' ;;
+        *:--device) printf '%s\n' auto ublk && compgen -G '/dev/nbd*' ;;
         *:--control) ;;
         unmap:* | resume:*)
             "$1" tree "${control[@]}" 2>/dev/null | sed -n 's|^rnbd-client/.*/rnbd/name = ||p'

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "nbd/load_client.h"
+#include "vhost/load_client.h"
 
 namespace farblk::cli {
 
@@ -13,7 +14,8 @@ BenchTarget::BenchTarget(UringLoop& loop, const std::string& export_name,
     : loop_(loop) {
   if (Uri uri = Uri::parse(options.paths.front()); uri.is_nbd()) {
     if (uri.path.empty()) uri.path = export_name;
-    while (nbd_disks_.size() < sessions) nbd_disks_.push_back(nbd::connect_load_client(loop, uri));
+    while (other_disks_.size() < sessions)
+      other_disks_.push_back(nbd::connect_load_client(loop, uri));
     return;
   }
   // A server limits the handshakes that are unfinished.
@@ -28,6 +30,12 @@ BenchTarget::BenchTarget(UringLoop& loop, const std::string& export_name,
     }
     wait_until_open(sessions_[open], export_name, interrupted);
   }
+}
+
+BenchTarget::BenchTarget(UringLoop& loop, const std::string& vhost_socket, const Load& load)
+    : loop_(loop) {
+  other_disks_.push_back(
+      vhost::connect_load_client(loop, vhost_socket, load.depth, load.memory_size()));
 }
 
 void BenchTarget::start_session(const std::string& export_name, ClientOptions options,
@@ -59,9 +67,9 @@ void BenchTarget::wait_until_open(Session& session, const std::string& export_na
 
 std::vector<Disk*> BenchTarget::disks() const {
   std::vector<Disk*> all;
-  all.reserve(sessions_.size() + nbd_disks_.size());
+  all.reserve(sessions_.size() + other_disks_.size());
   for (const Session& session : sessions_) all.push_back(session.disk.get());
-  for (const auto& disk : nbd_disks_) all.push_back(disk.get());
+  for (const auto& disk : other_disks_) all.push_back(disk.get());
   return all;
 }
 

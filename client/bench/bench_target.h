@@ -10,12 +10,14 @@
 
 namespace farblk::cli {
 
-// The disk under test, opened once per session: on a block server, or on any NBD server.
+// The disk under test, opened once per session: on a block server, on any NBD server, or on any
+// vhost-user-blk back-end.
 class BenchTarget {
  public:
   // Runs the loop until all are open. Throws, also if `interrupted` turns true.
   BenchTarget(UringLoop& loop, const std::string& export_name, const ClientOptions& options,
               const Load& load, std::size_t sessions, const bool& interrupted);
+  BenchTarget(UringLoop& loop, const std::string& vhost_socket, const Load& load);
 
   std::vector<Disk*> disks() const;
   // With nothing in flight: flushes, and frees the export for the next writer. Throws.
@@ -34,7 +36,7 @@ class BenchTarget {
   std::size_t closed_ = 0;
   int close_error_ = 0;
   std::deque<Session> sessions_;
-  std::vector<std::unique_ptr<Disk>> nbd_disks_;
+  std::vector<std::unique_ptr<Disk>> other_disks_;
 };
 
 }  // namespace farblk::cli

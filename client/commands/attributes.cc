@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "core/process/locations.h"
 #include "core/text.h"
+#include "ublk/orphans.h"
 
 namespace farblk::cli {
 namespace {
@@ -136,8 +137,22 @@ int run_unmap(Invocation& call) {
   if (!config.empty()) {
     programs.choose_unless_chosen(control_socket_in(config));
   }
-  const auto [socket, folder] = find_mapping(programs, name);
-  write_attribute(socket, folder + "/unmap_device", force ? "force" : "normal");
+  FoundMapping found;
+  try {
+    found = find_mapping(programs, name);
+  } catch (const Error& error) {
+    const auto device = error.code() == ENOTUNIQ ? std::nullopt : ublk::find_device_named(name);
+    if (!device) throw;
+    if (!force) {
+      throw Error(
+          error.code(), "cannot unmap " + printable(name),
+          fmt::format("the process of {} does not answer ({})", device->path(), error.what()),
+          "start that again, or use --force, which fails the I/O that waits for it");
+    }
+    ublk::remove_orphan(*device);
+    return 0;
+  }
+  write_attribute(found.socket, found.folder + "/unmap_device", force ? "force" : "normal");
   return 0;
 }
 

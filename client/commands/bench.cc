@@ -11,6 +11,7 @@
 #include "core/net/uri.h"
 #include "core/process/signals.h"
 #include "core/text.h"
+#include "vhost/load_client.h"
 
 namespace farblk::cli {
 namespace {
@@ -18,7 +19,7 @@ namespace {
 constexpr std::uint64_t kMostBenchMemory = std::uint64_t{4} << 30;
 
 struct BenchRequest {
-  std::string export_name;
+  std::string export_name, vhost_socket;
   ClientOptions session{.outage_limit = std::chrono::seconds(10)};
   std::string pattern = "randread";
   Load load;
@@ -63,6 +64,8 @@ void add_load_options(Options& options, BenchRequest& request) {
 void parse_bench_request(Invocation& call, BenchRequest& request) {
   add_load_options(call.options(), request);
   add_path_options(call.options(), request.session);
+  call.options().text("vhost", "SOCKET", "play a virtual machine on this vhost-user-blk socket",
+                      request.vhost_socket);
   add_session_options(call.options(), request.session);
   const auto operands = call.parse(0, 1);
   auto& paths = request.session.paths;
@@ -71,8 +74,16 @@ void parse_bench_request(Invocation& call, BenchRequest& request) {
         operands[0].starts_with("nbd") && operands[0].find("://") != std::string::npos;
     (is_uri ? paths.emplace_back() : request.export_name) = operands[0];
   }
-  if (paths.empty()) call.reject("it needs a --path to the server");
-  if (!Uri::parse(paths.back()).is_nbd() && !Uri::parse(paths.front()).is_nbd()) {
+  if (!request.vhost_socket.empty()) {
+    if (!operands.empty() || !paths.empty() || request.session.checksum || request.sessions > 1) {
+      call.reject("--vhost goes with no export, --path, --checksum or --sessions");
+    }
+    if (request.load.depth > vhost::kDeepestLoad) {
+      call.reject(fmt::format("with --vhost, --depth must not pass {}", vhost::kDeepestLoad));
+    }
+  } else if (paths.empty()) {
+    call.reject("it needs a --path to the server");
+  } else if (!Uri::parse(paths.back()).is_nbd() && !Uri::parse(paths.front()).is_nbd()) {
     if (request.export_name.empty()) call.reject("the export is not named");
   } else if (paths.size() > 1 || request.session.checksum) {
     call.reject("an NBD server has one path and no checksums");
@@ -194,8 +205,10 @@ int run_bench(Invocation& call) {
   });
   std::deque<LoadGenerator> generators;  // They outlive the disks, which may hold their requests.
   const TimePoint began_connecting = std::chrono::steady_clock::now();
-  BenchTarget target(loop, request.export_name, request.session, request.load, request.sessions,
-                     tally.stopping);
+  BenchTarget target = request.vhost_socket.empty()
+                           ? BenchTarget(loop, request.export_name, request.session, request.load,
+                                         request.sessions, tally.stopping)
+                           : BenchTarget(loop, request.vhost_socket, request.load);
   const Duration connect_time = std::chrono::steady_clock::now() - began_connecting;
   for (Disk* disk : target.disks()) {
     if (const std::string why = misfit(request.load, disk->geometry()); !why.empty()) {

@@ -16,7 +16,7 @@ struct Command {
 };
 
 constexpr std::array kCommands{
-    Command{"map", "EXPORT --path URI... (--nbd URI | --device /dev/nbdN|auto)",
+    Command{"map", "EXPORT --path URI... (--nbd URI | --vhost SOCKET | --device DEVICE)",
             "Make a remote disk usable here, until it is unmapped",
             "vm1 --path rdma://192.0.2.1 --path 'tcp://192.0.2.1?standby' --device auto", run_map},
     Command{"unmap", "MAPPING", "Flush a mapping and end it", "vm1", run_unmap},
@@ -24,7 +24,7 @@ constexpr std::array kCommands{
             run_resume},
     Command{"agent", "", "Hold several mappings, made by writing to map_device", "", run_agent},
     Command{"list", "URI", "Show a server's exports", "tcp://192.0.2.1", run_list},
-    Command{"bench", "(EXPORT --path URI... | NBD-URI)", "Measure a disk's speed",
+    Command{"bench", "(EXPORT --path URI... | NBD-URI | --vhost SOCKET)", "Measure a disk's speed",
             "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64", run_bench},
     Command{"status", "", "Show exports, sessions, paths and mappings", "--json", run_status},
     Command{"top", "", "Watch IOPS, throughput, latency and queues; q quits", "--interval 0.5",

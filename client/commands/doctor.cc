@@ -10,6 +10,7 @@
 #include "client/remote/block_client.h"
 #include "core/system.h"
 #include "core/text.h"
+#include "ublk/control.h"
 
 namespace farblk::cli {
 namespace {
@@ -46,15 +47,30 @@ bool has_capability(int capability) {
   return false;
 }
 
+// Uses the error's own fix if it has one.
+Finding finding_from(const Error& error, Verdict verdict, const std::string& topic,
+                     const std::string& other_fix) {
+  const std::string sentence = error.what();
+  const std::size_t fix = sentence.find("; ");
+  return {verdict, topic, sentence.substr(0, fix),
+          fix == std::string::npos ? other_fix : sentence.substr(fix + 2)};
+}
+
 Finding check_io_uring() {
   try {
     Loop::create();
     return {Verdict::ok, "io_uring", "it works"};
   } catch (const Error& error) {
-    const std::string sentence = error.what();
-    const std::size_t fix = sentence.find("; ");
-    return {Verdict::broken, "io_uring", sentence.substr(0, fix),
-            fix == std::string::npos ? "use Linux 5.15 or later" : sentence.substr(fix + 2)};
+    return finding_from(error, Verdict::broken, "io_uring", "use Linux 5.15 or later");
+  }
+}
+
+Finding check_ublk() {
+  try {
+    const bool resizes = (ublk::Control().features() & ublk::kResizes) != 0;
+    return {Verdict::ok, "ublk", resizes ? "it works" : "it works, but cannot resize a device"};
+  } catch (const Error& error) {
+    return finding_from(error, Verdict::limited, "ublk", "use --device auto for NBD");
   }
 }
 
@@ -124,7 +140,7 @@ Finding check_locked_memory() {
 
 Finding check_nbd_module() {
   if (access("/sys/module/nbd", F_OK) != 0) {
-    return {Verdict::limited, "nbd module", "not loaded, and --device needs it",
+    return {Verdict::limited, "nbd module", "not loaded, and --device auto needs it",
             "run 'modprobe nbd', and name nbd in /etc/modules-load.d/ for the next boot"};
   }
   if (has_capability(CAP_SYS_ADMIN)) return {Verdict::ok, "nbd module", "loaded"};
@@ -144,7 +160,8 @@ int run_doctor(Invocation& call) {
   call.parse(0, 0);
   std::vector<Finding> findings{check_io_uring()};
   check_rdma(findings);
-  findings.insert(findings.end(), {check_locked_memory(), check_nbd_module(), check_fuse()});
+  findings.insert(findings.end(),
+                  {check_locked_memory(), check_nbd_module(), check_ublk(), check_fuse()});
   for (const auto& [verdict, topic, fact, fix] : findings) {
     const std::string_view label = verdict == Verdict::ok        ? "ok"
                                    : verdict == Verdict::limited ? "warning"

@@ -3,6 +3,8 @@
 
 #include "client/agent.h"
 #include "client/commands/session_options.h"
+#include "client/frontend_choice.h"
+#include "client/kernel_syntax.h"
 #include "core/net/uri.h"
 #include "core/process/locations.h"
 #include "core/text.h"
@@ -35,8 +37,23 @@ void add_map_options(Options& options, MapRequest& request) {
                   mapping.nbd_uri = text;
                 });
   options
-      .text("device", "DEVICE", "attach the disk as /dev/nbdN, or 'auto' for a free one",
+      .text("vhost", "SOCKET", "serve the disk to a virtual machine, with vhost-user-blk",
+            mapping.vhost_socket)
+      .text("device", "DEVICE",
+            "attach the disk as /dev/nbdN or /dev/ublkbN; 'auto' or 'ublk' takes a free one",
             mapping.device)
+      .text("socket-group", "GROUP",
+            "let this group connect to the Unix socket of --vhost or --nbd",
+            mapping.socket_access.group);
+  options.value("socket-mode", "MODE",
+                "that socket's permissions, in octal (default with a group: 660)",
+                [&mapping](const std::string& text) {
+                  mapping.socket_access.mode = parse_socket_mode(text);
+                });
+  options
+      .text("serial", "TEXT",
+            "the serial number that a virtual machine sees (default: the export's name)",
+            mapping.serial)
       .flag("read-only", "open the disk for reading only", request.read_only)
       .flag("migration", "write beside the present writer, for a live migration", request.migration)
       .text("name", "MAPPING", "the mapping's name (default: the export's)", mapping.name)
@@ -66,8 +83,13 @@ void read_mapping_file(Options& options, MapRequest& request) {
   const auto overrides = [&](const std::string& winner, const std::string& loser) {
     return options.on_command_line(winner) && !options.on_command_line(loser);
   };
-  if (overrides("nbd", "device")) request.mapping.device.clear();
-  if (overrides("device", "nbd")) request.mapping.nbd_uri.clear();
+  MappingOptions& mapping = request.mapping;
+  const auto loses = [&](const std::string& loser) {
+    return overrides("nbd", loser) || overrides("vhost", loser) || overrides("device", loser);
+  };
+  if (loses("nbd")) mapping.nbd_uri.clear();
+  if (loses("vhost")) mapping.vhost_socket.clear();
+  if (loses("device")) mapping.device.clear();
   if (overrides("read-only", "migration")) request.migration = false;
   if (overrides("migration", "read-only")) request.read_only = false;
 }
@@ -78,10 +100,10 @@ std::string_view what_is_wrong(const MapRequest& request) {
   if (mapping.export_name.empty()) return "the export is not named";
   if (mapping.export_name.size() > kMaxNameSize) return "the export's name is over 254 bytes";
   if (mapping.session.paths.empty()) return "it needs a --path to the server";
-  if (mapping.nbd_uri.empty() == mapping.device.empty()) return "it needs either --nbd or --device";
+  if (count_frontends(mapping) != 1) return "it needs either --nbd or --device or --vhost";
   if (request.read_only && request.migration)
     return "--read-only and --migration exclude each other";
-  return {};
+  return frontend_misfit(mapping);
 }
 
 }  // namespace

@@ -105,6 +105,16 @@ UringLoop::~UringLoop() {
     std::exchange(posted_, {}).clear();
     drop_pending_work();
   } while (!posted_.empty());
+  for (const auto& operation : abandoned_)
+    operation->in_kernel_ = false;  // They end with the ring.
+}
+
+void UringLoop::submit_now() { FARBLK_CHECK(is_transient(io_uring_submit(ring_.get()))); }
+
+void UringLoop::abandon(std::unique_ptr<Operation> operation) {
+  std::erase_if(abandoned_, [](const auto& earlier) { return !earlier->in_kernel_; });
+  operation->done_ = [](int) {};
+  abandoned_.push_back(std::move(operation));
 }
 
 void UringLoop::run() {
@@ -162,7 +172,7 @@ void UringLoop::run_posted() {
 io_uring_sqe* UringLoop::next_entry() {
   for (;;) {
     if (io_uring_sqe* entry = io_uring_get_sqe(ring_.get())) return entry;
-    FARBLK_CHECK(is_transient(io_uring_submit(ring_.get())));
+    submit_now();
     reap();
   }
 }
@@ -190,7 +200,7 @@ void UringLoop::turn(TimePoint latest) {
 void UringLoop::report_slow_turn() {
   constexpr std::chrono::milliseconds kLongestTurn{100};
   // Submitting can block too, and would otherwise look like the wait for the next event.
-  FARBLK_CHECK(is_transient(io_uring_submit(ring_.get())));
+  submit_now();
   const auto time =
       std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - now());
   if (time < kLongestTurn) return;

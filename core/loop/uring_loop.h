@@ -77,6 +77,10 @@ class UringLoop final : public EventLoop {
   // For a loop that serves one disk and nothing else: its slow turns are not reported.
   void allow_blocking() { may_block_ = true; }
 
+  void submit_now();  // What was started, which would otherwise wait for the end of the turn.
+  // For a request that the kernel does not let us cancel. It must have been lent no memory.
+  void abandon(std::unique_ptr<Operation> operation);
+
   // Runs turns until `condition` holds or `limit` has passed, and says whether it holds.
   bool run_until(const std::function<bool()>& condition, Duration limit);
 
@@ -111,6 +115,7 @@ class UringLoop final : public EventLoop {
   PollingPolicy polling_;
   bool may_block_ = false;
   List<Operation> completed_;
+  std::vector<std::unique_ptr<Operation>> abandoned_;
   std::atomic<std::thread::id> thread_ = std::this_thread::get_id();
   std::atomic<bool> stopping_ = false;
   std::mutex posted_mutex_;

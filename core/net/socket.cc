@@ -1,6 +1,8 @@
 #include "core/net/socket.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <grp.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -49,18 +51,39 @@ void remove_if_abandoned(const SocketAddress& address) {
 }
 
 // On failure, errno says why.
-Fd try_to_listen(const SocketAddress& address, int backlog) {
+Fd try_to_bind(const SocketAddress& address) {
   Fd listener(socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!listener) return {};
   set_option(listener.get(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (address.family() == AF_INET6) set_option(listener.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   for (int attempt = 1;; ++attempt) {
     if (address.family() == AF_UNIX) remove_if_abandoned(address);
-    if (bind(listener.get(), address.get(), address.size()) == 0) break;
+    if (bind(listener.get(), address.get(), address.size()) == 0) return listener;
     if (errno != EADDRINUSE || attempt == kBindAttempts) return {};
     std::this_thread::sleep_for(kBindPause);
   }
-  return listen(listener.get(), clamp_backlog(backlog)) == 0 ? std::move(listener) : Fd();
+}
+
+gid_t find_group(const std::string& name) {
+  std::vector<char> text(1 << 20);  // It has to hold the names of all members.
+  group entry{};
+  group* found = nullptr;
+  getgrnam_r(name.c_str(), &entry, text.data(), text.size(), &found);
+  if (found != nullptr) return found->gr_gid;
+  if (const auto number = parse_number(name); number && *number < gid_t(-1)) return *number;
+  throw Error(ENOENT, fmt::format("cannot use the group '{}'", printable(name)),
+              "there is no such group", "'getent group' lists them");
+}
+
+// Through a descriptor, since the folder's owner could swap the socket for a link to any file.
+// On failure, errno says why.
+bool set_access(const std::string& path, gid_t group, mode_t mode) {
+  const Fd file(open(path.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC));
+  struct stat status{};
+  if (!file || fstat(file.get(), &status) != 0) return false;
+  errno = ENOTSOCK;
+  return S_ISSOCK(status.st_mode) && fchownat(file.get(), "", -1, group, AT_EMPTY_PATH) == 0 &&
+         chmod(fmt::format("/proc/self/fd/{}", file.get()).c_str(), mode) == 0;
 }
 
 std::string_view listen_fix(int code) {
@@ -158,18 +181,39 @@ int clamp_backlog(int backlog) {
   return std::min(backlog, most);
 }
 
-Fd listen_on(const Uri& uri, int backlog) {
-  auto addresses = uri.is_unix() ? std::vector{SocketAddress::of_unix_path(uri.value("socket"))}
-                                 : resolve(uri.host, uri.port);
+Fd bind_to_path(const std::string& path, const SocketAccess& access) {
+  const gid_t group = access.group.empty() ? gid_t(-1) : find_group(access.group);
+  Fd socket = try_to_bind(SocketAddress::of_unix_path(path));
+  if (const int code = errno; !socket) {
+    throw Error(code, "cannot listen on " + printable(path), {}, listen_fix(code));
+  }
+  if (access.is_default() || set_access(path, group, access.mode.value_or(0660))) return socket;
+  const int code = errno;
+  unlink(path.c_str());
+  throw Error(code, "cannot set the group and mode of " + printable(path), {},
+              "choose a group that you belong to, or run it as root");
+}
+
+Fd listen_on(const Uri& uri, int backlog, const SocketAccess& access) {
+  const auto start = [&](const Fd& socket) {
+    return socket && listen(socket.get(), clamp_backlog(backlog)) == 0;
+  };
+  const std::string action = "cannot listen on " + uri.to_string();
+  if (uri.is_unix()) {
+    Fd listener = bind_to_path(uri.value("socket"), access);
+    if (!start(listener)) throw Error(errno, action);
+    return listener;
+  }
+  auto addresses = resolve(uri.host, uri.port);
   // "Every address" on a host without IPv6.
   if (uri.host == "::") addresses.push_back(resolve("0.0.0.0", uri.port).front());
   int code = 0;
   for (const SocketAddress& address : addresses) {
-    if (Fd listener = try_to_listen(address, backlog)) return listener;
+    if (Fd listener = try_to_bind(address); start(listener)) return listener;
     code = errno;
     if (code != EAFNOSUPPORT && code != EADDRNOTAVAIL) break;
   }
-  throw Error(code, "cannot listen on " + uri.to_string(), {}, listen_fix(code));
+  throw Error(code, action, {}, listen_fix(code));
 }
 
 void listen_on_each_address(const Uri& uri,

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,10 +38,20 @@ class SocketAddress {
 std::vector<SocketAddress> resolve(const std::string& host, std::uint16_t port);
 bool is_numeric_host(const std::string& host);
 
+// Who may connect to a Unix socket. Without either, the process's group and umask decide.
+struct SocketAccess {
+  std::string group;           // A name or a number.
+  std::optional<mode_t> mode;  // With a group, the default is 0660.
+
+  bool is_default() const { return group.empty() && !mode; }
+};
+
 int clamp_backlog(int backlog);
 // A TCP or Unix listener. Takes over the port or socket file of a process that was just killed,
 // and leaves a live one alone.
-Fd listen_on(const Uri& uri, int backlog);
+Fd listen_on(const Uri& uri, int backlog, const SocketAccess& access = {});
+// The same for a Unix socket that is to refuse connections until listen() is called.
+Fd bind_to_path(const std::string& path, const SocketAccess& access);
 // Calls `listen`, which returns the port that it got, with `uri` for each address of its host, all
 // on one port. An address that this machine lacks is a warning, unless it lacks them all.
 void listen_on_each_address(const Uri& uri, const std::function<std::uint16_t(const Uri&)>& listen);

@@ -16,19 +16,29 @@ import comparisons  # noqa: E402
 import costs  # noqa: E402
 import many_exports  # noqa: E402
 import stalls  # noqa: E402
+import virtual_machines  # noqa: E402
 from report import Report  # noqa: E402
 from settings import Settings, filesystem_of  # noqa: E402
 
 
-def rdma(report: Report, settings: Settings) -> None:
-    """RDMA"""
-    command = [str(TESTS / "guest/bench"), *settings.rdma_options]
-    run = subprocess.run(command, text=True, stdout=subprocess.PIPE)
+def run_in_guest(report: Report, *options: str) -> None:
+    run = subprocess.run([TESTS / "guest/bench", *options], text=True, stdout=subprocess.PIPE)
     report.add(run.stdout.strip())  # The guest's errors are in there too.
     run.check_returncode()
 
 
+def rdma(report: Report, settings: Settings) -> None:
+    """RDMA"""
+    run_in_guest(report, *settings.rdma_options)
+
+
+def devices(report: Report, settings: Settings) -> None:
+    """Block devices"""
+    run_in_guest(report, "--devices", *settings.rdma_options)
+
+
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
+    "vhost": virtual_machines.vhost, "devices": devices,
     "fio": comparisons.from_fio, "small": comparisons.small, "large": comparisons.large,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
@@ -41,7 +51,8 @@ def parse_arguments() -> argparse.Namespace:
                                      epilog="The programs are taken from $FARBLK_BIN.")
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION",
-        help=f"any of {', '.join(SECTIONS)}; tcp for all but rdma (default: all)")
+        help=f"any of {', '.join(SECTIONS)}; "
+             "tcp for all but devices and rdma (default: all)")
     add("--rounds", type=int, default=5, help="turns of each contender (5)")
     add("--seconds", type=int, default=1, help="length of a turn (1)")
     add("--image-mib", type=int, default=256, help="size of the file (256)")
@@ -79,7 +90,7 @@ def main() -> int:
                         arguments.rdma)
     chosen = set(arguments.sections or SECTIONS)
     if "tcp" in chosen:
-        chosen |= set(SECTIONS) - {"rdma"}
+        chosen |= set(SECTIONS) - {"devices", "rdma"}
 
     report, status = Report(), 0
     report.add(describe_run(settings))

@@ -23,6 +23,7 @@ class Endpoint:
     uri: str
     pids: list[int]  # Of everything between the load and the file.
     options: list[str] = field(default_factory=list)  # For `farblk bench`.
+    is_vhost: bool = False  # Then `uri` is the path of a socket.
 
     def cpu_seconds(self) -> float:
         return sum(map(cpu_seconds_of_family, self.pids))

@@ -345,7 +345,7 @@ class Lab:
         home = self.path("client")
         home.mkdir()
         defaults = {"--control": home / "control"}
-        if "--device" not in arguments:
+        if "--device" not in arguments and "--vhost" not in arguments:
             defaults["--nbd"] = f"nbd+unix:///?socket={home}/nbd"
         return self._serve(argv, defaults, wait, popen)
 

@@ -1,0 +1,35 @@
+"""/dev/ublkbN beside our /dev/nbdN, and beside the kernel's NVMe/TCP and RNBD."""
+import argparse
+from functools import partial
+
+from kernel_rig import Rig, Series, compare, run
+from report import Report
+
+
+def attach(rig: Rig, scheme: str, disk: str, device: str) -> str:
+    """Each has a daemon of its own, as each of the kernel's has a target."""
+    daemon = rig.lab.daemon("--listen", f"{scheme}://{rig.server}:0", "--export", f"disk={disk}")
+    rig.callback(daemon.stop)
+    source = f"?src={rig.client}" if scheme == "rdma" else ""
+    mapping = rig.lab.map("disk", daemon.uri + source, "--device", device)
+    rig.callback(rig.lab.farblk, "unmap", "disk", "--control", mapping.control)
+    return str(mapping.uri)
+
+
+def compare_devices(report: Report, options: argparse.Namespace) -> None:
+    if not options.server:
+        report.add("In the guest, with Soft-RoCE: the ratios say nothing about real adapters.")
+    run("modprobe", "-a", "nbd", "ublk_drv")
+    with Rig(options) as rig:
+        disks = iter(rig.make_disks(6))
+        over_tcp = {"farblk's /dev/nbdN, TCP": attach(rig, "tcp", next(disks), "auto"),
+                    "farblk's /dev/ublkbN, TCP": attach(rig, "tcp", next(disks), "ublk"),
+                    "Linux's NVMe/TCP": rig.kernel_nvme(next(disks), "tcp")}
+        over_rdma = {"Linux's RNBD": rig.kernel_rnbd(next(disks)),
+                     "farblk's /dev/ublkbN, RDMA": attach(rig, "rdma", next(disks), "ublk"),
+                     "farblk's /dev/nbdN, RDMA": attach(rig, "rdma", next(disks), "auto")}
+        for devices, options.rw, options.depth in [
+                (over_tcp, "randread", 32), (over_tcp, "randread", 1),
+                (over_rdma, "randread", 32), (over_rdma, "randwrite", 32)]:
+            compare(report, [Series(f"fio on {name}", partial(rig.fio, device))
+                             for name, device in devices.items()], options)

@@ -1,0 +1,1 @@
+farblk_library(farblk_ublk farblk_block farblk_process)

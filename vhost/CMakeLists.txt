@@ -1,0 +1,1 @@
+farblk_library(farblk_vhost farblk_block farblk_process)

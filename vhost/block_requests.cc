@@ -1,0 +1,195 @@
+#include "vhost/block_requests.h"
+
+#include <array>
+
+#include "block/sectors.h"
+#include "core/log.h"
+#include "core/text.h"
+
+namespace farblk::vhost {
+
+namespace {
+
+// Bounds our memory. More requests wait in the guest's rings.
+constexpr std::size_t kMostJobs = 1024;
+constexpr std::size_t kHeaderSize = sizeof(virtio_blk_outhdr);
+constexpr std::string_view kOutsideMemory = "its data is outside the guest's memory";
+
+}  // namespace
+
+BlockRequests::Job::Job(BlockRequests& requests) : owner(requests) {
+  done = [](Io& io) { static_cast<Job&>(io).owner.on_done(static_cast<Job&>(io)); };
+}
+
+BlockRequests::BlockRequests(EventLoop& loop, std::shared_ptr<GatedDisk> view,
+                             const GuestMemory& memory, const DiskDescription& disk,
+                             std::string mapping_name)
+    : memory_(memory),
+      disk_(disk),
+      mapping_name_(std::move(mapping_name)),
+      view_(std::move(view)),
+      buffers_(loop, view_->arena(), [this](Io& io) { on_buffer(static_cast<Job&>(io)); }) {}
+
+bool BlockRequests::has_room(Source& source) {
+  if (jobs_.in_use() < kMostJobs) return true;
+  if (!source.is_linked()) awaiting_room_.push_back(source);
+  return false;
+}
+
+void BlockRequests::serve(Chain& chain, Source& source) {
+  virtio_blk_outhdr header{};
+  if (chain.readable.size() < kHeaderSize ||
+      !chain.readable.read(memory_, 0, writable_bytes(header))) {
+    violation("a request has no header in the guest's memory");
+  }
+  if (chain.writable.size() == 0 || !chain.writable.is_in(memory_, chain.writable.size() - 1, 1)) {
+    violation("a request has no place for its status in the guest's memory");
+  }
+  Job& job = jobs_.take(*this);
+  job.source = &source;
+  std::swap(job.chain, chain);
+  job.fua = job.no_hole = false;
+  job.offset = job.length = 0;
+  switch (const std::uint32_t type = le32toh(header.type)) {
+    case VIRTIO_BLK_T_IN:
+    case VIRTIO_BLK_T_OUT:
+      job.kind = type == VIRTIO_BLK_T_IN ? IoKind::read : IoKind::write;
+      return start_transfer(job, le64toh(header.sector));
+    case VIRTIO_BLK_T_FLUSH:
+      job.kind = IoKind::flush;
+      return view_->submit(job);
+    case VIRTIO_BLK_T_DISCARD:
+    case VIRTIO_BLK_T_WRITE_ZEROES:
+      job.kind = type == VIRTIO_BLK_T_DISCARD ? IoKind::trim : IoKind::zero;
+      return start_erasure(job);
+    case VIRTIO_BLK_T_GET_ID:
+      return answer_with_serial(job);
+    default:
+      return refuse(job, fmt::format("type {} is not supported", type), VIRTIO_BLK_S_UNSUPP);
+  }
+}
+
+void BlockRequests::start_transfer(Job& job, std::uint64_t sector) {
+  const std::uint64_t from_guest = job.chain.readable.size() - kHeaderSize;
+  const std::uint64_t to_guest = job.chain.writable.size() - 1;
+  const bool is_read = job.kind == IoKind::read;
+  if ((is_read ? from_guest : to_guest) != 0) return refuse(job, "its data points the wrong way");
+  job.length = is_read ? to_guest : from_guest;
+  if (job.length > kUsualMaxTransfer) return refuse(job, "it is too long");
+  if (passes_checks(job, sector)) buffers_.request(job);
+}
+
+void BlockRequests::start_erasure(Job& job) {
+  virtio_blk_discard_write_zeroes range{};
+  if (job.chain.readable.size() != kHeaderSize + sizeof range) {
+    return refuse(job, "it does not have exactly one range", VIRTIO_BLK_S_UNSUPP);
+  }
+  if (!job.chain.readable.read(memory_, kHeaderSize, writable_bytes(range)))
+    return refuse(job, kOutsideMemory);
+  const std::uint32_t known_flags =
+      job.kind == IoKind::zero ? VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP : 0;
+  if ((le32toh(range.flags) & ~known_flags) != 0) {
+    return refuse(job, "it has unknown flags", VIRTIO_BLK_S_UNSUPP);
+  }
+  job.no_hole = job.kind == IoKind::zero && range.flags == 0;
+  job.length = std::uint64_t{le32toh(range.num_sectors)} * kSectorUnit;
+  if (passes_checks(job, le64toh(range.sector))) view_->submit(job);
+}
+
+void BlockRequests::answer_with_serial(Job& job) {
+  std::array<char, VIRTIO_BLK_ID_BYTES> serial{};
+  disk_.serial.copy(serial.data(), serial.size());
+  const std::size_t size = std::min(serial.size(), job.chain.writable.size() - 1);
+  if (!job.chain.writable.write(memory_, 0, layout_bytes(serial).first(size)))
+    return refuse(job, kOutsideMemory);
+  answer(job, VIRTIO_BLK_S_OK, size);
+}
+
+// Completes the job from what all ranges have in common. If it is bad, this refuses it.
+bool BlockRequests::passes_checks(Job& job, std::uint64_t sector) {
+  job.offset = std::min(sector, UINT64_MAX / kSectorUnit) * kSectorUnit;
+  job.fua = is_write_through_ && modifies(job.kind);
+  const int error = job.length % kSectorUnit != 0 ? EINVAL : validate(job, disk_.geometry);
+  if (memory_.is_lost()) {
+    refuse(job, kOutsideMemory);
+  } else if (error == EPERM) {
+    refuse(job, "the disk is read-only");
+  } else if (error != 0) {
+    refuse(job, fmt::format("{} bytes at sector {} are not whole sectors within the disk",
+                            job.length, sector));
+  } else {
+    return true;
+  }
+  return false;
+}
+
+void BlockRequests::on_buffer(Job& job) {
+  if (job.kind == IoKind::write &&
+      (!job.chain.readable.read(memory_, kHeaderSize, {job.data, job.length}) ||
+       memory_.is_lost())) {
+    return refuse(job, kOutsideMemory);
+  }
+  view_->submit(job);
+}
+
+void BlockRequests::on_done(Job& job) {
+  if (is_closed_) return retire(job);
+  if (job.source == nullptr) {
+    if (job.error != 0) {
+      log::error("mapping {}: cannot flush for the migration: {}; the latest writes may be lost",
+                 mapping_name_, errno_text(job.error));
+    }
+    retire(job);
+    return std::exchange(flushed_, {})();
+  }
+  if (modifies(job.kind)) may_be_unflushed_ = true;
+  if (job.error != 0)
+    return answer(job, job.error == ENOTSUP ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR);
+  if (job.kind != IoKind::read) return answer(job, VIRTIO_BLK_S_OK);
+  if (!job.chain.writable.write(memory_, 0, {job.data, job.length}) || memory_.is_lost()) {
+    return refuse(job, kOutsideMemory);
+  }
+  answer(job, VIRTIO_BLK_S_OK, job.length);
+}
+
+void BlockRequests::refuse(Job& job, std::string_view why, std::uint8_t status) {
+  log::warning("mapping {}: refused a request of the guest: {}", mapping_name_, why);
+  answer(job, status);
+}
+
+void BlockRequests::answer(Job& job, std::uint8_t status, std::uint32_t data_written) {
+  // If the peer has removed that memory meanwhile, nobody is left to read the status.
+  job.chain.writable.write(memory_, job.chain.writable.size() - 1, layout_bytes(status));
+  job.source->on_answered(job.chain.head, data_written + 1);
+  retire(job);
+}
+
+void BlockRequests::retire(Job& job) {
+  buffers_.release(job);
+  jobs_.give_back(job);
+  while (Source* source = awaiting_room_.pop_front()) source->on_room();
+}
+
+bool BlockRequests::is_flushed(std::function<void()> done) {
+  if (!std::exchange(may_be_unflushed_, false) || disk_.geometry.read_only) return true;
+  flushed_ = std::move(done);
+  Job& job = jobs_.take(*this);
+  job.source = nullptr;
+  job.kind = IoKind::flush;
+  job.fua = false;
+  job.offset = job.length = 0;
+  view_->submit(job);
+  return false;
+}
+
+void BlockRequests::close(std::function<void()> closed) {
+  is_closed_ = true;
+  while (awaiting_room_.pop_front() != nullptr) {
+  }
+  while (Io* waiting = buffers_.withdraw()) retire(static_cast<Job&>(*waiting));
+  // The guest will repeat these writes on its next connection, and then go on to newer ones.
+  if (view_->has_writes()) view_->hold_others();
+  view_->close(std::move(closed));
+}
+
+}  // namespace farblk::vhost

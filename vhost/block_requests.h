@@ -1,0 +1,77 @@
+#pragma once
+
+#include "block/buffer_queue.h"
+#include "block/gate.h"
+#include "core/pool.h"
+#include "vhost/chain.h"
+#include "vhost/disk_description.h"
+
+namespace farblk::vhost {
+
+// Carries out the virtio-blk requests of all rings of one guest.
+//
+// Data is copied between the guest's memory and the disk's buffers. So the server cannot reach the
+// guest's memory, and a guest that changes a page in flight cannot spoil a checksum.
+class BlockRequests {
+ public:
+  // Where requests come from. It is in a list while it waits for room.
+  class Source : public ListNode {
+   public:
+    virtual void on_answered(std::uint16_t head, std::uint32_t bytes_written) = 0;
+    virtual void on_room() = 0;
+
+   protected:
+    ~Source() = default;
+  };
+
+  BlockRequests(EventLoop& loop, std::shared_ptr<GatedDisk> view, const GuestMemory& memory,
+                const DiskDescription& disk, std::string mapping_name);
+
+  // For a guest that does not know of flushes, and so expects each write to be durable.
+  void set_write_through(bool is_on) { is_write_through_ = is_on; }
+
+  // After a no, `source` is told when to ask again.
+  bool has_room(Source& source);
+  // Takes the contents of `chain`. The answer may come inside this call. A bad request gets an
+  // error; only one that has no place for a header or a status throws.
+  void serve(Chain& chain, Source& source);
+
+  // Returns true if no answered write is unflushed. Otherwise it flushes and then calls `done`.
+  bool is_flushed(std::function<void()> done);
+
+  // From now on no source and no guest memory is touched. `closed` runs from the loop once the disk
+  // has no request left.
+  void close(std::function<void()> closed);
+
+ private:
+  struct Job : Io {
+    explicit Job(BlockRequests& requests);
+
+    BlockRequests& owner;
+    Source* source = nullptr;  // Null for a flush of our own.
+    Chain chain;
+  };
+
+  void start_transfer(Job& job, std::uint64_t sector);
+  void start_erasure(Job& job);
+  void answer_with_serial(Job& job);
+  bool passes_checks(Job& job, std::uint64_t sector);
+  void on_buffer(Job& job);
+  void on_done(Job& job);
+  void refuse(Job& job, std::string_view why, std::uint8_t status = VIRTIO_BLK_S_IOERR);
+  void answer(Job& job, std::uint8_t status, std::uint32_t data_written = 0);
+  void retire(Job& job);
+
+  const GuestMemory& memory_;
+  const DiskDescription& disk_;
+  std::string mapping_name_;
+  bool is_write_through_ = true, is_closed_ = false;
+  bool may_be_unflushed_ = true;  // At first, a predecessor's writes may be.
+  std::function<void()> flushed_;
+  List<Source> awaiting_room_;
+  Pool<Job> jobs_;
+  std::shared_ptr<GatedDisk> view_;
+  BufferQueue buffers_;
+};
+
+}  // namespace farblk::vhost

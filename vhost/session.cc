@@ -1,0 +1,287 @@
+#include "vhost/session.h"
+
+#include <poll.h>
+
+#include <bit>
+
+#include "core/log.h"
+#include "core/memory.h"
+
+namespace farblk::vhost {
+
+namespace {
+
+// Regions that come one by one are left out on purpose. A qemu whose guest is paused during our
+// restart misses that restart, and would not send them again. It does send a whole table again.
+constexpr std::uint64_t kProtocolFeatures =
+    kManyQueues | kSharedLog | kAcknowledges | kBackChannel | kHasConfig | kInflightArea;
+
+void require_offered(std::uint64_t features, std::uint64_t offered) {
+  if ((features & ~offered) == 0) return;
+  violation("the features {:#x} were not offered; if the disk has changed, restart the guest",
+            features & ~offered);
+}
+
+}  // namespace
+
+Session::Session(UringLoop& loop, Fd socket, std::shared_ptr<GatedDisk> view, DiskDescription disk,
+                 std::string mapping_name, std::function<void()> closed)
+    : loop_(loop),
+      mapping_name_(std::move(mapping_name)),
+      disk_(std::move(disk)),
+      closed_(std::move(closed)),
+      channel_(std::move(socket)),
+      requests_(loop, std::move(view), memory_, disk_, mapping_name_),
+      // While a message waits, only a hang-up is watched for.
+      watcher_(loop, [this](int) { current_ ? disconnect(false) : advance(); }),
+      advance_(loop, [this] { advance(); }) {
+  advance_.schedule();
+}
+
+void Session::advance() {
+  if (is_finishing_) return finish();
+  try {
+    if (!handle_messages()) return disconnect(false);
+    watcher_.watch(channel_->socket(), current_ ? POLLRDHUP : POLLIN);
+  } catch (const Error& error) {
+    fail(error);
+  }
+}
+
+// Returns false if the peer has left.
+bool Session::handle_messages() {
+  constexpr int kPerTurn = 16;
+  for (int count = 0; count < kPerTurn; ++count) {
+    if (!current_) {
+      Message message;
+      const Channel::Input input = channel_->receive(message);
+      if (input != Channel::Input::message) return input == Channel::Input::incomplete;
+      current_ = std::move(message);
+    }
+    const Outcome outcome = handle(*current_);
+    if (outcome == Outcome::waiting) break;
+    if (outcome != Outcome::replied) acknowledge(outcome == Outcome::done);
+    current_.reset();
+  }
+  return true;
+}
+
+// Nothing here depends on an earlier handshake, since qemu leaves that out after some restarts.
+Session::Outcome Session::handle(Message& message) {
+  switch (message.request()) {
+    case Request::get_features:
+      return reply(layout_bytes(offered_features()));
+    case Request::set_features:
+      return set_features(message.read<std::uint64_t>());
+    case Request::get_protocol_features:
+      return reply(layout_bytes(kProtocolFeatures));
+    case Request::set_protocol_features:
+      require_offered(message.read<std::uint64_t>(), kProtocolFeatures);
+      return Outcome::done;
+    case Request::get_queue_count:
+      return reply(layout_bytes(std::uint64_t{kMostQueues}));
+    case Request::set_memory_table:
+      return set_memory_table(message);
+    case Request::set_log_base:
+      memory_.set_log(message.take_file(), message.read<FilePart>());
+      return reply(message.payload);
+    case Request::set_back_channel:
+      back_channel_.emplace(message.take_file());
+      return Outcome::done;
+    case Request::get_config:
+      return send_config(message);
+    case Request::set_config:
+      return Outcome::refused;  // No field is writable.
+    case Request::get_inflight_area: {
+      auto shape = message.read<InflightShape>();
+      const Fd file = InflightArea::create(shape);
+      return reply(layout_bytes(shape), file.get());
+    }
+    case Request::set_inflight_area:
+      inflight_.adopt(message.take_file(), message.read<InflightShape>());
+      return Outcome::done;
+    case Request::set_ring_addresses: {
+      const auto addresses = message.read<RingAddresses>();
+      Queue& queue = queue_at(addresses.index);
+      queue.setup.addresses = addresses;
+      queue.locate();
+      return Outcome::done;
+    }
+    case Request::set_ring_size:
+    case Request::set_ring_base:
+    case Request::get_ring_base:
+    case Request::enable_ring:
+      return handle_for_ring(message);
+    case Request::set_ring_kick:
+    case Request::set_ring_call:
+      return set_ring_eventfd(message);
+    case Request::set_owner:
+    case Request::reset_owner:
+    case Request::set_log_event:
+    case Request::set_ring_error:
+      return Outcome::done;
+  }
+  violation("message {} is not supported", message.header.request);
+}
+
+// After any of these but an enabling, the guest may use the memory of its requests for other
+// things. So they wait until the ring's requests have ended.
+Session::Outcome Session::handle_for_ring(Message& message) {
+  const auto [index, value] = message.read<RingValue>();
+  Queue& queue = queue_at(index);
+  if (message.request() == Request::enable_ring) {
+    if (value == 0 && !queue.drain()) return Outcome::waiting;
+    queue.set_enabled(value != 0);
+    return Outcome::done;
+  }
+  if (!queue.drain()) return Outcome::waiting;
+  queue.stop();
+  if (message.request() == Request::set_ring_size) {
+    if (!std::has_single_bit(value) || value > kLargestRing)
+      violation("a ring cannot have {} entries", value);
+    queue.setup.size = value;
+  } else if (message.request() == Request::set_ring_base) {
+    queue.setup.base = value;
+  } else {
+    // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
+    // notice their loss.
+    if (memory_.is_logging() && !requests_.is_flushed([this] { advance_.schedule(); })) {
+      return Outcome::waiting;
+    }
+    return reply(layout_bytes(RingValue{index, queue.setup.base}));
+  }
+  return Outcome::done;
+}
+
+Session::Outcome Session::set_features(std::uint64_t features) {
+  require_offered(features, offered_features());
+  features_ = features;
+  memory_.set_logging((features & kLogAllWrites) != 0);
+  requests_.set_write_through((features & bit(VIRTIO_BLK_F_FLUSH)) == 0);
+  return Outcome::done;
+}
+
+Session::Outcome Session::set_memory_table(const Message& message) {
+  const std::uint32_t count = message.read<MemoryTableHeader>().count;
+  if (count > kMostRegions)
+    violation("the memory has {} regions, and {} are the most", count, kMostRegions);
+  std::vector<MemoryRegion> regions(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    regions[i] = message.read<MemoryRegion>(sizeof(MemoryTableHeader) + i * sizeof(MemoryRegion));
+  }
+  memory_.set_table(regions, message.files);
+  for (const auto& [index, queue] : queues_) queue->locate();
+  return Outcome::done;
+}
+
+Session::Outcome Session::set_ring_eventfd(Message& message) {
+  const auto word = message.read<std::uint64_t>();
+  const std::uint32_t index = word & kRingIndexMask;
+  Queue& queue = queue_at(index);
+  if (message.request() == Request::set_ring_call) {
+    queue.set_call((word & kHasNoEventfd) != 0 ? Fd() : message.take_file());
+    return Outcome::done;
+  }
+  queue.set_kick(message.take_file());
+  if (queue.is_running()) return Outcome::done;
+  if (queue.setup.size == 0) violation("ring {} is started before it has a size", index);
+  queue.setup.has_event_index = (features_ & bit(VIRTIO_RING_F_EVENT_IDX)) != 0;
+  queue.start(inflight_.marks_for(index, queue.setup.size));
+  // Such a peer has no message for it.
+  if ((features_ & kHasProtocolFeatures) == 0) queue.set_enabled(true);
+  if (index == 0) announce_size();  // qemu ignores the news while the device is stopped.
+  return Outcome::done;
+}
+
+Session::Outcome Session::send_config(const Message& message) {
+  const auto wanted = message.read<ConfigHeader>();
+  if (!fits(wanted.offset, wanted.size, kLargestConfig)) {
+    violation("the configuration has no {} bytes at {}", wanted.size, wanted.offset);
+  }
+  const virtio_blk_config config = disk_.config();
+  std::array<std::byte, kLargestConfig> padded{};
+  std::ranges::copy(layout_bytes(config), padded.begin());
+  std::vector<std::byte> payload(sizeof wanted + wanted.size);
+  std::ranges::copy(layout_bytes(wanted), payload.begin());
+  std::copy_n(padded.begin() + wanted.offset, wanted.size, payload.begin() + sizeof wanted);
+  if (wanted.offset == 0) size_known_to_peer_ = disk_.geometry.size;
+  return reply(payload);
+}
+
+Session::Outcome Session::reply(ConstBytes payload, int file) {
+  channel_->send(current_->header.request, kIsReply, payload, file);
+  return Outcome::replied;
+}
+
+void Session::acknowledge(bool has_worked) {
+  if ((current_->header.flags & kNeedsReply) != 0)
+    reply(layout_bytes(std::uint64_t{has_worked ? 0U : 1U}));
+}
+
+std::uint64_t Session::offered_features() const {
+  return disk_.features() | kLogAllWrites | kHasProtocolFeatures;
+}
+
+Queue& Session::queue_at(std::uint32_t index) {
+  if (index >= kMostQueues) violation("there is no ring {}", index);
+  std::shared_ptr<Queue>& queue = queues_[index];
+  if (!queue) {
+    queue = std::make_shared<Queue>(
+        loop_, memory_, requests_,
+        Queue::Events{.drained = [this] { advance_.schedule(); },
+                      .failed = [this](const Error& error) { fail(error); }});
+  }
+  return *queue;
+}
+
+void Session::resized(const Geometry& geometry) {
+  disk_.geometry.size = geometry.size;
+  announce_size();
+}
+
+void Session::announce_size() {
+  if (!back_channel_ || size_known_to_peer_ == disk_.geometry.size) return;
+  try {
+    back_channel_->send(kConfigChanged, 0, {});
+  } catch (const Error& error) {
+    log::warning("mapping {}: cannot tell the guest the disk's size: {}", mapping_name_,
+                 error.what());
+    back_channel_.reset();
+  }
+}
+
+void Session::finish() {
+  if (!channel_) return;
+  is_finishing_ = true;
+  watcher_.cancel();
+  bool is_drained = true;
+  for (const auto& [index, queue] : queues_) is_drained = queue->drain() && is_drained;
+  if (is_drained) disconnect();
+}
+
+void Session::fail(const Error& error) {
+  if (has_hung_up()) return disconnect(false);
+  log::warning("mapping {}: ending the connection of the virtual machine: {}", mapping_name_,
+               error.what());
+  disconnect();
+}
+
+void Session::disconnect(bool was_dropped) {
+  if (!channel_) return;
+  requests_.close(std::move(closed_));
+  // Before the socket closes: the peer may hand the rings to another back-end right after that.
+  for (auto& [index, queue] : std::exchange(queues_, {})) {
+    queue->abandon();
+    loop_.dispose(std::move(queue));
+  }
+  advance_.cancel();
+  watcher_.cancel();
+  memory_ = {};
+  inflight_ = {};
+  current_.reset();
+  back_channel_.reset();
+  channel_.reset();
+  if (on_disconnected) on_disconnected(was_dropped);
+}
+
+}  // namespace farblk::vhost
