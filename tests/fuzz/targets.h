@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/loop/uring_loop.h"
 #include "farblk/types.h"
 
 namespace farblk::fuzz {
@@ -17,11 +18,18 @@ struct Target {
 
 std::vector<Target> wire_targets();
 std::vector<Target> text_targets();
+std::vector<Target> vhost_targets();
+
+inline UringLoop& fuzz_loop() {
+  static UringLoop loop;
+  return loop;
+}
 
 inline std::vector<Target> all_targets() {
   set_log_handler([](LogLevel, std::string_view) {});
   std::vector<Target> targets = wire_targets();
   for (Target& target : text_targets()) targets.push_back(std::move(target));
+  for (Target& target : vhost_targets()) targets.push_back(std::move(target));
   return targets;
 }
 

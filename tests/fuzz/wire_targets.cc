@@ -21,11 +21,6 @@ std::string joined(std::initializer_list<ConstBytes> parts) {
   return text;
 }
 
-UringLoop& fuzz_loop() {
-  static UringLoop loop;
-  return loop;
-}
-
 // A peer that sends the input and hangs up.
 class Talker {
  public:

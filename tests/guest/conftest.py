@@ -76,9 +76,14 @@ def kernel_client(lab):
 
 
 @pytest.fixture
-def machine(lab):
+def kind():
+    """Of block device. A scenario for both has a parameter of this name."""
+    return "nbd"
+
+
+@pytest.fixture
+def machine(lab, kind):
     from device_rig import Machine
-    lab.run("modprobe", "nbd")
-    rig = Machine(lab)
+    rig = Machine(lab, kind)
     yield rig
     rig.clean_up()

@@ -8,16 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from device_rig import IO_ERROR, attribute, size_of
+from device_rig import BOTH_KINDS, IO_ERROR, attribute, size_of, wait_for_progress
 from harness import FARBLK, MIB, read_at, wait_for
 from proxy import Proxy
 from tls_files import Authority
-
-
-def wait_for_progress(worker):
-    goal = len(worker.output.split()) + 2  # The first round may have ended already.
-    wait_for(lambda: not worker.running or len(worker.output.split()) >= goal, "I/O to go on")
-    assert worker.running, worker.log
 
 
 def test_what_is_missing_is_named_with_its_fix(lab):
@@ -37,13 +31,14 @@ def test_what_is_missing_is_named_with_its_fix(lab):
     assert "modprobe nbd" in complaint()
 
 
+@BOTH_KINDS
 def test_attach_and_unmap(lab, machine):
     image, odd = lab.image(), lab.image(1_000_001)
     daemon = lab.daemon("--export", f"disk={image}", "--export", f"odd={odd}")
-    mapping = machine.attach(daemon.uri, device="/dev/nbd3")
-    assert (mapping.uri, size_of(mapping.uri)) == ("/dev/nbd3", 64 * MIB)
+    mapping = machine.attach(daemon.uri, device=machine.device(3))
+    assert (mapping.uri, size_of(mapping.uri)) == (machine.device(3), 64 * MIB)
 
-    taken = lab.map("odd", daemon.uri, "--device", "/dev/nbd3", wait=False)
+    taken = lab.map("odd", daemon.uri, "--device", machine.device(3), wait=False)
     assert taken.wait() == 1 and "in use" in taken.log
     short = machine.attach(daemon.uri, "--read-only", export="odd")
     assert size_of(short.uri) == 999_936 and "last 65 bytes" in short.log
@@ -54,7 +49,9 @@ def test_attach_and_unmap(lab, machine):
         assert f"process {os.getpid()}" in machine.unmap(mapping, status=1).log
     assert read_at(image, 0, 6) == b"cached"
     lab.run("blkdiscard", "--zeroout", "--length", 4096, mapping.uri)
-    assert read_at(image, 0, 6) == bytes(6)
+    assert read_at(image, 0, 6) == bytes(6) and image.stat().st_blocks > 0
+    lab.run("blkdiscard", mapping.uri)
+    assert image.stat().st_blocks == 0
 
     folder = machine.mount_new_ext4(mapping.uri)
     assert "mounted" in machine.unmap(mapping, status=1).log
@@ -68,6 +65,7 @@ def test_attach_and_unmap(lab, machine):
     wait_for(lambda: size_of(short.uri) == 0, "the device to go")
 
 
+@BOTH_KINDS
 def test_forced_unmap_ends_io_that_waits_in_an_outage(lab, machine):
     network = Proxy(lab, lab.daemon("--export", f"disk={lab.image()}").uri)
     mapping = machine.attach(network.uri, "--outage-limit", "forever")
@@ -149,6 +147,7 @@ def available_memory():
     return int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
 
 
+@BOTH_KINDS
 def test_writing_several_times_the_memory_finishes_across_a_reconnect(lab, machine, kernel_log):
     # With `direct`, since a daemon on the client's own machine would compete for its page cache.
     daemon = lab.daemon("--export", "disk=/dev/vda,direct,id=scratch")

@@ -1,12 +1,14 @@
-"""Who may be using /dev/nbdN when it comes and goes: partitions, and a safe unmap."""
+"""Who may be using a block device when it comes and goes: partitions, and a safe unmap."""
 import sys
 from pathlib import Path
 
 import pytest
 
-from device_rig import IO_ERROR, attribute, size_of
+from device_rig import BOTH_KINDS, IO_ERROR, attribute, size_of
 from harness import MIB, read_at, wait_for
 from local_disks import loop_device, mount
+
+pytestmark = BOTH_KINDS
 
 
 def partitioned(lab, start):
@@ -23,17 +25,18 @@ def start_of_first_partition(device):
 def test_a_ready_mapping_has_its_own_partitions_and_unmaps_without_errors(lab, machine, kernel_log):
     for start in 2048, 8192:
         image = partitioned(lab, start)
-        mapping = machine.attach(lab.daemon("--export", f"disk={image}").uri, device="/dev/nbd2")
+        mapping = machine.attach(lab.daemon("--export", f"disk={image}").uri,
+                                 device=machine.device(2))
         assert start_of_first_partition(mapping.uri) == start
         if start == 8192:
-            Path("/dev/nbd2p1").write_bytes(b"first")
+            Path(machine.device(2) + "p1").write_bytes(b"first")
         machine.unmap(mapping)
         assert mapping.wait() == 0 and size_of(mapping.uri) == 0
     assert read_at(image, 8192 * 512, 5) == b"first"
 
     machine.unmap(machine.attach(lab.daemon("--export", f"disk={lab.image()}").uri,
-                                 device="/dev/nbd2"))
-    assert not Path("/dev/nbd2p1").exists()
+                                 device=machine.device(2)))
+    assert not Path(machine.device(2) + "p1").exists()
     assert not IO_ERROR.search(kernel_log())
 
 

@@ -1,0 +1,90 @@
+"""qemu with a vhost-user-blk disk, whose guest runs writer.cc."""
+import json
+import lzma
+import re
+import shlex
+import shutil
+import socket
+from pathlib import Path
+
+from harness import BIN, PATIENCE, SOURCE, wait_for
+
+INIT = """#!/busybox sh
+/busybox mount -t devtmpfs dev /dev
+/busybox mount -t sysfs sys /sys
+for module in /*.ko; do /busybox insmod $module; done
+cd /sys/block/vda
+echo "serial $(/busybox cat serial), queues" $(/busybox ls mq)
+exec /vm_writer
+"""
+
+
+def boot_files(lab):
+    """qemu's options for the kernel of scripts/guest, with a small initramfs."""
+    cache = Path(lab.run(SOURCE / "scripts/guest", "--kernel").output.strip())
+    release, = (folder.name for folder in (cache / "lib/modules").iterdir())
+    root, initrd = lab.path("root"), lab.path("initrd")
+    for folder in "dev", "sys":
+        (root / folder).mkdir(parents=True)
+    needed = lab.run("/sbin/modprobe", "-d", cache, "-S", release, "--show-depends", "-a",
+                     "virtio_pci", "virtio_blk").output
+    for number, module in enumerate(dict.fromkeys(re.findall(r"insmod (\S+)", needed))):
+        data = Path(module).read_bytes()
+        (root / f"{number}.ko").write_bytes(lzma.decompress(data) if module[-2:] == "xz" else data)
+    shutil.copy("/bin/busybox", root)
+    shutil.copy(BIN.parent / "test-bin/vm_writer", root)
+    (root / "init").write_text(INIT)
+    (root / "init").chmod(0o755)
+    lab.run("sh", "-c", f"find . | cpio --quiet -o -H newc >{initrd}", cwd=root)
+    return ["-kernel", cache / "vmlinuz", "-initrd", initrd,
+            "-append", "console=ttyS0 panic=-1 mitigations=off cryptomgr.notests quiet"]
+
+
+def options_of_the_recipe(path):
+    """So that what docs/recipes.md tells people is what is tested."""
+    text = (SOURCE / "docs/recipes.md").read_text().replace("\\\n", "")
+    words = shlex.split(re.search(r"qemu-system-x86_64 (.*vhost-user-blk-pci.*)", text)[1])
+    return [re.sub(r"path=[^,]*", f"path={path}", word).replace("4G", "256M")
+            for word in words if word not in ("-enable-kvm", "...")]
+
+
+class VirtualMachine:
+    def __init__(self, lab, boot, path, *options):
+        monitor = lab.path("monitor")
+        self.process = lab.spawn(
+            "qemu-system-x86_64", "-accel", "tcg,thread=single", "-smp", 2, "-nodefaults",
+            "-display", "none", "-no-reboot", "-serial", "stdio", *boot,
+            "-qmp", f"unix:{monitor},server=on,wait=off", *options_of_the_recipe(path), *options)
+        connection = socket.socket(socket.AF_UNIX)
+        lab.defer(connection.close)
+        wait_for(lambda: self._is_well() and connection.connect_ex(str(monitor)) == 0, "qemu")
+        connection.settimeout(PATIENCE)
+        self._monitor = connection.makefile("rw")
+        self.command("qmp_capabilities")
+
+    def command(self, name, **arguments):
+        arguments = {key.replace("_", "-"): value for key, value in arguments.items()}
+        print(json.dumps({"execute": name, "arguments": arguments}), file=self._monitor, flush=True)
+        while "return" not in (answer := json.loads(self._monitor.readline())):
+            assert "error" not in answer
+        return answer["return"]
+
+    def _is_well(self):
+        output = self.process.output
+        assert self.process.running and not re.search("FAILED|I/O error", output), output[-2000:]
+        return True
+
+    def _latest(self):
+        self._is_well()
+        reports = re.findall(r"rounds (\d+) size (\d+)\s", self.process.output)
+        return tuple(map(int, reports[-1])) if reports else None
+
+    def wait_for_size(self, size):
+        wait_for(lambda: (self._latest() or (0, 0))[1] == size, "the guest to see the size")
+
+    def wait_for_progress(self, rounds=100):
+        """Counted from a report that the guest has made after this call began."""
+        first = self._latest()
+        wait_for(lambda: self._latest() != first, "the guest to go on", 3 * PATIENCE)
+        goal = self._latest()[0] + rounds
+        wait_for(lambda: self._latest()[0] >= goal, "the guest's I/O to go on")
