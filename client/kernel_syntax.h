@@ -11,8 +11,8 @@ std::string describe_policy(Policy policy);  // "min-inflight (MI: 1)".
 std::string_view access_mode_name(AccessMode mode);
 AccessMode parse_access_mode(std::string_view text);  // Throws.
 
+mode_t parse_socket_mode(std::string_view text);  // Throws.
 // Throws unless `name` is one that both farblkd and Linux accept.
-mode_t parse_socket_mode(std::string_view text);
 void check_session_name(std::string_view name);
 // A path in the kernel's form gets `port`; a URI has its own. Throws.
 std::string parse_path(std::string_view text, std::uint16_t port);

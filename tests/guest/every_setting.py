@@ -63,6 +63,13 @@ migration = yes
 nbd = nbd://127.0.0.1:809
 wait = yes
 """, """
+path = tcp://localhost
+export = vm1
+vhost = {home}/theirs/vhost
+socket-group = nogroup
+socket-mode = 660
+serial = one
+""", """
 path = verbs://192.0.2.1:1236
 path = rdma://192.0.2.1
 path = tcp://localhost?standby

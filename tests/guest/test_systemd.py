@@ -21,8 +21,9 @@ UNITS = Path("/etc/systemd/system")
 CONFIG, MAPS = Path("/etc/farblk/farblkd.conf"), Path("/etc/farblk/maps")
 IMAGE = Path("/srv/vm1.img")
 SERVER, CLIENT = "203.0.113.1", "203.0.113.2"  # The guest's RDMA devices have 192.0.2.1.
-FSTAB = "/dev/farblk/vm1 /mnt/vm1 ext4 _netdev,x-systemd.device-timeout=10min 0 2\n"
-MAP, MOUNT = "farblk-map@vm1.service", "mnt-vm1.mount"
+FSTAB = "/dev/farblk/{0} /mnt/{0} ext4 _netdev,x-systemd.device-timeout=10min 0 2\n"
+MAP = "farblk-map@vm1.service"
+AS_NOBODY = "setpriv --reuid nobody --regid nogroup --clear-groups"
 
 
 def keys_in(text):
@@ -85,7 +86,7 @@ def clean_slate():
         image.truncate(64 * MIB)
     yield
     print(sh(f"journalctl --since @{began} -o short-monotonic | tail -n 80"))
-    sh(f"""systemctl stop {MOUNT} {MAP} farblkd.socket farblkd.service
+    sh(f"""systemctl stop 'mnt-*.mount' 'farblk-map@*' farblkd.socket farblkd.service
         rm -rf {IMAGE} /var/lib/farblk/* /run/farblk/* {UNITS}/farblkd.*.d
         systemctl reset-failed""", check=False)
 
@@ -159,11 +160,14 @@ def test_every_documented_setting_works_under_the_units(lab):
 
     texts = [text.format(home=home) for text in EVERY_MAPPING_SETTING]
     assert keys_in("".join(texts)) >= documented("farblk map") - {"config", "verbose"}
-    targets = [f"nbd+unix:///?socket={home}/theirs/map", "nbd://127.0.0.1:809", "/dev/farblk/vm1"]
-    for text, target in zip(texts, targets, strict=True):
+    read = "qemu-io -r -f raw -c 'read 0 4k'"
+    uses = [f"{read} 'nbd+unix:///?socket={home}/theirs/map'", f"{read} nbd://127.0.0.1:809",
+            f"{AS_NOBODY} farblk bench --vhost {home}/theirs/vhost --seconds 0.1",
+            f"{read} /dev/farblk/vm1"]
+    for text, use in zip(texts, uses, strict=True):
         (MAPS / "vm1.conf").write_text(text)
         sh(f"systemctl start {MAP}")
-        sh(f"qemu-io -r -f raw -c 'read 0 4k' '{target}'")
+        sh(use)
         sh(f"systemctl stop {MAP}")
         assert show(MAP, "Result") == "success"
     assert not list(Path("/sys/block").glob("nbd*/pid")), "stopping the unit did not unmap"
@@ -211,7 +215,7 @@ def walk_through():
 def test_the_walk_through_of_the_readme():
     on_the_server, on_the_client, in_another_terminal = walk_through()
     sh("install -d -o nobody /srv/home")
-    as_a_user = "setpriv --reuid nobody --regid nogroup --clear-groups env -i HOME=/srv/home"
+    as_a_user = f"{AS_NOBODY} env -i HOME=/srv/home"
     server = subprocess.Popen([*f"ip netns exec server {as_a_user}".split(), "PATH=/usr/sbin:/bin",
                                "bash", "-ec", on_the_server], cwd="/srv/home")
     try:
@@ -245,36 +249,47 @@ def prepare_for_a_shutdown_that_we_outlive():
 
 
 def test_two_machines_from_boot_to_shutdown():
-    sh(f"mkfs.ext4 -q {IMAGE}")
+    devices = {"vm1": "auto", "vm2": "ublk"}
+    maps = [f"farblk-map@{name}.service" for name in devices]
     configure(f"tcp://{SERVER}")
-    (MAPS / "vm1.conf").write_text(f"path = tcp://{SERVER}\ndevice = auto\n")
-    Path("/etc/fstab").write_text(FSTAB)
+    CONFIG.write_text(CONFIG.read_text() + "[export.vm2]\npath = /srv/vm2.img\n")
+    for name, device in devices.items():
+        sh(f"mkfs.ext4 -q /srv/{name}.img 64M")
+        (MAPS / f"{name}.conf").write_text(f"path = tcp://{SERVER}\ndevice = {device}\n")
+    Path("/etc/fstab").write_text("".join(map(FSTAB.format, devices)))
     prepare_for_a_shutdown_that_we_outlive()
-    sh(f"systemctl enable {MAP}")
+    both = " ".join(maps)
+    sh(f"systemctl enable {both}")
 
-    sh(f"systemctl start --no-block network-test {MAP} remote-fs.target")  # As a boot does.
+    sh(f"systemctl start --no-block network-test {both} remote-fs.target")  # As a boot does.
     time.sleep(20)  # The server is this late.
-    assert show(MAP, "ActiveState") == "activating"
+    assert {show(unit, "ActiveState") for unit in maps} == {"activating"}
     sh("systemctl start farblkd")
-    wait_for(lambda: os.path.ismount("/mnt/vm1"), "the mount")
+    wait_for(lambda: all(os.path.ismount(f"/mnt/{name}") for name in devices), "the mounts")
+    assert os.path.realpath("/dev/farblk/vm2").startswith("/dev/ublkb")
 
     data = os.urandom(MIB)
-    with open("/mnt/vm1/file", "wb", buffering=0) as file:
-        for unit in MAP, "farblkd":
-            kill_and_await_restart(unit, signal.SIGKILL)
+    files = [open(f"/mnt/{name}/file", "wb", buffering=0) for name in devices]
+    for unit in *maps, "farblkd":
+        kill_and_await_restart(unit, signal.SIGKILL)
+        for file in files:
             file.write(data)
             os.fsync(file.fileno())
-        sh(f"systemctl restart {MAP}")
+    sh(f"systemctl restart {both}")
+    for file in files:
         file.write(data)  # Left in the page cache, for the shutdown to write.
+        file.close()
 
     sh("systemctl start halt-test.target")
-    steps = [line for line in sh("journalctl --sync; journalctl -o cat -n 400").splitlines()
-             if line.startswith(("Unmounted mnt-vm1", f"Stopping {MAP}", f"Stopped {MAP}",
-                                 "Stopping network-test")) or "timed out" in line][-4:]
-    assert [" ".join(step.split()[:2]) for step in steps] == [
-        f"Unmounted {MOUNT}", f"Stopping {MAP}", f"Stopped {MAP}", "Stopping network-test.service"]
-    assert show(MAP, "Result") == "success"
-    assert not list(Path("/sys/block").glob("nbd*/pid"))
-    assert "needs_recovery" not in sh(f"dumpe2fs -h {IMAGE}")
-    sh(f"e2fsck -fn {IMAGE} && debugfs -R 'dump file /run/file' {IMAGE}")
-    assert Path("/run/file").read_bytes() == 3 * data
+    journal = sh("journalctl --sync; journalctl -o cat -n 400").splitlines()
+    for name, unit in zip(devices, maps):
+        order = (f"Unmounted mnt-{name}.mount", f"Stopping {unit}", f"Stopped {unit}",
+                 "Stopping network-test.service")
+        steps = [line for line in journal if line.startswith(order) or "timed out" in line][-4:]
+        assert tuple(" ".join(step.split()[:2]) for step in steps) == order
+        assert show(unit, "Result") == "success"
+        image = f"/srv/{name}.img"
+        assert "needs_recovery" not in sh(f"dumpe2fs -h {image}")
+        sh(f"e2fsck -fn {image} && debugfs -R 'dump file /run/{name}' {image}")
+        assert Path("/run", name).read_bytes() == 4 * data
+    assert not [*Path("/sys/block").glob("nbd*/pid"), *Path("/dev").glob("ublk[bc]*")]

@@ -13,17 +13,13 @@ TcpServerLink::TcpServerLink(UringLoop& loop, Connection connection, LinkInfo in
       report_setup_error_(loop, [this] { fail(*setup_error_); }) {
   info_ = std::move(info);
   try {
-    memory_.emplace(std::size_t{limits_.queue_depth} * limits_.max_io_size);
+    buffers_.emplace(limits_);
     stream_.emplace(loop, std::move(connection), static_cast<Handler&>(*this));
     write_greeting(*stream_, FrameType::welcome, encode(welcome));
   } catch (const Error& error) {
     setup_error_ = error;
     report_setup_error_.schedule();
   }
-}
-
-Bytes TcpServerLink::slot_memory(std::uint32_t slot, std::size_t length) const {
-  return memory_->bytes().subspan(std::size_t{slot} * limits_.max_io_size, length);
 }
 
 std::uint64_t TcpServerLink::loan_mark(std::uint32_t slot) const {
@@ -51,13 +47,15 @@ void TcpServerLink::on_frame(const Frame& frame) {
   }
   const bool is_write = header.type == FrameType::write;
   const std::uint32_t read_length = is_write ? 0 : header.length.value();
-  slots_[header.slot] = {.busy = true, .read_length = read_length};
+  buffers_->on_sent(stream_->sent_bytes());
+  const Bytes buffer = buffers_->take(header.length);
+  slots_[header.slot] = {.busy = true, .is_read = !is_write, .buffer = buffer};
   ++busy_slots_;
   std::ranges::copy(frame.body, arriving_header_.begin());
   arriving_ = {.slot = header.slot,
                .direction = is_write ? Direction::write : Direction::read,
                .header = std::span(arriving_header_).first(frame.body.size()),
-               .data = slot_memory(header.slot, header.length),
+               .data = buffer,
                .checksum = header.checksum,
                .target = {.address = header.address, .length = read_length}};
   expect_data(is_write ? arriving_.data : Bytes());
@@ -67,13 +65,16 @@ void TcpServerLink::on_data() { server_events_.on_request(arriving_); }
 
 void TcpServerLink::respond(const LinkResponse& response) {
   if (!is_open()) return;
-  const std::uint32_t length = response.status == 0 ? slots_[response.slot].read_length : 0;
+  const SlotUse use = slots_[response.slot];
+  const Bytes data = use.is_read && response.status == 0 ? use.buffer : Bytes();
   write_frame(*stream_, {.type = FrameType::response,
                          .slot = static_cast<std::uint16_t>(response.slot),
                          .status = static_cast<std::uint16_t>(response.status),
-                         .length = length,
+                         .length = static_cast<std::uint32_t>(data.size()),
                          .checksum = response.checksum});
-  stream_->write_borrowed(slot_memory(response.slot, length));
+  stream_->write_borrowed(data);
+  data.empty() ? buffers_->give_back(use.buffer)
+               : buffers_->give_back_at(stream_->written_bytes(), use.buffer);
   slots_[response.slot] = {.mark = stream_->written_bytes()};
   --busy_slots_;
   last_sign_of_life_ = loop_.now();
@@ -81,7 +82,7 @@ void TcpServerLink::respond(const LinkResponse& response) {
 
 void TcpServerLink::trim() {
   if (!is_open() || busy_slots_ != 0 || stream_->unsent_bytes() != 0) return;
-  discard_pages(memory_->bytes());
+  buffers_->discard_contents();
   TcpLink::trim();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "transport/tcp/slot_buffers.h"
 #include "transport/tcp/tcp_link.h"
 
 namespace farblk {
@@ -17,18 +18,18 @@ class TcpServerLink final : public TcpLink<ServerLink> {
  private:
   struct SlotUse {
     bool busy = false;
-    std::uint32_t read_length = 0;
+    bool is_read = false;
+    Bytes buffer;
     std::uint64_t mark = 0;
   };
 
   void on_frame(const Frame& frame) override;
   void on_data() override;
   std::uint64_t loan_mark(std::uint32_t slot) const override;
-  Bytes slot_memory(std::uint32_t slot, std::size_t length) const;
 
   ServerLinkEvents& server_events_;
   Limits limits_;
-  std::optional<Region> memory_;  // Only what a request touches is resident.
+  std::optional<SlotBuffers> buffers_;
   std::vector<SlotUse> slots_;
   std::uint32_t busy_slots_ = 0;
   LinkRequest arriving_;
