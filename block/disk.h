@@ -25,6 +25,16 @@ constexpr bool modifies(IoKind kind) {
   return kind == IoKind::write || kind == IoKind::trim || kind == IoKind::zero;
 }
 
+// For a user that would only copy a read's data on, and so spares it a stop in cold memory.
+class ReadSink {
+ public:
+  // A part of the data, which lasts until this returns. `start` counts from that of the request.
+  virtual void take(std::uint64_t start, ConstBytes bytes) = 0;
+
+ protected:
+  ~ReadSink() = default;
+};
+
 // One request, owned by the caller, who leaves it and its buffer alone until `done` has run. The
 // list node is the disk's to use meanwhile.
 struct Io : ListNode {
@@ -35,6 +45,9 @@ struct Io : ListNode {
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
   std::byte* data = nullptr;  // Read and write: `length` bytes, page-aligned.
+  // Read: a disk either leaves this alone and fills `data`, or gives it each byte once before
+  // `done`.
+  ReadSink* sink = nullptr;
   // Extents: the room, which the disk shrinks to what it filled. That is at least one extent, from
   // `offset` on, and may cover less than `length` but never more.
   std::span<Extent> extents;
@@ -61,6 +74,7 @@ struct Relay : Io {
     offset = io.offset;
     length = io.length;
     data = io.data;
+    sink = io.sink;
     extents = io.extents;
     done = [](Io& ended) {
       auto& relay = static_cast<Derived&>(ended);

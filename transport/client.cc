@@ -61,6 +61,10 @@ int Client::read(Slot slot, ConstBytes header, Bytes data, Completion done) {
   return session_->submit(slot, Direction::read, header, data, std::move(done));
 }
 
+int Client::read(Slot slot, ConstBytes header, Bytes room, Consumer consume, Completion done) {
+  return session_->submit(slot, Direction::read, header, room, std::move(done), std::move(consume));
+}
+
 int Client::write(Slot slot, ConstBytes header, ConstBytes data, Completion done) {
   // Links only read a write's data.
   const Bytes lent(const_cast<std::byte*>(data.data()), data.size());

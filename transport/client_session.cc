@@ -12,8 +12,6 @@ namespace farblk {
 namespace {
 
 constexpr int kTicksPerDoze = 10;  // How much more slowly an idle session ticks.
-constexpr int kTicksPerProbe = 5;  // Each probe leaves lines in the kernel server's log.
-constexpr int kTicksPerProbeTimeout = 25;
 
 std::string default_session_name(EventLoop& loop) {
   std::string host = local_hostname();
@@ -98,12 +96,13 @@ void ClientSession::free_slot(SlotState& slot) {
   slot.stage = SlotState::Stage::free;
   slot.path = nullptr;
   slot.fence = nullptr;
+  slot.consume = nullptr;
   free_slots_.push_back(static_cast<std::uint32_t>(&slot - slots_.data()));
   if (announced_ && std::exchange(slot_wanted_, false)) announce_slot_.schedule();
 }
 
 int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Bytes data,
-                          Completion done) {
+                          Completion done, Consumer consume) {
   if (closed_) return ESHUTDOWN;
   SlotState* state = held_slot(slot);
   if (state == nullptr) return slot.use != 0 && slot.use <= last_lost_use_ ? ECONNRESET : EINVAL;
@@ -128,9 +127,13 @@ int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Byt
   state->first_stranded.reset();
   state->is_overdue = false;
   state->done = std::move(done);
+  state->consume = std::move(consume);
   state->header.assign(header.begin(), header.end());
-  state->request = {
-      .slot = slot.index, .direction = direction, .header = state->header, .data = data};
+  state->request = {.slot = slot.index,
+                    .direction = direction,
+                    .header = state->header,
+                    .data = data,
+                    .may_land_elsewhere = static_cast<bool>(state->consume)};
   if (options_.checksum) state->request.checksum = request_checksum(state->request);
   if (!dispatch(*state)) waiting_.push_back(*state);
   if (dozing_) tick_soon();
@@ -155,11 +158,14 @@ void ClientSession::dispatch_waiting() {
 
 void ClientSession::on_response(ClientPath& path, const LinkResponse& response) {
   SlotState& slot = slots_[response.slot];
-  if (options_.checksum && response.checksum != response_checksum(slot.request, response.status)) {
+  LinkRequest landed = slot.request;
+  if (!response.elsewhere.empty()) landed.data = response.elsewhere;
+  if (options_.checksum && response.checksum != response_checksum(landed, response.status)) {
     path.fail_checksum();
     return;
   }
   --path.stats().in_flight;
+  if (slot.consume && response.status == 0) slot.consume(landed.data);
   const Completion done = std::move(slot.done);
   free_slot(slot);
   done(response.status);
@@ -350,72 +356,6 @@ void ClientSession::on_path_down(ClientPath& path) {
     if (slot.is_overdue && !closed_) time_out(slot);
   }
   if (!closed_) pursue(fence);
-}
-
-// Fences. A stranded request waits for one, or the old copy could land on top of a newer write.
-
-void ClientSession::switch_fences_to(const Uuid& epoch) {
-  dormant_fences_.splice(dormant_fences_.end(), fences_);
-  for (auto next = dormant_fences_.begin(); next != dormant_fences_.end();) {
-    const auto fence = next++;
-    if (fence->epoch == epoch) {
-      fences_.splice(fences_.end(), dormant_fences_, fence);
-    } else {
-      drop_probe(*fence);
-    }
-  }
-}
-
-void ClientSession::pursue(Fence& fence) {
-  if (!peer_.is_farblk) {
-    probe_kernel(fence);
-    return;
-  }
-  // On every path, since any of them may be dead as well.
-  for (const auto& path : paths_) {
-    if (path->is_up())
-      path->link()->send_control(encode_fence(ControlType::fence, fence.incarnation));
-  }
-}
-
-void ClientSession::probe_kernel(Fence& fence) {
-  if (fence.probe) {
-    const int pause = fence.probe->has_ended() ? kTicksPerProbe : kTicksPerProbeTimeout;
-    if (++fence.ticks_since_probe < pause) return;
-  }
-  const ClientPath* live = chooser_.choose(paths_, server_.limits.queue_depth);
-  if (live == nullptr) return;
-  drop_probe(fence);
-  fence.ticks_since_probe = 0;
-  const Incarnation dead = fence.incarnation;
-  try {
-    fence.probe = std::make_shared<KernelProbe>(
-        [&](ClientLinkEvents& events) {
-          return dial(live->uri(), dead, false, live->first_address(), events);
-        },
-        [this, dead] { on_fenced(dead); });
-  } catch (const Error& error) {
-    log::at(options_.peer_log_level, "session {}: cannot ask about a failed path: {}", name(),
-            error.what());
-  }
-}
-
-void ClientSession::drop_probe(Fence& fence) {
-  if (!fence.probe) return;
-  fence.probe->close();
-  loop_.dispose(std::move(fence.probe));
-}
-
-void ClientSession::on_fenced(const Incarnation& incarnation) {
-  const auto fence = std::ranges::find(fences_, incarnation, &Fence::incarnation);
-  if (fence == fences_.end()) return;
-  while (SlotState* slot = fence->stranded.pop_front()) {
-    slot->fence = nullptr;
-    waiting_.push_back(*slot);
-  }
-  drop_probe(*fence);
-  fences_.erase(fence);
-  dispatch_waiting();
 }
 
 // Time.

@@ -17,7 +17,8 @@ class ClientSession {
   // For Client, which documents them.
   std::optional<Slot> take_slot();
   void release_slot(Slot slot);
-  int submit(Slot slot, Direction direction, ConstBytes header, Bytes data, Completion done);
+  int submit(Slot slot, Direction direction, ConstBytes header, Bytes data, Completion done,
+             Consumer consume = {});
   void expire(Slot slot);
   int send(std::span<const ConstBytes> parts);
   std::uint32_t add_path(const std::string& uri);
@@ -65,6 +66,7 @@ class ClientSession {
     LinkRequest request;
     std::vector<std::byte> header;
     Completion done;
+    Consumer consume;
     ClientPath* path = nullptr;  // While in flight.
     Fence* fence = nullptr;      // While it is stranded.
     std::optional<TimePoint> first_stranded;

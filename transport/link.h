@@ -27,12 +27,14 @@ struct LinkRequest {
   Bytes data;                  // At most max_io_size. Client: on loan. Server: the link's slot.
   std::uint32_t checksum = 0;  // Carried if kFeatureChecksum is in force.
   BufferDescriptor target;     // Server: the client's buffer for a read.
+  bool may_land_elsewhere = false;  // Client: see LinkResponse::elsewhere.
 };
 
 struct LinkResponse {
   std::uint32_t slot = 0;
   int status = 0;  // From 0 to kMaxStatus. A read that ends with 0 carries all of its data.
   std::uint32_t checksum = 0;
+  Bytes elsewhere;  // Client: a read's data if it is not in the request's, during the call only.
 };
 
 struct LinkInfo {

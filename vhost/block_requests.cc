@@ -19,6 +19,14 @@ constexpr std::string_view kOutsideMemory = "its data is outside the guest's mem
 
 BlockRequests::Job::Job(BlockRequests& requests) : owner(requests) {
   done = [](Io& io) { static_cast<Job&>(io).owner.on_done(static_cast<Job&>(io)); };
+  sink = this;
+}
+
+void BlockRequests::Job::take(std::uint64_t start, ConstBytes bytes) {
+  // Once the connection has ended, the guest may be using that memory for something else.
+  if (!owner.is_closed_ && !chain.writable.write(owner.memory_, start, bytes))
+    has_missed_guest = true;
+  has_taken_data = true;
 }
 
 BlockRequests::BlockRequests(EventLoop& loop, std::shared_ptr<GatedDisk> view,
@@ -48,7 +56,7 @@ void BlockRequests::serve(Chain& chain, Source& source) {
   Job& job = jobs_.take(*this);
   job.source = &source;
   std::swap(job.chain, chain);
-  job.fua = job.no_hole = false;
+  job.fua = job.no_hole = job.has_taken_data = job.has_missed_guest = false;
   job.offset = job.length = 0;
   switch (const std::uint32_t type = le32toh(header.type)) {
     case VIRTIO_BLK_T_IN:
@@ -146,9 +154,8 @@ void BlockRequests::on_done(Job& job) {
   if (job.error != 0)
     return answer(job, job.error == ENOTSUP ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR);
   if (job.kind != IoKind::read) return answer(job, VIRTIO_BLK_S_OK);
-  if (!job.chain.writable.write(memory_, 0, {job.data, job.length}) || memory_.is_lost()) {
-    return refuse(job, kOutsideMemory);
-  }
+  if (!job.has_taken_data) job.take(0, {job.data, job.length});
+  if (job.has_missed_guest || memory_.is_lost()) return refuse(job, kOutsideMemory);
   answer(job, VIRTIO_BLK_S_OK, job.length);
 }
 

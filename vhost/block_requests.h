@@ -44,12 +44,14 @@ class BlockRequests {
   void close(std::function<void()> closed);
 
  private:
-  struct Job : Io {
+  struct Job final : Io, ReadSink {
     explicit Job(BlockRequests& requests);
+    void take(std::uint64_t start, ConstBytes bytes) override;
 
     BlockRequests& owner;
     Source* source = nullptr;  // Null for a flush of our own.
     Chain chain;
+    bool has_taken_data = false, has_missed_guest = false;
   };
 
   void start_transfer(Job& job, std::uint64_t sector);

@@ -226,8 +226,13 @@ void RemoteIo::send(Piece& piece, Slot slot) {
     ask_for_extents(piece, message);
   } else {
     const auto done = [this, &piece](int status) { on_answer(piece, status); };
-    error = modifies(kind) ? session.write(slot, wire_bytes(message), data, done)
-                           : session.read(slot, wire_bytes(message), data, done);
+    Consumer consume;
+    if (kind == IoKind::read && io.sink != nullptr) {
+      consume = [&piece](ConstBytes bytes) { piece.job->io->sink->take(piece.start, bytes); };
+    }
+    error = modifies(kind)
+                ? session.write(slot, wire_bytes(message), data, done)
+                : session.read(slot, wire_bytes(message), data, std::move(consume), done);
   }
   if (error != 0) {
     client_.on_slot_freed(member_);

@@ -172,9 +172,8 @@ void Stream::start_receive() {
   std::byte* buffer = buffer_->bytes().data();
   std::size_t room = capacity() - end_;
   if (room == 0) return;
-  if (std::exchange(expect_large_payload_, false) || target_.size() >= kLargePayload) {
-    room = std::min(room, kHeaderReadAhead);
-  }
+  if (expect_large_payload_) room = std::min(room, kHeaderReadAhead);
+  if (target_.empty()) expect_large_payload_ = false;
   receive_pieces_ = {{{target_.data(), target_.size()}, {buffer + end_, room}}};
   receive_message_ = {.msg_iov = receive_pieces_.data(), .msg_iovlen = receive_pieces_.size()};
   receive_.start([&](io_uring_sqe* entry) {

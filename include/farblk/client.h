@@ -87,6 +87,8 @@ struct Slot {
 
 // Receives 0 or an errno value, once, from the loop.
 using Completion = std::function<void(int status)>;
+// Receives the bytes of a read, which last until it returns. It must not call the client.
+using Consumer = std::function<void(ConstBytes bytes)>;
 
 // One session. It connects in the background and keeps its paths up until it is closed.
 class FARBLK_API Client {
@@ -116,6 +118,9 @@ class FARBLK_API Client {
   // ETIMEDOUT (past the outage limit) or ESHUTDOWN.
   int read(Slot slot, ConstBytes header, Bytes data, Completion done);
   int write(Slot slot, ConstBytes header, ConstBytes data, Completion done);
+  // A read for a caller that only copies the data on. If it succeeds, `consume` gets the bytes just
+  // before `done` runs: in `room`, or in memory of the link's that is still in the CPU's cache.
+  int read(Slot slot, ConstBytes header, Bytes room, Consumer consume, Completion done);
   // For a caller with a deadline of its own: the request that was made in this slot waits no
   // longer. It ends with ETIMEDOUT now or, if it is on a live path, when that path fails.
   void expire(Slot slot);

@@ -1,6 +1,7 @@
 """/dev/ublkbN beside our /dev/nbdN, and beside the kernel's NVMe/TCP and RNBD."""
 import argparse
 from functools import partial
+from pathlib import Path
 
 from kernel_rig import Rig, Series, compare, run
 from report import Report
@@ -10,6 +11,7 @@ def attach(rig: Rig, scheme: str, disk: str, device: str) -> str:
     """Each has a daemon of its own, as each of the kernel's has a target."""
     daemon = rig.lab.daemon("--listen", f"{scheme}://{rig.server}:0", "--export", f"disk={disk}")
     rig.callback(daemon.stop)
+    Path(disk).read_bytes()  # The daemon reads through the page cache, which is still empty.
     source = f"?src={rig.client}" if scheme == "rdma" else ""
     mapping = rig.lab.map("disk", daemon.uri + source, "--device", device)
     rig.callback(rig.lab.farblk, "unmap", "disk", "--control", mapping.control)

@@ -2,7 +2,6 @@
 import argparse
 import contextlib
 import json
-import re
 import statistics
 import subprocess
 from dataclasses import dataclass, field
@@ -62,7 +61,7 @@ class Rig(contextlib.ExitStack):
         before = set(Path("/sys/block").glob(pattern))
         Path(control).write_text(command)
         appeared: set[Path] = wait_for(lambda: set(Path("/sys/block").glob(pattern)) - before)
-        block = min(appeared, key=lambda path: len(path.name))  # NVMe also lists hidden paths.
+        block = appeared.pop()
         wait_for(Path("/dev", block.name).exists)
         return block
 
@@ -98,12 +97,13 @@ class Rig(contextlib.ExitStack):
         offer.symlink_to(subsystem)
         self.callback(offer.unlink)
         before = set(Path("/sys/class/nvme").glob("*"))
-        block = self.new_device("nvme*n1", "/dev/nvme-fabrics",
+        # The pattern leaves out the hidden paths, such as nvme0c0n1.
+        block = self.new_device("nvme[0-9]n1", "/dev/nvme-fabrics",
                                 f"transport={transport},host_traddr={self.client},"
                                 f"traddr={self.server},trsvcid=4421,nqn={subsystem.name}")
         for controller in set(Path("/sys/class/nvme").glob("*")) - before:
             self.callback((controller / "delete_controller").write_text, "1")
-        return "/dev/" + re.sub(r"c\d+n", "n", block.name)
+        return f"/dev/{block.name}"
 
     def fio(self, target: str) -> tuple[float, float]:
         engine = (["--ioengine=nbd", f"--uri={target}"] if "://" in target else

@@ -70,7 +70,7 @@ def test_a_busy_ext4_sees_no_error_through_kills(lab, machine, kernel_log):
                       "--runtime=200", "--thread")
     wait_for(lambda: requests_in_flight(device) > 20, "the flood")
     network.hold()
-    wait_for(lambda: requests_in_flight(device) >= int(attribute(device, "mq/0/nr_tags")))
+    wait_for(lambda: flood.waits_in_kernel("blk_mq_get_tag"), "the tags to run out")
     mapping.kill()
     network.release()
     mapping.start(wait=False)

@@ -34,6 +34,30 @@ TEST_F(Transport, AReadLandsInTheBufferThatItNamed) {
   EXPECT_EQ(text_of(user.buffer.bytes().subspan(99, 7)), std::string_view("\0hello\0", 7));
 }
 
+TEST_F(Transport, AConsumerGetsEachGoodReadsOwnBytesBeforeItEnds) {
+  for (const bool checksum : {false, true}) {
+    TestClient& user = connect({.checksum = checksum});
+    const std::array<std::size_t, 3> sizes{kLimits.max_io_size, 7, 4096};
+    std::array<std::string, 3> consumed;
+    std::vector<Request> requests;
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      const Bytes room = user.buffer.bytes().subspan(i * kLimits.max_io_size, sizes[i]);
+      const auto consume = [&, i](ConstBytes bytes) { consumed[i] += text_of(bytes); };
+      const auto done = [&, i](int status) {
+        EXPECT_EQ(consumed[i], std::string(status == 0 ? sizes[i] : 0, "abc"[i]));
+        user.statuses.push_back(status);
+      };
+      ASSERT_EQ(user.client.read(user.slot(), {}, room, consume, done), 0);
+      requests.push_back(next_request());
+      std::ranges::fill(requests[i].data(), bytes_of("abc")[i]);
+    }
+    resp_rdma(requests[1], 0);
+    resp_rdma(requests[2], EIO);
+    resp_rdma(requests[0], 0);
+    for (const int status : {0, EIO, 0}) EXPECT_EQ(next_status(user), status);
+  }
+}
+
 TEST(BufferToken, BadOnesAreRefused) {
   for (const char* token : {"", "1:2", "1:2:3:4", "x:2:3", "1:100000000:3", "1:2:", " 1:2:3"}) {
     EXPECT_FALSE(BufferDescriptor::parse(token)) << token;

@@ -87,6 +87,11 @@ void TcpClientLink::take_greeting() {
     return;
   }
   if (stream_->tls() != nullptr) info_.peer_identity = stream_->tls()->proof()->identity;
+  try {
+    landing_.emplace(welcome->limits.max_io_size);
+  } catch (const Error& error) {
+    return fail(error);
+  }
   slots_.resize(welcome->limits.queue_depth);
   client_events_.on_connected(*welcome);
 }
@@ -103,8 +108,10 @@ void TcpClientLink::submit(const LinkRequest& request) {
               request.header);
   if (is_write) stream_->write_borrowed(request.data);
   last_sign_of_life_ = loop_.now();
+  const Bytes target =
+      request.may_land_elsewhere ? landing_->bytes().first(request.data.size()) : request.data;
   slots_[request.slot] = {.in_flight = true,
-                          .read_target = is_write ? Bytes() : request.data,
+                          .read_target = is_write ? Bytes() : target,
                           .mark = stream_->written_bytes()};
 }
 
@@ -125,6 +132,7 @@ void TcpClientLink::on_frame(const Frame& frame) {
     return;
   }
   arriving_ = {.slot = header.slot, .status = header.status, .checksum = header.checksum};
+  if (contains(landing_->bytes(), target)) arriving_.elsewhere = target;
   expect_data(target);
 }
 

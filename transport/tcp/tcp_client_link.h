@@ -9,6 +9,7 @@ class TcpClientLink final : public TcpLink<ClientLink> {
  public:
   TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
                 ClientLinkEvents& events);
+  ~TcpClientLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
 
   void submit(const LinkRequest& request) override;
   void close() override;
@@ -34,6 +35,8 @@ class TcpClientLink final : public TcpLink<ClientLink> {
   std::optional<Offloader> key_reader_;
   std::optional<Dialer> dialer_;
   std::vector<Sent> slots_;  // Empty until the welcome.
+  // Responses come one by one, so all reads that may land anywhere share this warm buffer.
+  std::optional<Region> landing_;
   LinkResponse arriving_;
 };
 
