@@ -64,6 +64,12 @@ void DriverFrontend::stop(Ending ending, std::function<void()> stopped) {
   ending_ = ending;
   ready_ = {};
   stopped_ = std::move(stopped);
+  ending == Ending::forced_unmap ? force_unmap() : advance();
+}
+
+void DriverFrontend::force_unmap() {
+  ending_ = Ending::forced_unmap;
+  fail_requests();
   advance();
 }
 

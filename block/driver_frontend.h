@@ -22,17 +22,20 @@ class DriverFrontend : public Frontend {
   void withdraw_if_unused(const std::function<void(const std::string&)>& done) final;
   bool expects_successor() const final { return !device_name().empty() || is_calling_driver_; }
   void stop(Ending ending, std::function<void()> stopped) final;
+  void force_unmap() final;
 
  protected:
   DriverFrontend(UringLoop& loop, std::string mapping_name);
 
   virtual std::string device_name() const = 0;  // Such as "nbd0", while a device is ours.
   // The steps. Each may use call_driver() once.
-  virtual void
-  connect() = 0;  // After start() and connect_again(). It leads to report() or announce().
+  // After start() and connect_again(). It leads to report() or announce().
+  virtual void connect() = 0;
   virtual void adjust() = 0;  // To the geometry of offer().
   virtual void withdraw(std::function<void(const std::string& usage)> done) = 0;
   virtual void wind_down(Ending ending) = 0;  // Again after each of its calls to the driver.
+  // For a forced unmap. It does not wait its turn, since a call to the driver may wait for these.
+  virtual void fail_requests() = 0;
 
   void call_driver(const std::function<void()>& call, Done done);
   bool is_calling_driver() const { return is_calling_driver_; }
@@ -40,9 +43,8 @@ class DriverFrontend : public Frontend {
   bool is_starting() const { return ready_ != nullptr; }
   void announce();                  // That the device is ready, unless that is known.
   void report(const Error* error);  // As the failure of the start, or else in the log.
-  std::function<void()> take_stopped() {
-    return std::exchange(stopped_, {});
-  }  // Empty the second time.
+  // Empty the second time.
+  std::function<void()> take_stopped() { return std::exchange(stopped_, {}); }
 
   const std::string& mapping_name() const { return mapping_name_; }
   const Offer& offer() const { return offer_; }

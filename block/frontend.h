@@ -61,6 +61,8 @@ class Frontend {
 
   // Once, in any state. `stopped` runs when the disk has none of its requests left.
   virtual void stop(Ending ending, std::function<void()> stopped) = 0;
+  // After stop(): its ending has become Ending::forced_unmap.
+  virtual void force_unmap() {}
   // After stop(): the disk is about to fail what it has, as the server is out of reach. With
   // Ending::restart those errors must not reach applications, which a successor can still serve.
   virtual void abandon() = 0;

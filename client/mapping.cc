@@ -189,8 +189,10 @@ void Mapping::start_unmap(Ending ending, const Done& done) {
   if (phase_ < Phase::draining) return stop(ending, false);
   if (phase_ == Phase::ending) return;
   if (ending == Ending::forced_unmap) {
-    ending_ = ending;
-    stop_deadline_.start(kStopRecheck);
+    // After SIGTERM there may still be a device to remove, which takes a moment.
+    const bool was_restart = std::exchange(ending_, ending) == Ending::restart;
+    stop_deadline_.start(was_restart ? Duration(kForcedStopPatience) : kStopRecheck);
+    frontend_->force_unmap();
   } else if (ending_ == Ending::restart) {
     // SIGTERM came while the device was being withdrawn, and there is none left for a successor.
     ending_ = ending;

@@ -95,7 +95,7 @@ void DeviceFrontend::adjust() {
 }
 
 void DeviceFrontend::wind_down(Ending ending) {
-  if (ending == Ending::forced_unmap) server_.drop_clients();
+  if (ending == Ending::forced_unmap) fail_requests();  // A call may have connected anew.
   if (ending != Ending::restart && std::exchange(device_, std::nullopt)) {
     const auto call = [backend = backend_] {
       if (const auto device = nbd::Device::find(backend)) device->disconnect();

@@ -23,6 +23,7 @@ class DeviceFrontend final : public DriverFrontend, private Catalog {
   void adjust() override;
   void withdraw(std::function<void(const std::string&)> done) override;
   void wind_down(Ending ending) override;
+  void fail_requests() override { server_.drop_clients(); }
   void read_partitions(bool was_attached);
   nbd::Device::Settings settings() const { return {backend_, offer().geometry, patience_}; }
 

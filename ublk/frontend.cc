@@ -112,8 +112,7 @@ void UblkFrontend::withdraw(std::function<void(const std::string&)> done) {
 void UblkFrontend::wind_down(Ending ending) {
   const bool stays = ending == Ending::restart && !is_new_;
   if (!stays && device_) {
-    is_leaving_ = true;
-    if (queue_) queue_->fail_everything();
+    fail_requests();
     return call_driver([device = *std::exchange(device_, std::nullopt)] { device.remove(); },
                        [this](const Error* error) { report(error); });
   }
@@ -122,6 +121,11 @@ void UblkFrontend::wind_down(Ending ending) {
   if (!queue_) return loop_.post(std::move(stopped));
   if (!device_) queue_->close_channel();
   queue_->close(std::move(stopped));
+}
+
+void UblkFrontend::fail_requests() {
+  is_leaving_ = true;
+  if (queue_) queue_->fail_everything();
 }
 
 void UblkFrontend::abandon() {

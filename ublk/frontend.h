@@ -26,6 +26,7 @@ class UblkFrontend final : public DriverFrontend {
   void adjust() override;
   void withdraw(std::function<void(const std::string&)> done) override;
   void wind_down(Ending ending) override;
+  void fail_requests() override;
   void open_queue();
   void go_live();
   void on_lost(const Error& error);

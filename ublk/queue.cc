@@ -57,7 +57,7 @@ Queue::~Queue() {
 // Only after the fetches. If we died having mapped but not fetched, the driver would neither let a
 // successor map the descriptors nor let it begin the recovery anew.
 void Queue::map_descriptors() {
-  if (is_lost_) return;
+  if (is_lost_ || !descriptors_.empty()) return;
   void* memory = mmap(nullptr, tags_.size() * sizeof(Descriptor), PROT_READ,
                       MAP_SHARED | MAP_POPULATE, channel_.get(), 0);
   if (memory == MAP_FAILED) return lose(Error(errno, "cannot map the queue of a ublk device"));
@@ -78,6 +78,9 @@ void Queue::on_command_ended(Tag& tag, int result) {
                       result == -ENODEV ? "another program has removed it" : "",
                       "unmap it and map it again"));
   }
+  // A newer driver sends requests as soon as it has the last fetch.
+  if (descriptors_.empty()) map_descriptors();
+  if (is_lost_) return;
   tag.has_request = true;
   if (mode_ == Mode::serving) serve(tag);
   if (mode_ == Mode::failing) answer(tag, EIO);

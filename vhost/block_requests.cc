@@ -64,8 +64,7 @@ void BlockRequests::serve(Chain& chain, Source& source) {
       job.kind = type == VIRTIO_BLK_T_IN ? IoKind::read : IoKind::write;
       return start_transfer(job, le64toh(header.sector));
     case VIRTIO_BLK_T_FLUSH:
-      job.kind = IoKind::flush;
-      return view_->submit(job);
+      return start_flush(job);
     case VIRTIO_BLK_T_DISCARD:
     case VIRTIO_BLK_T_WRITE_ZEROES:
       job.kind = type == VIRTIO_BLK_T_DISCARD ? IoKind::trim : IoKind::zero;
@@ -102,6 +101,14 @@ void BlockRequests::start_erasure(Job& job) {
   job.no_hole = job.kind == IoKind::zero && range.flags == 0;
   job.length = std::uint64_t{le32toh(range.num_sectors)} * kSectorUnit;
   if (passes_checks(job, le64toh(range.sector))) view_->submit(job);
+}
+
+void BlockRequests::start_flush(Job& job) {
+  job.kind = IoKind::flush;
+  job.fua = false;
+  job.offset = job.length = 0;
+  job.writes_covered = writes_answered_;
+  view_->submit(job);
 }
 
 void BlockRequests::answer_with_serial(Job& job) {
@@ -142,15 +149,18 @@ void BlockRequests::on_buffer(Job& job) {
 
 void BlockRequests::on_done(Job& job) {
   if (is_closed_) return retire(job);
+  if (job.kind == IoKind::flush && job.error == 0)
+    writes_flushed_ = std::max(writes_flushed_, job.writes_covered);
   if (job.source == nullptr) {
     if (job.error != 0) {
-      log::error("mapping {}: cannot flush for the migration: {}; the latest writes may be lost",
+      log::error("mapping {}: cannot flush as the guest stops: {}; the latest writes may be lost",
                  mapping_name_, errno_text(job.error));
     }
     retire(job);
+    has_just_flushed_ = true;
     return std::exchange(flushed_, {})();
   }
-  if (modifies(job.kind)) may_be_unflushed_ = true;
+  if (modifies(job.kind)) ++writes_answered_;
   if (job.error != 0)
     return answer(job, job.error == ENOTSUP ? VIRTIO_BLK_S_UNSUPP : VIRTIO_BLK_S_IOERR);
   if (job.kind != IoKind::read) return answer(job, VIRTIO_BLK_S_OK);
@@ -178,14 +188,13 @@ void BlockRequests::retire(Job& job) {
 }
 
 bool BlockRequests::is_flushed(std::function<void()> done) {
-  if (!std::exchange(may_be_unflushed_, false) || disk_.geometry.read_only) return true;
+  if (flushed_) return false;
+  if (std::exchange(has_just_flushed_, false)) return true;
+  if (writes_flushed_ == writes_answered_ || disk_.geometry.read_only) return true;
   flushed_ = std::move(done);
   Job& job = jobs_.take(*this);
   job.source = nullptr;
-  job.kind = IoKind::flush;
-  job.fua = false;
-  job.offset = job.length = 0;
-  view_->submit(job);
+  start_flush(job);
   return false;
 }
 

@@ -36,7 +36,8 @@ class BlockRequests {
   // error; only one that has no place for a header or a status throws.
   void serve(Chain& chain, Source& source);
 
-  // Returns true if no answered write is unflushed. Otherwise it flushes and then calls `done`.
+  // Returns true if no answered write is unflushed. Otherwise it flushes and calls `done`, after
+  // which the next call returns true: other rings may go on writing for ever.
   bool is_flushed(std::function<void()> done);
 
   // From now on no source and no guest memory is touched. `closed` runs from the loop once the disk
@@ -52,10 +53,12 @@ class BlockRequests {
     Source* source = nullptr;  // Null for a flush of our own.
     Chain chain;
     bool has_taken_data = false, has_missed_guest = false;
+    std::uint64_t writes_covered = 0;  // By a flush.
   };
 
   void start_transfer(Job& job, std::uint64_t sector);
   void start_erasure(Job& job);
+  void start_flush(Job& job);
   void answer_with_serial(Job& job);
   bool passes_checks(Job& job, std::uint64_t sector);
   void on_buffer(Job& job);
@@ -68,7 +71,9 @@ class BlockRequests {
   const DiskDescription& disk_;
   std::string mapping_name_;
   bool is_write_through_ = true, is_closed_ = false;
-  bool may_be_unflushed_ = true;  // At first, a predecessor's writes may be.
+  // Counts of answered writes. The first stands for those of a predecessor.
+  std::uint64_t writes_answered_ = 1, writes_flushed_ = 0;
+  bool has_just_flushed_ = false;
   std::function<void()> flushed_;
   List<Source> awaiting_room_;
   Pool<Job> jobs_;

@@ -23,7 +23,7 @@ VhostFrontend::VhostFrontend(UringLoop& loop, const FrontendOptions& options)
     : loop_(loop),
       mapping_name_(options.mapping_name),
       path_(options.address),
-      has_predecessor_(options.has_predecessor),
+      has_left_a_guest_(options.has_predecessor),
       disk_{.serial = options.serial},
       file_(std::make_shared<SocketFile>(path_, options.socket_access)),
       reconnect_wait_(loop, [this] { end_reconnect_wait(); }),
@@ -38,7 +38,7 @@ void VhostFrontend::start(Offer offer, std::function<void(const Error*)> ready) 
   resized(offer_.geometry);
   acceptor_.emplace(loop_, std::move(file_->socket),
                     [this](Fd socket) { accept(std::move(socket)); });
-  if (has_predecessor_) reconnect_wait_.start(kReconnectTime);
+  if (has_left_a_guest_) reconnect_wait_.start(kReconnectTime);
   ready_ = std::move(ready);
   announce_.schedule();
 }
@@ -75,6 +75,7 @@ void VhostFrontend::accept(Fd socket) {
                                             });
   (*place)->on_disconnected = [this](bool was_dropped) {
     log::info("mapping {}: the virtual machine is disconnected", mapping_name_);
+    has_left_a_guest_ = was_dropped;
     if (was_dropped) reconnect_wait_.start(kReconnectTime);
   };
   log::info("mapping {}: a virtual machine is connected", mapping_name_);

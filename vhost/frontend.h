@@ -23,9 +23,7 @@ class VhostFrontend final : public Frontend {
   std::uint32_t smallest_request() const override { return 512; }
   std::string usage() const override;
   void withdraw_if_unused(const std::function<void(const std::string&)>& done) override;
-  bool expects_successor() const override {
-    return peer() != nullptr || reconnect_wait_.is_running();
-  }
+  bool expects_successor() const override { return peer() != nullptr || has_left_a_guest_; }
   void stop(Ending ending, std::function<void()> stopped) override;
   void abandon() override;
 
@@ -47,7 +45,9 @@ class VhostFrontend final : public Frontend {
 
   UringLoop& loop_;
   std::string mapping_name_, path_;
-  bool has_predecessor_;
+  // We or a predecessor ended the last connection, so its guest may still run and return at any
+  // time.
+  bool has_left_a_guest_;
   Offer offer_;
   vhost::DiskDescription disk_;
   std::shared_ptr<SocketFile> file_;

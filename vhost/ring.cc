@@ -42,8 +42,7 @@ Ring::Ring(const GuestMemory& memory, const Setup& setup, InflightMarks marks)
   if (marks_.outlives_us()) recover();
   known_available_ = next_available_;
   layout_.used_flags().store(0);  // Another back-end may have turned kicks off.
-  // All of it: a predecessor may have died between a write and its entry in the log.
-  log_used(layout_.used, layout_.used_size());
+  log_used(layout_.used, 2);
 }
 
 void Ring::locate(const RingAddresses& addresses) {
@@ -59,6 +58,8 @@ void Ring::locate(const RingAddresses& addresses) {
   layout_.available = find(addresses.available, layout_.available_size(), VRING_AVAIL_ALIGN_SIZE);
   layout_.used = find(addresses.used, layout_.used_size(), VRING_USED_ALIGN_SIZE);
   addresses_ = addresses;
+  // All of it: a predecessor may have died between a write and its entry in the log.
+  log_used(layout_.used, layout_.used_size());
 }
 
 // After a crash the peer knows only how many requests were answered, not how many were taken.

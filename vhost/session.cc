@@ -84,6 +84,7 @@ Session::Outcome Session::handle(Message& message) {
       return set_memory_table(message);
     case Request::set_log_base:
       memory_.set_log(message.take_file(), message.read<FilePart>());
+      for (const auto& [index, queue] : queues_) queue->locate();
       return reply(message.payload);
     case Request::set_back_channel:
       back_channel_.emplace(message.take_file());
@@ -144,10 +145,8 @@ Session::Outcome Session::handle_for_ring(Message& message) {
     queue.setup.base = value;
   } else {
     // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
-    // notice their loss.
-    if (memory_.is_logging() && !requests_.is_flushed([this] { advance_.schedule(); })) {
-      return Outcome::waiting;
-    }
+    // notice their loss. Any stop may be the last: a paused guest migrates without another message.
+    if (!requests_.is_flushed([this] { advance_.schedule(); })) return Outcome::waiting;
     return reply(layout_bytes(RingValue{index, queue.setup.base}));
   }
   return Outcome::done;

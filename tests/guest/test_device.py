@@ -1,6 +1,7 @@
 """`farblk map --device`: a real block device, which outlives both programs and any outage."""
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -66,14 +67,19 @@ def test_attach_and_unmap(lab, machine):
 
 
 @BOTH_KINDS
-def test_forced_unmap_ends_io_that_waits_in_an_outage(lab, machine):
+@pytest.mark.parametrize("is_stopping", [False, True])
+def test_forced_unmap_ends_io_that_waits_in_an_outage(lab, machine, is_stopping):
     network = Proxy(lab, lab.daemon("--export", f"disk={lab.image()}").uri)
     mapping = machine.attach(network.uri, "--outage-limit", "forever")
     network.hold()
     reader = lab.spawn("dd", f"if={mapping.uri}", "of=/dev/null", "iflag=direct", "count=1")
     wait_for(lambda: attribute(mapping.uri, "inflight").split()[0] != "0", "the read to wait")
+    if is_stopping:
+        os.kill(mapping.pid, signal.SIGTERM)
+        wait_for(lambda: "already stopping" in machine.unmap(mapping, status=1).log, "the stop")
     machine.unmap(mapping, "--force")
     assert reader.wait() == 1 and mapping.wait() == 0
+    wait_for(lambda: size_of(mapping.uri) == 0, "the device to go")
 
 
 def test_a_busy_ext4_sees_no_error_through_kills_and_an_outage(lab, machine, kernel_log):

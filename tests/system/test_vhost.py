@@ -5,9 +5,9 @@ import os
 import random
 import stat
 import struct
+import time
 
 import pytest
-from daemon_tools import get
 from harness import FARBLK, KIB, MIB, read_at, wait_for
 from proxy import Proxy
 from vhost_peer import (DISCARD, DISCARDS, EVENT_INDEX, FLUSH, FLUSHES, GET_BASE, GET_FEATURES,
@@ -306,17 +306,19 @@ def test_the_dirty_log_has_every_page_that_changed_also_for_a_request_from_befor
     assert {request.wait() for request in requests} == {OK}
 
 
-def test_a_migration_hands_over_only_when_the_writes_are_flushed(lab, storage):
+@pytest.mark.parametrize("is_live", [True, False])
+def test_a_migration_hands_over_only_when_the_writes_are_flushed(lab, storage, is_live):
     daemon, mapping = serve(lab, storage.uri)
-    source = Guest(lab, mapping.uri)
+    source = Guest(lab, mapping.uri, rings=2)
     other = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--migration")
     destination = Guest(lab, other.uri, base=1)
-    source.start_logging()
+    if is_live:
+        source.start_logging()
     assert source.write(0, b"x" * 512).wait() == OK
     storage.trap_next("flush")
     source.send(GET_BASE, struct.pack("II", 0, 0))
     storage.wait_until_stuck()
-    assert get(lab, mapping, "rtrs-client")  # A turn of its loop later, it has still not answered.
+    assert source.write(4096, bytes(512), ring=1).wait() == OK  # This must not prolong the wait.
     source.socket.setblocking(False)
     with pytest.raises(BlockingIOError):
         source.socket.recv(1)
@@ -325,6 +327,39 @@ def test_a_migration_hands_over_only_when_the_writes_are_flushed(lab, storage):
     assert source.receive(GET_BASE) == struct.pack("II", 0, 1)
     assert destination.read(0, 512).data == b"x" * 512
     assert destination.write(0, b"y" * 512).wait() == OK
+
+
+def test_a_guest_that_has_flushed_can_be_paused_in_an_outage(lab):
+    network, mapping = behind_a_proxy(lab, lab.image())
+    guest = Guest(lab, mapping.uri)
+    assert guest.write(0, b"x" * 512).wait() == guest.request(FLUSH).wait() == OK
+    network.hold()
+    assert guest.ring.stop() == 2
+    network.release()
+
+
+def test_a_log_that_comes_after_the_start_gets_the_used_ring(lab):
+    """In this order qemu returns to a successor, whose predecessor may have missed an entry."""
+    guest = Guest(lab, serve(lab, lab.image())[1].uri)
+    guest.start_logging()
+    page = guest.ring.used // 4096
+    assert guest.send_log()[page // 8] >> page % 8 & 1
+
+
+def test_the_evidence_outlasts_a_run_that_the_guest_missed(lab):
+    image = lab.image()
+    daemon, mapping = serve(lab, image)
+    guest = Guest(lab, mapping.uri)
+    assert mapping.stop() == 0
+    mapping.start()
+    time.sleep(3.2)  # Longer than an unmap would wait for the guest.
+    assert mapping.stop() == 0
+    daemon.kill()
+    lab.image().rename(image)
+    daemon.start()
+    mapping.start()
+    guest.reconnect()
+    assert guest.write(0, b"x" * 512).wait() == IO_ERROR and "another disk" in mapping.log
 
 
 def test_one_guest_at_a_time_and_no_unmap_under_it(lab):

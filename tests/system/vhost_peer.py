@@ -221,15 +221,19 @@ class Guest:
             self.negotiate()
         self.start()
 
-    def start_logging(self):
-        """Returns the dirty log, with a bit for each page."""
+    def send_log(self):
+        """Returns a new dirty log, with a bit for each page."""
         size = MEMORY_SIZE // 4096 // 8
         file = self.own(memory_file(size))
         self.ask(SET_LOG, struct.pack("QQ", size, 0), [file])
+        return mmap.mmap(file, size)
+
+    def start_logging(self):
+        log = self.send_log()
         self.tell(SET_FEATURES, struct.pack("Q", self.features | LOG_ALL))
         for ring in self.rings:
             ring.send_addresses(is_logged=True)
-        return mmap.mmap(file, size)
+        return log
 
     def wait_for_hang_up(self):
         def has_ended():
