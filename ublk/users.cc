@@ -26,9 +26,13 @@ bool cache_outlives_our_close(const std::string& path) {
   const Fd disk(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, disk.get(), 0);
   if (page == MAP_FAILED) throw Error(errno, "cannot map " + path);
-  unsigned char state = 1;
-  mincore(page, 1, &state);
+  unsigned char state = 0;
+  const int failure = mincore(page, 1, &state) == 0 ? 0 : errno;
   munmap(page, 1);
+  if (failure != 0) {
+    throw Error(failure, "cannot tell whether " + path + " is open", {},
+                "allow the system call mincore");
+  }
   return (state & 1) != 0;
 }
 

@@ -158,7 +158,8 @@ def test_after_a_kill_exactly_the_unanswered_requests_are_repeated(lab, storage,
     storage.trap_next("write")
     early = guest.write(0, b"e" * 512)
     storage.wait_until_stuck()
-    assert guest.write(4096, b"1" * 512).wait() == guest.write(4096, b"2" * 512, ring=1).wait() == OK
+    assert guest.write(4096, b"1" * 512).wait() == OK
+    assert guest.write(4096, b"2" * 512, ring=1).wait() == OK
     mapping.kill()
     late = guest.write(8192, b"l" * 512)
     storage.let_go()
@@ -385,7 +386,8 @@ def test_one_guest_at_a_time_and_no_unmap_under_it(lab):
     assert not list(lab.dir.glob("vhost*"))
 
 
-@pytest.mark.parametrize("option, address", [("--vhost", "{}"), ("--nbd", "nbd+unix:///?socket={}")])
+@pytest.mark.parametrize("option, address",
+                         [("--vhost", "{}"), ("--nbd", "nbd+unix:///?socket={}")])
 def test_the_sockets_group_and_mode(lab, option, address):
     daemon, path = lab.daemon("--export", f"disk={lab.image()}"), lab.path("socket")
     group = grp.getgrnam("nogroup") if os.geteuid() == 0 else grp.getgrgid(os.getgid())
