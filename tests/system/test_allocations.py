@@ -4,8 +4,11 @@ import os
 import nbd
 import pytest
 from harness import BIN, wait_for
+from vhost_peer import OK, Guest
 
 ROUNDS, DEPTH = 20, 32
+pytestmark = pytest.mark.skipif(os.environ.get("FARBLK_SANITIZE", "") != "",
+                                reason="it has its own malloc")
 
 
 class Counter:
@@ -29,7 +32,25 @@ def work(handle):
         assert all(handle.aio_command_completed(cookie) for cookie in cookies)
 
 
-@pytest.mark.skipif(os.environ.get("FARBLK_SANITIZE", "") != "", reason="it has its own malloc")
+def work_as_a_guest(guest):
+    for _ in range(ROUNDS):
+        requests = [guest.read(slot << 18, 4096) for slot in range(DEPTH // 2)]
+        requests += [guest.write(slot << 18, bytes(512)) for slot in range(DEPTH // 2, DEPTH)]
+        assert all(request.wait() == OK for request in requests)
+
+
+def wait_until_warm(counters, load):
+    def allocates_nothing():
+        before = [counter.read() for counter in counters]
+        load()
+        assert all(before)
+        return [counter.read() for counter in counters] == before
+
+    # Pools warm up, and the chores of each second allocate. Allocating for even one request in 640
+    # would leave no round without.
+    wait_for(allocates_nothing, f"{ROUNDS * DEPTH} requests in a row without an allocation")
+
+
 @pytest.mark.parametrize("scheme", ["tcp", "nbd"])
 def test_a_warm_request_allocates_nothing(lab, scheme):
     counters = [Counter(lab)]
@@ -39,13 +60,11 @@ def test_a_warm_request_allocates_nothing(lab, scheme):
         counters.append(Counter(lab))
         uri = lab.map("disk", uri, prefix=counters[1].prefix).uri
     handle = lab.connect(uri)
+    wait_until_warm(counters, lambda: work(handle))
 
-    def allocates_nothing():
-        before = [counter.read() for counter in counters]
-        work(handle)
-        assert all(before)
-        return [counter.read() for counter in counters] == before
 
-    # Pools warm up, and the chores of each second allocate. Allocating for even one request in 640
-    # would leave no round without.
-    wait_for(allocates_nothing, f"{ROUNDS * DEPTH} requests in a row without an allocation")
+def test_a_warm_request_of_a_virtual_machine_allocates_nothing(lab):
+    counter, daemon = Counter(lab), lab.daemon("--export", f"disk={lab.image()}")
+    mapping = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), prefix=counter.prefix)
+    guest = Guest(lab, mapping.uri)
+    wait_until_warm([counter], lambda: work_as_a_guest(guest))
