@@ -36,9 +36,13 @@ def test_flushes_and_fua_reach_the_storage_and_errors_the_application(lab, machi
     assert [attribute(device, f"queue/{name}") for name in ("write_cache", "fua")] == [
         "write back", "1"]
     write = ["dd", "if=/dev/zero", f"of={device}", "count=1"]
-    for durable in ["oflag=direct,dsync"], ["oflag=direct", "conv=fsync"]:
+    # The kernel follows dd's synchronous write with a flush, which would hide a lost FUA flag.
+    fua_alone = ["fio", "--name=fua", f"--filename={device}", "--ioengine=libaio", "--direct=1",
+                 "--sync=dsync", "--rw=write", "--size=4k", "--thread"]
+    for durable in (fua_alone, [*write, "oflag=direct,dsync"],
+                    [*write, "oflag=direct", "conv=fsync"]):
         storage.trap_next("flush")
-        writer = lab.spawn(*write, *durable)
+        writer = lab.spawn(*durable)
         storage.wait_until_stuck()
         assert writer.running
         storage.let_go()
