@@ -34,11 +34,15 @@ def test_kills_a_resize_and_a_migration(lab):
 
     other = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--migration")
     address = f"unix:{lab.path('migration')}"
-    source, machine = machine, VirtualMachine(lab, boot, other.uri, "-incoming", address)
+    source, machine = machine, VirtualMachine(lab, boot, other.uri, "-S", "-incoming", address)
     source.command("migrate-set-parameters", max_bandwidth=100 * MIB, downtime_limit=500)
     source.command("migrate", uri=address)
     wait_for(lambda: source.command("query-migrate")["status"] in ("completed", "failed"))
     assert source.command("query-migrate")["status"] == "completed"
+    wait_for(lambda: machine.command("query-status")["status"] == "paused")
+    pairs = zip(source.page_checksums(), machine.page_checksums())
+    assert [page for page, (sent, arrived) in enumerate(pairs) if sent != arrived] == []
+    machine.command("cont")
     source.process.stop()
     lab.farblk("unmap", "disk", "--control", mapping.control)
     machine.wait_for_progress(1000)  # Enough to check every buffer.

@@ -5,9 +5,10 @@ import re
 import shlex
 import shutil
 import socket
+import zlib
 from pathlib import Path
 
-from harness import BIN, PATIENCE, SOURCE, wait_for
+from harness import BIN, MIB, PATIENCE, SOURCE, wait_for
 
 INIT = """#!/busybox sh
 /busybox mount -t devtmpfs dev /dev
@@ -17,6 +18,10 @@ cd /sys/block/vda
 echo "serial $(/busybox cat serial), queues" $(/busybox ls mq)
 exec /vm_writer
 """
+
+# If the size is a multiple of 256 KiB, qemu 7.2's emulator loses some of the CPU's own writes
+# in a migration, whatever the disk.
+MEMORY_SIZE = 256 * MIB + 8192
 
 
 def boot_files(lab):
@@ -44,7 +49,7 @@ def options_of_the_recipe(path):
     """So that what docs/recipes.md tells people is what is tested."""
     text = (SOURCE / "docs/recipes.md").read_text().replace("\\\n", "")
     words = shlex.split(re.search(r"qemu-system-x86_64 (.*vhost-user-blk-pci.*)", text)[1])
-    return [re.sub(r"path=[^,]*", f"path={path}", word).replace("4G", "256M")
+    return [re.sub(r"path=[^,]*", f"path={path}", word).replace("4G", f"{MEMORY_SIZE}B")
             for word in words if word not in ("-enable-kvm", "...")]
 
 
@@ -68,6 +73,13 @@ class VirtualMachine:
         while "return" not in (answer := json.loads(self._monitor.readline())):
             assert "error" not in answer
         return answer["return"]
+
+    def page_checksums(self):
+        """Of all the guest's memory. It must be paused."""
+        files = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        memory = next(file for file in files if "memory-backend" in str(file.resolve()))
+        with memory.open("rb") as pages:
+            return [zlib.crc32(pages.read(4096)) for _ in range(MEMORY_SIZE // 4096)]
 
     def _is_well(self):
         output = self.process.output
