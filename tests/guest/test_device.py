@@ -153,6 +153,22 @@ def available_memory():
     return int(re.search(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
 
 
+def shrink_memory(lab, left):
+    """Huge pages that nobody uses take the rest away."""
+    reserve, dirty_ratio = Path("/proc/sys/vm/nr_hugepages"), Path("/proc/sys/vm/dirty_ratio")
+
+    def set_reserve(pages):
+        reserve.write_text(str(pages))
+        # Linux lowers its limit for dirty pages only slowly, unless this ratio changes. With the
+        # old limit they could fill all that is left, and some process would be killed.
+        usual = int(dirty_ratio.read_text())
+        for percent in usual + 1, usual:
+            dirty_ratio.write_text(str(percent))
+
+    lab.defer(lambda: set_reserve(0))
+    set_reserve((available_memory() - left) // (2 * MIB))
+
+
 @BOTH_KINDS
 def test_writing_several_times_the_memory_finishes_across_a_reconnect(lab, machine, kernel_log):
     # With `direct`, since a daemon on the client's own machine would compete for its page cache.
@@ -160,10 +176,7 @@ def test_writing_several_times_the_memory_finishes_across_a_reconnect(lab, machi
     mapping = machine.attach(daemon.uri)
     folder = machine.mount_new_ext4(mapping.uri)
 
-    # Huge pages that nobody uses take most of the memory away.
-    reserve = Path("/proc/sys/vm/nr_hugepages")
-    lab.defer(lambda: reserve.write_text("0"))
-    reserve.write_text(str((available_memory() - 128 * MIB) // (2 * MIB)))
+    shrink_memory(lab, 128 * MIB)
     megabytes = 3 * max(available_memory() // MIB, 128)
     assert megabytes < 1500, "the memory has not shrunk"
 
