@@ -21,7 +21,7 @@ CTEST = ctest --output-on-failure --no-tests=error -j$$(($(JOBS) + 1)) $(CTEST_F
 FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|nbd|contract|transport|config|daemon|e2e|outages|one_writer|daemon_config
-THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream
+THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream|queues
 # Slow there, and its requests take the same ways as those of the other contract tests.
 BULK_DATA = DataOfAnySize
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.

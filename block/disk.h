@@ -39,15 +39,19 @@ class ReadSink {
 // list node is the disk's to use meanwhile.
 struct Io : ListNode {
   IoKind kind = IoKind::read;
-  bool fua = false;        // Durable before it is answered.
-  bool no_hole = false;    // Zero: keep the range allocated.
-  bool fast_only = false;  // Zero: fail with ENOTSUP unless it is faster than writing.
+  bool fua = false;            // Durable before it is answered.
+  bool no_hole = false;        // Zero: keep the range allocated.
+  bool fast_only = false;      // Zero: fail with ENOTSUP unless it is faster than writing.
+  std::uint8_t sync_lane = 0;  // Flush, for a storage: see Storage::sync_lanes().
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
   std::byte* data = nullptr;  // Read and write: `length` bytes, page-aligned.
-  // Read: a disk either leaves this alone and fills `data`, or gives it each byte once before
-  // `done`.
+  // Read: a disk either leaves this alone and fills `data`, or gives it each byte at least
+  // once before `done`.
   ReadSink* sink = nullptr;
+  // Read: if not null, a disk that succeeds may fill this in and leave `data` alone. The caller
+  // must use it within the turn.
+  MappedBytes* mapped = nullptr;
   // Extents: the room, which the disk shrinks to what it filled. That is at least one extent, from
   // `offset` on, and may cover less than `length` but never more.
   std::span<Extent> extents;
@@ -75,6 +79,7 @@ struct Relay : Io {
     length = io.length;
     data = io.data;
     sink = io.sink;
+    mapped = io.mapped;
     extents = io.extents;
     done = [](Io& ended) {
       auto& relay = static_cast<Derived&>(ended);

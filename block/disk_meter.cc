@@ -89,6 +89,13 @@ void MeteredDisk::add_to(DiskStats& stats) const {
   stats.in_flight += in_flight_;
 }
 
+std::uint64_t MeteredDisk::requests() const {
+  DiskStats stats;
+  add_to(stats);
+  return std::transform_reduce(stats.kinds.begin(), stats.kinds.end(), std::uint64_t{0},
+                               std::plus(), request_count);
+}
+
 void MeteredDisk::submit(Io& io) {
   Timed& timed = requests_.take();
   timed.stand_in_for<Timed>(io, *this);

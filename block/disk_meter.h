@@ -62,6 +62,8 @@ class MeteredDisk final : public Disk {
   MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<DiskMeter> meter);
   ~MeteredDisk() override;
 
+  std::uint64_t requests() const;  // That have ended. Any thread.
+
   Geometry geometry() const override { return disk_->geometry(); }
   void submit(Io& io) override;
   Arena* arena() override { return disk_->arena(); }

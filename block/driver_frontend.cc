@@ -21,7 +21,11 @@ DriverFrontend::DriverFrontend(UringLoop& loop, std::string mapping_name)
       }) {}
 
 void DriverFrontend::start(Offer offer, std::function<void(const Error*)> ready) {
-  become_io_flusher(mapping_name_);
+  if (!become_io_flusher()) {
+    log::warning("mapping {}: may stall when memory is short; give it CAP_SYS_RESOURCE",
+                 mapping_name_);
+  }
+  for (EventLoop* loop : offer.further_loops) loop->post(become_io_flusher);
   offer_ = std::move(offer);
   ready_ = std::move(ready);
   needs_connecting_ = true;

@@ -32,11 +32,7 @@ void require_administrator() {
   }
 }
 
-void become_io_flusher(const std::string& mapping_name) {
-  if (prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0) == 0) return;
-  log::warning("mapping {}: may stall when memory is short; give it CAP_SYS_RESOURCE",
-               mapping_name);
-}
+bool become_io_flusher() { return prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0) == 0; }
 
 void lower_io_timeout(const std::string& name, std::chrono::milliseconds timeout) {
   const std::string path = "/sys/block/" + name + "/queue/io_timeout";

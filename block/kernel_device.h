@@ -21,7 +21,7 @@ void require_administrator();  // Throws with the fix.
 
 // For the thread that serves a device. Otherwise one of its allocations could wait for the
 // writeback that only this thread can carry out.
-void become_io_flusher(const std::string& mapping_name);
+bool become_io_flusher();  // For the calling thread. Returns whether it may.
 
 // A thread that waits for a device cannot be killed. If it shared our descriptors, it would keep
 // our link to the driver open after a kill, and so lock out the successor that could end its wait.

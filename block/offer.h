@@ -24,6 +24,8 @@ struct Offer {
   std::function<bool()> is_allowed;
   // For a mapping's front-end: whether a request would get to the server now.
   std::function<bool()> is_reachable;
+  // And the loops of the mapping's further queues, over which to spread the work beside its own.
+  std::vector<EventLoop*> further_loops;
 };
 
 // The offers of a front-end whose users choose a disk by name. Called on the front-end's own loop.

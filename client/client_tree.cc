@@ -79,7 +79,7 @@ void list_client_path(Directory& out, Uplink& uplink, const PathInfo& path) {
 void list_client_session(Directory& out, Uplink& uplink, std::uint16_t port) {
   Client& session = uplink.session();
   out.setting("mpath_policy", describe_policy(session.policy()),
-              [&session](const std::string& text) { session.set_policy(parse_policy(text)); });
+              [&uplink](const std::string& text) { uplink.set_policy(parse_policy(text)); });
   out.setting("max_reconnect_attempts", std::to_string(session.max_reconnect_attempts()),
               [&session](const std::string& text) {
                 session.set_max_reconnect_attempts(
@@ -149,6 +149,16 @@ void list_mapping(Directory& out, Mapping& mapping) {
     for (const auto& [name, text] : attributes_of(meter.since_reset())) stats.value(name, text);
     stats.trigger("reset_all", [&meter] { meter.reset(); });
   });
+  out.directory("queues", [&mapping](Directory& queues) {
+    std::size_t index = 0;
+    for (const QueueThreads::Info& queue : mapping.queues()) {
+      queues.directory(std::to_string(index++), [queue](Directory& one) {
+        one.value("session", queue.session_name);
+        one.value("joined", queue.is_joined ? "1" : "0");
+        one.value("requests", queue.requests);
+      });
+    }
+  });
   out.slow_action("unmap_device", "Usage: echo <normal|force> > unmap_device",
                   [&mapping](const std::string& text, tree::Done done) {
                     if (text != "normal" && text != "force") {
@@ -197,7 +207,7 @@ void list_client_control(Directory& out, Agent& agent) {
       "Usage: echo \"sessname=NAME path=[ip:SRC@]ip:DST|URI [path=...] "
       "device_path=EXPORT [dest_port=PORT] [access_mode=ro|rw|migration] [name=MAPPING] "
       "[device=DEVICE|nbd=URI|vhost=SOCKET] [socket_group=GROUP] [socket_mode=MODE] "
-      "[serial=TEXT]\" > map_device",
+      "[serial=TEXT] [queues=N]\" > map_device",
       [&agent](const std::string& line, tree::Done done) {
         map_device(agent, line, std::move(done));
       });

@@ -19,6 +19,8 @@ std::string_view frontend_misfit(const MappingOptions& mapping) {
   if (!mapping.socket_access.is_default() && !has_socket_file) {
     return "a socket's group and mode are only for vhost and nbd+unix://";
   }
+  if (mapping.queues > 1 && !mapping.device.empty() && !UblkFrontend::is_meant_by(mapping.device))
+    return "an NBD device has one queue; for more, use the device 'ublk'";
   if (!mapping.serial.empty() && !is_vhost) return "a serial number is only for vhost";
   if (mapping.serial.size() > VIRTIO_BLK_ID_BYTES) return "the serial number is over 20 bytes";
   return {};

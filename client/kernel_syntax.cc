@@ -6,6 +6,7 @@
 #include <array>
 
 #include "client/frontend_choice.h"
+#include "client/remote/queue_account.h"
 #include "core/net/uri.h"
 #include "core/text.h"
 #include "sysfs-like-config/options.h"
@@ -53,10 +54,12 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
     options.socket_access.mode = parse_socket_mode(value);
   } else if (key == "serial") {
     options.serial = value;
+  } else if (key == "queues") {
+    options.queues = parse_queue_count(value);
   } else {
     const std::string known = nearest(
         key, {"sessname", "device_path", "path", "dest_port", "access_mode", "nr_poll_queues",
-              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "serial"});
+              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "serial", "queues"});
     reject_map_line(EINVAL, fmt::format("unknown option '{}'", printable(key)),
                     fmt::format("did you mean '{}'?", known));
   }
@@ -93,6 +96,10 @@ AccessMode parse_access_mode(std::string_view text) {
                 "expected ro, rw or migration");
   }
   return static_cast<AccessMode>(found - kAccessModeNames.begin());
+}
+
+std::uint32_t parse_queue_count(const std::string& text) {
+  return static_cast<std::uint32_t>(to_number(text, 1, kMostMappingQueues));
 }
 
 mode_t parse_socket_mode(std::string_view text) {

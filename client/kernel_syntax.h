@@ -11,6 +11,7 @@ std::string describe_policy(Policy policy);  // "min-inflight (MI: 1)".
 std::string_view access_mode_name(AccessMode mode);
 AccessMode parse_access_mode(std::string_view text);  // Throws.
 
+std::uint32_t parse_queue_count(const std::string& text);
 mode_t parse_socket_mode(std::string_view text);  // Throws.
 // Throws unless `name` is one that both farblkd and Linux accept.
 void check_session_name(std::string_view name);

@@ -20,6 +20,7 @@ Mapping::Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, M
       options_(parts.options),
       events_(std::move(events)),
       evidence_file_(parts.evidence_file),
+      path_keys_(parts.path_keys),
       is_fresh_(!parts.evidence.opened),
       frontend_(std::move(parts.frontend)),
       review_(loop, [this] { review(); }),
@@ -48,6 +49,7 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
       uplink_->block_client(), RemoteDiskOptions{.export_name = options_.export_name,
                                                  .mode = options_.mode,
                                                  .smallest_request = frontend_->smallest_request(),
+                                                 .queues = options_.queues,
                                                  .evidence = std::move(evidence),
                                                  .store_evidence = store,
                                                  .changed = watcher_.changed});
@@ -63,6 +65,19 @@ std::string_view Mapping::status() const {
   return is_reachable() ? "open" : "waiting";
 }
 
+std::string Mapping::problem() const {
+  if (disk_->problem()) return disk_->problem()->what();
+  const std::string of_frontend = frontend_->problem();
+  return of_frontend.empty() ? queue_problem_ : of_frontend;
+}
+
+std::vector<QueueThreads::Info> Mapping::queues() const {
+  auto infos = further_queues_ ? further_queues_->describe() : std::vector<QueueThreads::Info>();
+  infos.insert(infos.begin(), {uplink_->session().session_name(),
+                               disk_->state() == MappingState::open, metered_disk_->requests()});
+  return infos;
+}
+
 std::string Mapping::action(std::string_view verb) const {
   return fmt::format("cannot {} {}", verb, printable(options_.name));
 }
@@ -73,6 +88,7 @@ bool Mapping::is_reachable() const {
 
 void Mapping::review() {
   events_.changed();
+  if (phase_ < Phase::draining) review_queues();
   if (phase_ == Phase::serving && disk_->geometry().size != announced_size_) {
     announced_size_ = disk_->geometry().size;
     frontend_->resized(disk_->geometry());
@@ -97,6 +113,33 @@ void Mapping::review() {
   }
 }
 
+void Mapping::review_queues() {
+  if (further_queues_) further_queues_->follow_paths();
+  if (options_.queues == 1 || disk_->state() != MappingState::open) return;
+  std::string problem;
+  if (disk_->round().number == 0) {
+    problem = fmt::format("one queue of {} carries all I/O, since {}", options_.queues,
+                          uplink_->session().peer().is_farblk
+                              ? "the server's farblkd is too old for more; upgrade it"
+                              : "a kernel server cannot keep several sessions' writes in order");
+  } else if (!further_queues_ && phase_ != Phase::opening) {
+    problem = fmt::format("one queue of {} carries all I/O; restart the mapping to use all",
+                          options_.queues);
+  }
+  if (std::exchange(queue_problem_, problem) != problem && !problem.empty())
+    log::warning("mapping {}: {}", options_.name, problem);
+}
+
+void Mapping::start_further_queues() {
+  const bool server_cannot = disk_->state() == MappingState::open && disk_->round().number == 0;
+  if (options_.queues == 1 || server_cannot) return;
+  ClientOptions session = options_.session;
+  // Not after the first queue's session, which other mappings may share.
+  session.session_name = default_session_name(options_.name, session.owner);
+  further_queues_ =
+      std::make_unique<QueueThreads>(*disk_, *uplink_, std::move(session), path_keys_, meter_);
+}
+
 void Mapping::on_open_deadline() {
   fail_start(Error(ETIMEDOUT, action("map"),
                    fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
@@ -109,15 +152,15 @@ void Mapping::attach() {
   uplink_->start_logging();
   announced_size_ = disk_->geometry().size;
   try {
-    frontend_->start({.name = options_.export_name,
-                      .geometry = disk_->geometry(),
-                      .gate = &gate_,
-                      .open =
-                          [this](EventLoop& loop) {
-                            return std::make_shared<GatedDisk>(loop, metered_disk_, gate_);
-                          },
-                      .is_reachable = [this] { return is_reachable(); }},
-                     [this](const Error* error) { on_attached(error); });
+    start_further_queues();
+    Offer offer{.name = options_.export_name, .geometry = disk_->geometry(), .gate = &gate_};
+    offer.open = [this](EventLoop& loop) {
+      return std::make_shared<GatedDisk>(
+          loop, &loop == &loop_ ? metered_disk_ : further_queues_->disk_on(loop), gate_);
+    };
+    offer.is_reachable = [this] { return is_reachable(); };
+    if (further_queues_) offer.further_loops = further_queues_->loops();
+    frontend_->start(std::move(offer), [this](const Error* error) { on_attached(error); });
   } catch (const Error& error) {
     fail_start(error);
   }
@@ -263,6 +306,7 @@ void Mapping::on_stop_deadline() {
 // The draining and closing go on unseen, until they finish or drop_requests() cuts them short.
 void Mapping::give_up() {
   frontend_->abandon();
+  if (further_queues_) further_queues_->catch_up();  // Or an error could overtake that.
   if (phase_ == Phase::closing && !disk_->has_unflushed_writes()) return end(std::nullopt);
   end(Error(ETIMEDOUT, action("flush"), "the server does not answer",
             "writes that were not flushed may be lost"));
@@ -271,6 +315,7 @@ void Mapping::give_up() {
 void Mapping::drop_requests() {
   disk_->abort();
   uplink_->session().close();
+  if (further_queues_) further_queues_->close_sessions();
 }
 
 void Mapping::end(std::optional<Error> failure) {

@@ -1,10 +1,9 @@
-// One export, from its opening to its end: a RemoteDisk, its evidence and a front-end.
+// One export, from its opening to its end: its queues, its evidence and a front-end.
 #pragma once
 
 #include "block/disk_meter.h"
 #include "client/mapping_start.h"
-#include "client/remote/remote_disk.h"
-#include "client/remote/uplink.h"
+#include "client/queue_threads.h"
 
 namespace farblk {
 
@@ -30,10 +29,9 @@ class Mapping {
   const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
   const RemoteDisk& disk() const { return *disk_; }
   DiskMeter& meter() const { return *meter_; }
+  std::vector<QueueThreads::Info> queues() const;  // The first too.
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
-  std::string problem() const {
-    return disk_->problem() ? disk_->problem()->what() : frontend_->problem();
-  }
+  std::string problem() const;
   // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
   std::string_view status() const;
 
@@ -55,6 +53,8 @@ class Mapping {
   void review();
   void on_open_deadline();
   void attach();
+  void start_further_queues();
+  void review_queues();
   void on_attached(const Error* error);
   void fail_start(const Error& error);
 
@@ -76,6 +76,7 @@ class Mapping {
   MappingOptions options_;
   MappingEvents events_;
   std::shared_ptr<EvidenceFile> evidence_file_;
+  std::shared_ptr<const TlsCredentials> path_keys_;
   bool is_fresh_ = true;  // No earlier run has opened the disk.
   Phase phase_ = Phase::opening;
   bool was_ready_ = false;
@@ -92,8 +93,10 @@ class Mapping {
   std::shared_ptr<Uplink> uplink_;
   std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
   Gate gate_;
-  std::shared_ptr<Disk> metered_disk_;
-  RemoteDisk* disk_ = nullptr;  // Inside it.
+  std::shared_ptr<MeteredDisk> metered_disk_;
+  RemoteDisk* disk_ = nullptr;                    // Inside it.
+  std::unique_ptr<QueueThreads> further_queues_;  // Null with one queue.
+  std::string queue_problem_;
   std::unique_ptr<Frontend> frontend_;
   Uplink::Watcher watcher_;
   Task review_;

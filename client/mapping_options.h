@@ -13,6 +13,7 @@ struct MappingOptions {
   std::string nbd_uri, vhost_socket, device;  // One of them.
   SocketAccess socket_access;
   std::string serial;
+  std::uint32_t queues = 1;
   bool wait = false;  // For a server that cannot be reached at first.
   ClientOptions session;
   std::uint16_t destination_port = 1234;  // For paths that are added in the kernel's form.

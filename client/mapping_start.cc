@@ -46,8 +46,9 @@ void MappingStart::make_frontend_and_read_keys() {
       [this](SlowParts made, const Error* error) {
         if (error != nullptr) return fail(*error);
         parts_.frontend = std::move(made.frontend);
+        parts_.path_keys = std::move(made.path_keys);
         try {
-          const PreloadedCredentials preloaded(made.path_keys);
+          const PreloadedCredentials preloaded(parts_.path_keys);
           build_(parts_);
         } catch (const Error& refused) {
           fail(refused);

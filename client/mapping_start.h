@@ -15,6 +15,7 @@ struct MappingParts {
   Evidence evidence;
   std::shared_ptr<EvidenceFile> evidence_file;
   std::unique_ptr<Frontend> frontend;
+  std::shared_ptr<const TlsCredentials> path_keys;  // Null without TLS.
 };
 
 class MappingStart {

@@ -63,6 +63,15 @@ class List {
     item.ListNode::unlink();
     item.ListNode::link_before(*head_.next_);
   }
+  // Keeps the list sorted. It is quick for an item that belongs near the end.
+  template <class Less>
+  void insert_sorted(T& item, Less less) {
+    item.ListNode::unlink();
+    ListNode* next = &head_;
+    while (next->previous_ != &head_ && less(item, static_cast<T&>(*next->previous_)))
+      next = next->previous_;
+    item.ListNode::link_before(*next);
+  }
   T* pop_front() {
     if (empty()) return nullptr;
     T& item = front();

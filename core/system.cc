@@ -95,4 +95,15 @@ std::vector<std::string> paths_matching(const std::string& pattern) {
   return paths;
 }
 
+int read_exactly(int file, Bytes into, std::uint64_t offset) {
+  while (!into.empty()) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(pread(file, into.data(), into.size(), static_cast<off_t>(offset)));
+    if (count <= 0) return count == 0 ? EIO : errno;
+    into = into.subspan(count);
+    offset += count;
+  }
+  return 0;
+}
+
 }  // namespace farblk

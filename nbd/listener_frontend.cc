@@ -47,6 +47,7 @@ ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& optio
 
 void ListenerFrontend::start(Offer offer, std::function<void(const Error*)> ready) {
   offer_ = std::move(offer);
+  for (EventLoop* loop : offer_.further_loops) server_.add_worker(*loop);
   const PreloadedCredentials preloaded(keys_);
   for (Fd& listener : std::exchange(listeners_, {}))
     server_.adopt_listener(std::move(listener), uri_);

@@ -47,9 +47,7 @@ bool write_reply(Stream& stream, const Features& features, Be64 cookie, const Io
   } else {
     write_extents(stream, cookie, io.extents);
   }
-  if (io.kind != IoKind::read || error != 0) return false;
-  stream.write_borrowed({io.data, io.length});
-  return true;
+  return io.kind == IoKind::read && error == 0;
 }
 
 }  // namespace farblk::nbd

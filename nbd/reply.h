@@ -5,7 +5,7 @@
 
 namespace farblk::nbd {
 
-// Writes the answer to a request that has ended. Returns whether the stream borrowed its data.
+// Writes the answer to a request that has ended. Returns whether its data has to follow.
 bool write_reply(Stream& stream, const Features& features, Be64 cookie, const Io& io);
 
 }  // namespace farblk::nbd

@@ -19,6 +19,7 @@ class Server::Impl final : private Catalog {
   Impl& operator=(const Impl&) = delete;
   ~Impl();
 
+  void add_lane(EventLoop& loop);
   Uri listen(const Uri& uri, Fd socket);
   void negotiate(Fd socket, bool requires_tls);
   void serve(Handshake::Outcome opened, std::function<void()> ended);
@@ -51,7 +52,6 @@ class Server::Impl final : private Catalog {
 
   std::string limit_reached(const Peer& peer) const;
   bool is_allowed(const Client& client) const;
-  void add_lane(EventLoop& loop);
   std::size_t least_busy_lane() const;
   void admit_writes(ClientId id, const Client& client);
   void tell(ClientId id, void (Transmission::*action)());
@@ -245,7 +245,7 @@ void Server::Impl::drop_clients() {
   abandon_handshakes();
   for (const auto& [id, client] : clients_) {
     // At once if possible: the caller may be about to fail the disk's requests.
-    if (options_.workers.empty()) lanes_.front()->tell(id, &Transmission::drop);
+    if (options_.workers.empty() && client.lane == 0) lanes_.front()->tell(id, &Transmission::drop);
     tell(id, &Transmission::drop);
   }
 }
@@ -273,6 +273,7 @@ Server::Server(EventLoop& loop, Catalog& catalog, ServerOptions options)
     : impl_(std::make_unique<Impl>(UringLoop::of(loop), catalog, std::move(options))) {}
 Server::~Server() = default;
 
+void Server::add_worker(EventLoop& loop) { impl_->add_lane(loop); }
 Uri Server::listen(const Uri& uri) { return impl_->listen(uri, Fd()); }
 Uri Server::adopt_listener(Fd listener, const Uri& uri) {
   return impl_->listen(uri, std::move(listener));

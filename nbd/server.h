@@ -36,6 +36,8 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
+  void add_worker(EventLoop& loop);  // Beside those that it has, which may be its own loop.
+
   // Returns the URI with the port that it got. Throws, also for unusable TLS files.
   Uri listen(const Uri& uri);
   // The same for a socket that listens already, such as systemd's. Only the scheme of `uri` counts.

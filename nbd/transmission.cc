@@ -123,6 +123,7 @@ bool Transmission::take_request(const Geometry& geometry) {
     return false;
   }
   work_taken_ += std::max(request.kind == IoKind::read ? request.buffer.size() : 0, kLeastWork);
+  request.mapped = stream_.prefers_mapped() ? &request.in_file : nullptr;
   request.owner = this;
   request.cookie = header.cookie;
   stream_.consume(sizeof header);
@@ -145,7 +146,8 @@ bool Transmission::has_room(const RequestHeader& header) {
   const bool would_hoard = header.is(Command::write) &&
                            buffers_.held() + header.length > Buffers::kAllowance &&
                            !setup_.disk->may_write();
-  if (!would_hoard && requests_.in_use() < kMaxRequests &&
+  const bool waits = header.is(Command::read) && stream_.should_wait_for_room();
+  if (!would_hoard && !waits && requests_.in_use() < kMaxRequests &&
       stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {
     return true;
   }
@@ -207,6 +209,8 @@ void Transmission::admit_writes() {
 void Transmission::answer(Request& request) {
   if (stream_.unsent_bytes() == 0) quiet_ticks_ = 0;  // Until now the wait was the disk's.
   if (stream_.is_open() && write_reply(stream_, setup_.features, request.cookie, request)) {
+    request.in_file.keeper ? stream_.write_mapped(std::move(request.in_file), request.buffer)
+                           : stream_.write_borrowed(request.buffer);
     request.lent_until = stream_.written_bytes();
     sending_.push_back(request);
   } else {
@@ -224,6 +228,7 @@ void Transmission::on_sent() {
 
 void Transmission::recycle(Request& request) {
   buffers_.give_back(std::exchange(request.buffer, {}));
+  request.in_file.keeper.reset();
   requests_.give_back(request);
   resume();
 }

@@ -53,6 +53,7 @@ class Transmission final : private Stream::Handler {
     Transmission* owner = nullptr;
     Be64 cookie;
     Bytes buffer;
+    MappedBytes in_file;
     std::uint64_t lent_until = 0;  // The stream's sent_bytes() that ends the loan of `buffer`.
   };
 

@@ -30,12 +30,16 @@ struct OpenRequest {
   std::uint64_t run = 0;
   bool resumes = false;
   Expectation expected;  // If it resumes.
+  // Not 0 if further queues are to join. It counts up with each open, and a new round ends the
+  // last.
+  std::uint64_t round = 0;
 
   static void fields(auto& self, auto& codec) {
     codec(self.header)(self.mode)(self.name, kMaxNameSize)(self.owner)(self.run)(self.resumes);
     codec(self.expected.disk_id, kMaxNameSize)(self.expected.size);
     codec(self.expected.has_unflushed_writes)(self.expected.cache_epoch);
     codec(self.expected.was_writable)(self.expected.generation);
+    if (codec.has_more()) codec(self.round);
   }
 };
 
@@ -47,6 +51,7 @@ struct OpenReply {
   std::string disk_id;
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
+  Uuid group{};  // For a JoinRequest. Zero if no queue can join.
 
   static void fields(auto& self, auto& codec) {
     constexpr std::size_t kLongestReason = 2048;
@@ -54,7 +59,16 @@ struct OpenReply {
     codec(self.geometry.block_size)(self.geometry.preferred_block_size);
     codec(self.geometry.read_only)(self.geometry.rotational);
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
+    if (codec.has_more()) codec(self.group);
   }
+};
+
+// Opens in this session what a mapping's first queue has open in another. It gets an OpenReply.
+struct JoinRequest {
+  std::uint32_t header = rnbd::kJoin;
+  Uuid group{};
+
+  static void fields(auto& self, auto& codec) { codec(self.header)(self.group); }
 };
 
 struct ExportListing {

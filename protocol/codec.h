@@ -51,6 +51,8 @@ class Encoder {
     return *this;
   }
 
+  static bool has_more() { return true; }  // See Decoder.
+
   std::vector<std::byte> take() { return std::move(bytes_); }
 
  private:
@@ -89,6 +91,8 @@ class Decoder {
 
   // Whether every field so far was there and within its limit.
   bool ok() const { return ok_; }
+  // For a field that an earlier release did not send.
+  bool has_more() const { return !rest_.empty(); }
   ConstBytes rest() const { return rest_; }
 
  private:

@@ -28,6 +28,7 @@ enum MessageType : std::uint16_t {
   kList = 0x4602,
   kQuerySize = 0x4603,
   kResizeNotice = 0x4604,  // A message from the server, not a request.
+  kJoin = 0x4605,
 };
 
 // Those from 0x80 on are ours.

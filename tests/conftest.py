@@ -1,4 +1,7 @@
 """Gives every scenario, on the host or in the guest, a `lab`: see system/harness.py."""
+import tempfile
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -17,3 +20,11 @@ def storage(lab):
     faulty = FaultyStorage(lab)
     yield faulty
     faulty.let_go()
+
+
+@pytest.fixture
+def memory_image():
+    """A sparse file of 64 MiB in tmpfs."""
+    with tempfile.NamedTemporaryFile(prefix="farblk-", dir="/dev/shm") as file:
+        file.truncate(64 << 20)
+        yield Path(file.name)

@@ -35,6 +35,8 @@ struct LinkResponse {
   int status = 0;  // From 0 to kMaxStatus. A read that ends with 0 carries all of its data.
   std::uint32_t checksum = 0;
   Bytes elsewhere;  // Client: a read's data if it is not in the request's, during the call only.
+  MappedBytes* mapped =
+      nullptr;  // Server: a read's data, for the link to take, if it prefers that.
 };
 
 struct LinkInfo {
@@ -113,6 +115,7 @@ class ServerLink : public Link {
  public:
   // Allowed from on_request. All of one turn leave together.
   virtual void respond(const LinkResponse& response) = 0;
+  virtual bool prefers_mapped() const { return false; }  // See Request::prefers_mapped.
   // Whether the peer has accepted data since the last call. On a slow link, a heartbeat may wait
   // behind that data for longer than any timeout.
   virtual bool has_delivered() { return false; }

@@ -1,6 +1,7 @@
 #include <deque>
 #include <mutex>
 
+#include "core/system.h"
 #include "transport/request_state.h"
 #include "transport/server_session.h"
 
@@ -48,6 +49,22 @@ Bytes Request::data() const { return is_open() ? state_->request.data : Bytes();
 std::uint32_t Request::slot() const { return is_open() ? state_->request.slot : 0; }
 BufferDescriptor Request::target() const {
   return is_open() ? state_->request.target : BufferDescriptor();
+}
+
+bool Request::prefers_mapped() const {
+  return is_open() && state_->path != nullptr && state_->path->prefers_mapped();
+}
+
+int resp_mapped(Request request, MappedBytes data) {
+  if (!request.is_open()) return EALREADY;
+  RequestState& state = *request.state_;
+  if (state.request.direction != Direction::read || data.bytes.size() != request.data().size())
+    return EINVAL;
+  if (!request.prefers_mapped())
+    return resp_rdma(request, read_exactly(data.file, request.data(), data.offset));
+  if (!state.end(request.use_)) return EALREADY;
+  state.path->session().complete(state, 0, &data);
+  return 0;
 }
 
 int resp_rdma(Request request, int status) {

@@ -203,12 +203,23 @@ void ServerCore::admit(const Arrival& arrival) {
   });
 }
 
+// The sessions of one owner are the queues of one disk, and so are busy at the same time. Keeping
+// them apart counts for more than the load.
+std::size_t ServerCore::choose_worker(const Hello& hello) const {
+  std::vector<std::pair<std::size_t, std::size_t>> siblings_and_load;
+  siblings_and_load.reserve(sessions_per_worker_.size());
+  for (const std::size_t load : sessions_per_worker_) siblings_and_load.emplace_back(0, load);
+  for (const auto& [name, id] : names_) {
+    const Entry& other = sessions_.at(id);
+    if (other.owner == hello.owner && other.owner != Uuid() && name != hello.session_name)
+      ++siblings_and_load[other.worker].first;
+  }
+  return std::ranges::min_element(siblings_and_load) - siblings_and_load.begin();
+}
+
 ServerCore::Entry& ServerCore::create_session(const Arrival& arrival) {
   const Hello& hello = arrival.hello();
-  const auto lightest = std::ranges::min_element(sessions_per_worker_);
-  Entry entry{.service = hello.service,
-              .owner = hello.owner,
-              .worker = static_cast<std::size_t>(lightest - sessions_per_worker_.begin())};
+  Entry entry{.service = hello.service, .owner = hello.owner, .worker = choose_worker(hello)};
   if (const auto name = names_.find(hello.session_name); name != names_.end()) {
     constexpr std::size_t kRemembered = 8;
     const Entry& holder = sessions_.at(name->second);
@@ -225,7 +236,7 @@ ServerCore::Entry& ServerCore::create_session(const Arrival& arrival) {
   };
   entry.session = std::make_shared<ServerSession>(EventLoop::of(*options_->workers[entry.worker]),
                                                   options_, *registration.service, arrival, ended);
-  ++*lightest;
+  ++sessions_per_worker_[entry.worker];
   ++registration.sessions;
   ++sessions_per_address_[arrival.peer().address];
   names_[hello.session_name] = hello.session;

@@ -37,6 +37,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   std::optional<Refusal> precheck(const Hello& hello, const std::string& address) const;
   std::optional<Refusal> objection_to_new(const Arrival& arrival) const;
   void admit(const Arrival& arrival);
+  std::size_t choose_worker(const Hello& hello) const;
   Entry& create_session(const Arrival& arrival);
   void on_session_ended(const Uuid& id);
   void finish_unregistering(const std::string& name);

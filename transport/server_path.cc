@@ -57,12 +57,13 @@ void ServerPath::on_request(const LinkRequest& request) {
   session_.on_request(*this, request);
 }
 
-void ServerPath::respond(const LinkRequest& request, int status) {
+void ServerPath::respond(const LinkRequest& request, int status, MappedBytes* mapped) {
   --info_.stats.in_flight;
   if (!is_open()) return;
   link_->respond({.slot = request.slot,
                   .status = status,
-                  .checksum = checksums_ ? response_checksum(request, status) : 0});
+                  .checksum = checksums_ ? response_checksum(request, status) : 0,
+                  .mapped = mapped});
 }
 
 void ServerPath::on_control(ConstBytes bytes) {

@@ -16,7 +16,9 @@ class ServerPath final : ServerLinkEvents {
   // Closes it for a fault of the peer or the network.
   void fail(std::string_view why);
   void tick();
-  void respond(const LinkRequest& request, int status);
+  // A checksum has to be taken from bytes that cannot change before they are sent.
+  bool prefers_mapped() const { return is_open() && !checksums_ && link_->prefers_mapped(); }
+  void respond(const LinkRequest& request, int status, MappedBytes* mapped = nullptr);
 
   bool is_open() const { return info_.connected; }
   bool is_drained() const { return !is_open() && info_.stats.in_flight == 0; }

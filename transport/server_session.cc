@@ -237,9 +237,9 @@ void ServerSession::serve(RequestState& request) {
   if (error != 0) resp_rdma(handle, error);
 }
 
-void ServerSession::complete(RequestState& request, int status) {
+void ServerSession::complete(RequestState& request, int status, MappedBytes* mapped) {
   ServerPath& path = *request.path;
-  path.respond(request.request, status);
+  path.respond(request.request, status, mapped);
   slots_[request.request.slot] = nullptr;
   spare_.push_front(request);
   if (!path.is_open()) advance_.schedule();

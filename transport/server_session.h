@@ -47,7 +47,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
   void on_message(ConstBytes message);
   void on_path_closed(ServerPath& path);
   void fence(const Incarnation& incarnation, ServerPath& asker);
-  void complete(RequestState& request, int status);
+  void complete(RequestState& request, int status, MappedBytes* mapped = nullptr);
 
  private:
   // `closing` has no open path; `draining` is once the service has been told.

@@ -88,8 +88,16 @@ struct Descriptor {
   std::uint64_t first_sector, address;
 };
 
-// Where in /dev/ublkcN the data of a request in the first queue is.
-constexpr off_t data_position(std::uint16_t tag) { return 0x80000000 + (off_t{tag} << 25); }
+// Where in /dev/ublkcN a queue's descriptors are. Each has room for 4096, in whole pages.
+constexpr off_t descriptor_position(std::uint16_t queue, off_t page_size) {
+  constexpr off_t kRoom = 4096 * sizeof(Descriptor);
+  return queue * ((kRoom + page_size - 1) / page_size * page_size);
+}
+
+// And where the data of a request is.
+constexpr off_t data_position(std::uint16_t queue, std::uint16_t tag) {
+  return 0x80000000 + (off_t{queue} << 41) + (off_t{tag} << 25);
+}
 
 // A ControlCommand needs a ring with entries of 128 bytes.
 template <class Command>

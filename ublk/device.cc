@@ -91,9 +91,9 @@ std::optional<DeviceInfo> Device::info() const {
 }
 
 Device Device::add(std::optional<std::uint32_t> wanted, std::uint64_t token,
-                   const Geometry& geometry) {
+                   const Geometry& geometry, std::uint16_t queues) {
   Control control;
-  DeviceInfo info{.queues = 1,
+  DeviceInfo info{.queues = queues,
                   .depth = kDepth,
                   .largest_request = kLargestRequest,
                   .device = wanted.value_or(kAnyDevice),
@@ -132,7 +132,7 @@ void Device::command(std::uint32_t code, std::uint64_t argument, const std::stri
 
 void Device::start() const {
   command(kStart, getpid(), "start");
-  // The driver has one queue, and so would get a scheduler that only costs time here.
+  // With one queue, it would get a scheduler that only costs time here.
   write_attribute(in_sysfs("queue/scheduler"), "none");
 }
 

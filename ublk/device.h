@@ -24,7 +24,7 @@ class Device {
 
   // A new device is added, gets a fetch for each tag through its channel, and is then started.
   static Device add(std::optional<std::uint32_t> wanted, std::uint64_t token,
-                    const Geometry& geometry);
+                    const Geometry& geometry, std::uint16_t queues);
   Fd open_channel() const;
   void start() const;
   // For one whose process has died, these two take the place of add() and start().
@@ -43,6 +43,8 @@ class Device {
   std::string remove_if_unused(bool may_read) const;
 
   std::optional<DeviceInfo> info() const;  // Empty if it has gone, and its number may be another's.
+  // At most one for each CPU, however many were asked for.
+  std::uint16_t queues() const { return added_.queues; }
   std::uint16_t depth() const { return added_.depth; }
   std::uint32_t number() const { return added_.device; }
   std::string name() const { return "ublkb" + std::to_string(number()); }

@@ -34,11 +34,12 @@ UblkFrontend::UblkFrontend(UringLoop& loop, const FrontendOptions& options)
   }
 }
 
-void UblkFrontend::connect() { stage_ == Stage::unconnected ? open_queue() : go_live(); }
+void UblkFrontend::connect() { stage_ == Stage::unconnected ? open_queues() : go_live(); }
 
-void UblkFrontend::open_queue() {
+void UblkFrontend::open_queues() {
   const auto prepared = std::make_shared<Prepared>(Prepared{.device = device_});
-  const auto call = [prepared, wanted = wanted_, token = token_, geometry = offer().geometry] {
+  const auto call = [prepared, wanted = wanted_, token = token_, geometry = offer().geometry,
+                     queues = 1 + offer().further_loops.size()] {
     auto& [device, is_new, channel] = *prepared;
     if (const auto info = device ? device->info() : std::nullopt;
         info && info->state != ublk::State::dead) {
@@ -46,7 +47,7 @@ void UblkFrontend::open_queue() {
     } else {
       // A predecessor died before it had started the device, or while it was removing it.
       if (device) std::exchange(device, std::nullopt)->remove();
-      device = ublk::Device::add(wanted, token, geometry);
+      device = ublk::Device::add(wanted, token, geometry, queues);
       is_new = true;
     }
     channel = device->open_channel();
@@ -56,9 +57,18 @@ void UblkFrontend::open_queue() {
     is_new_ = prepared->is_new;
     if (error != nullptr) return report(error);
     stage_ = Stage::fetching;
-    queue_.emplace(loop_, std::move(prepared->channel), device_->depth(), offer().open(loop_),
-                   ublk::Queue::Events{.fetching = [this] { connect_again(); },
-                                       .lost = [this](const Error& why) { on_lost(why); }});
+    if (device_->queues() <= offer().further_loops.size()) {
+      log::warning("mapping {}: {} has only {} queues: {}", mapping_name(), device_->path(),
+                   device_->queues(),
+                   is_new_ ? "one for each CPU" : "unmap it and map it again for more");
+    }
+    try {
+      queues_.emplace(loop_, *device_, std::exchange(prepared->channel, {}), offer(),
+                      ublk::Queue::Events{.fetching = [this] { connect_again(); },
+                                          .lost = [this](const Error& why) { on_lost(why); }});
+    } catch (const Error& failure) {
+      report(&failure);
+    }
   });
 }
 
@@ -118,21 +128,21 @@ void UblkFrontend::wind_down(Ending ending) {
   }
   auto stopped = take_stopped();
   if (!stopped) return;
-  if (!queue_) return loop_.post(std::move(stopped));
-  if (!device_) queue_->close_channel();
-  queue_->close(std::move(stopped));
+  if (!queues_) return loop_.post(std::move(stopped));
+  if (!device_) queues_->close_channel();
+  queues_->close(std::move(stopped));
 }
 
 void UblkFrontend::fail_requests() {
   is_leaving_ = true;
-  if (queue_) queue_->fail_everything();
+  if (queues_) queues_->fail_everything();
 }
 
 void UblkFrontend::abandon() {
-  if (!queue_) return;
+  if (!queues_) return;
   // The start of a device reads its partitions under the driver's lock, which a successor would
   // need.
-  is_new_ ? queue_->fail_everything() : queue_->hold();
+  is_new_ ? queues_->fail_everything() : queues_->hold();
 }
 
 }  // namespace farblk

@@ -2,7 +2,7 @@
 
 #include "block/driver_frontend.h"
 #include "ublk/device.h"
-#include "ublk/queue.h"
+#include "ublk/queue_set.h"
 
 namespace farblk {
 
@@ -27,7 +27,7 @@ class UblkFrontend final : public DriverFrontend {
   void withdraw(std::function<void(const std::string&)> done) override;
   void wind_down(Ending ending) override;
   void fail_requests() override;
-  void open_queue();
+  void open_queues();
   void go_live();
   void on_lost(const Error& error);
 
@@ -38,7 +38,7 @@ class UblkFrontend final : public DriverFrontend {
   bool is_new_ = false;                 // We have added it, and it is not live yet.
   bool is_leaving_ = false;             // We may be removing it.
   Stage stage_ = Stage::unconnected;
-  std::optional<ublk::Queue> queue_;
+  std::optional<ublk::QueueSet> queues_;
   std::string problem_;
 };
 

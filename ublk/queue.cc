@@ -36,16 +36,16 @@ Queue::Tag::Tag(Queue& owner, std::uint16_t index)
   done = [](Io& io) { static_cast<Tag&>(io).queue.on_done(static_cast<Tag&>(io)); };
 }
 
-Queue::Queue(UringLoop& loop, Fd channel, std::uint16_t depth, std::shared_ptr<GatedDisk> view,
-             Events events)
+Queue::Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
+             std::shared_ptr<GatedDisk> view, Events events)
     : loop_(loop),
       channel_(std::move(channel)),
+      number_(number),
       events_(std::move(events)),
       view_(std::move(view)),
       buffers_(loop, view_->arena(), [this](Io& io) { on_buffer(static_cast<Tag&>(io)); }),
       after_fetching_(loop, [this] { map_descriptors(); }) {
-  for (std::uint16_t number = 0; number < depth; ++number)
-    send(tags_.emplace_back(*this, number), kFetch, 0);
+  for (std::uint16_t tag = 0; tag < depth; ++tag) send(tags_.emplace_back(*this, tag), kFetch, 0);
   after_fetching_.schedule_next_turn();
 }
 
@@ -58,8 +58,9 @@ Queue::~Queue() {
 // successor map the descriptors nor let it begin the recovery anew.
 void Queue::map_descriptors() {
   if (is_lost_ || !descriptors_.empty()) return;
-  void* memory = mmap(nullptr, tags_.size() * sizeof(Descriptor), PROT_READ,
-                      MAP_SHARED | MAP_POPULATE, channel_.get(), 0);
+  void* memory =
+      mmap(nullptr, tags_.size() * sizeof(Descriptor), PROT_READ, MAP_SHARED | MAP_POPULATE,
+           channel_.get(), descriptor_position(number_, getpagesize()));
   if (memory == MAP_FAILED) return lose(Error(errno, "cannot map the queue of a ublk device"));
   descriptors_ = {static_cast<Descriptor*>(memory), tags_.size()};
   events_.fetching();
@@ -67,7 +68,8 @@ void Queue::map_descriptors() {
 
 void Queue::send(Tag& tag, std::uint32_t code, std::int32_t result) {
   tag.command->start([&](io_uring_sqe* entry) {
-    prepare_command(entry, channel_.get(), code, IoCommand{.tag = tag.number, .result = result});
+    prepare_command(entry, channel_.get(), code,
+                    IoCommand{.queue = number_, .tag = tag.number, .result = result});
   });
 }
 
@@ -102,7 +104,7 @@ void Queue::serve(Tag& tag) {
 
 void Queue::on_buffer(Tag& tag) {
   if (tag.kind == IoKind::write &&
-      pread(channel_.get(), tag.data, tag.length, data_position(tag.number)) !=
+      pread(channel_.get(), tag.data, tag.length, data_position(number_, tag.number)) !=
           static_cast<ssize_t>(tag.length)) {
     return tag.finish(EIO);
   }
@@ -113,7 +115,7 @@ void Queue::on_done(Tag& tag) {
   // Otherwise the request has been failed already, and the tag may have another one.
   const bool is_awaited = mode_ != Mode::failing && !is_lost_;
   if (is_awaited && tag.error == 0 && tag.kind == IoKind::read &&
-      pwrite(channel_.get(), tag.data, tag.length, data_position(tag.number)) !=
+      pwrite(channel_.get(), tag.data, tag.length, data_position(number_, tag.number)) !=
           static_cast<ssize_t>(tag.length)) {
     tag.error = EIO;
   }

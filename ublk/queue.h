@@ -9,7 +9,7 @@
 
 namespace farblk::ublk {
 
-// Serves a device's requests. Each tag has one command with the driver, which answers its last
+// Serves one queue of a device. Each tag has one command with the driver, which answers its last
 // request and ends when it has the next one. The driver ties the queue to this loop's thread.
 class Queue {
  public:
@@ -20,8 +20,8 @@ class Queue {
         lost;  // Once, if the driver has stopped the device or refuses us.
   };
 
-  Queue(UringLoop& loop, Fd channel, std::uint16_t depth, std::shared_ptr<GatedDisk> view,
-        Events events);
+  Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
+        std::shared_ptr<GatedDisk> view, Events events);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue();
@@ -58,6 +58,7 @@ class Queue {
 
   UringLoop& loop_;
   Fd channel_;
+  std::uint16_t number_;
   std::span<Descriptor> descriptors_;
   Events events_;
   Mode mode_ = Mode::serving;

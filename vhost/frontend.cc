@@ -68,8 +68,8 @@ void VhostFrontend::accept(Fd socket) {
         mapping_name_, kMostSessions);
   }
   const auto place = sessions_.emplace(sessions_.end());
-  *place = std::make_unique<vhost::Session>(loop_, std::move(socket), offer_.open(loop_), disk_,
-                                            mapping_name_, [this, place] {
+  *place = std::make_unique<vhost::Session>(loop_, std::move(socket), offer_, disk_, mapping_name_,
+                                            [this, place] {
                                               sessions_.erase(place);
                                               report_if_stopped();
                                             });

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/log.h"
+#include "core/loop/worker.h"
 #include "core/memory.h"
 
 namespace farblk::vhost {
@@ -24,21 +25,54 @@ void require_offered(std::uint64_t features, std::uint64_t offered) {
 
 }  // namespace
 
-Session::Session(UringLoop& loop, Fd socket, std::shared_ptr<GatedDisk> view, DiskDescription disk,
+Session::Session(UringLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
                  std::string mapping_name, std::function<void()> closed)
-    : loop_(loop),
+    : inbox_(loop),
       mapping_name_(std::move(mapping_name)),
       disk_(std::move(disk)),
       closed_(std::move(closed)),
       channel_(std::move(socket)),
-      requests_(loop, std::move(view), memory_, disk_, mapping_name_),
       // While a message waits, only a hang-up is watched for.
       watcher_(loop, [this](int) { current_ ? disconnect(false) : advance(); }),
       advance_(loop, [this] { advance(); }) {
+  add_lane(loop, offer);
+  for (EventLoop* further : offer.further_loops) add_lane(UringLoop::of(*further), offer);
   advance_.schedule();
 }
 
+Session::~Session() {
+  for (auto& lane : lanes_) run_on(lane->loop, [&] { lane.reset(); });
+}
+
+void Session::add_lane(UringLoop& loop, const Offer& offer) {
+  const Queue::Events events{
+      .drained = [this] { advance_later(); },
+      .failed = [this](const Error& error) { inbox_.post([this, error] { fail(error); }); }};
+  run_on(loop, [&] {
+    lanes_.push_back(std::make_unique<Lane>(loop, offer.open(loop), disk_, mapping_name_, events));
+  });
+}
+
+void Session::on_each_lane(const std::function<void(Lane&)>& work) {
+  for (const auto& lane : lanes_) lane->run([&] { work(*lane); });
+}
+
+Session::Outcome Session::on_ring(std::uint32_t index,
+                                  const std::function<Outcome(Lane&, Queue&)>& work) {
+  if (index >= kMostQueues) violation("there is no ring {}", index);
+  Lane& lane = *lanes_[index % lanes_.size()];
+  Outcome outcome{};
+  lane.run([&] { outcome = work(lane, lane.queue_at(index)); });
+  return outcome;
+}
+
+// Any thread.
+void Session::advance_later() {
+  inbox_.post([this] { advance_.schedule(); });
+}
+
 void Session::advance() {
+  if (!channel_) return;
   if (is_finishing_) return finish();
   try {
     if (!handle_messages()) return disconnect(false);
@@ -82,10 +116,11 @@ Session::Outcome Session::handle(Message& message) {
       return reply(layout_bytes(std::uint64_t{kMostQueues}));
     case Request::set_memory_table:
       return set_memory_table(message);
-    case Request::set_log_base:
-      memory_.set_log(message.take_file(), message.read<FilePart>());
-      for (const auto& [index, queue] : queues_) queue->locate();
+    case Request::set_log_base: {
+      const Fd file = message.take_file();
+      change_memory([&](GuestMemory& memory) { memory.set_log(file, message.read<FilePart>()); });
       return reply(message.payload);
+    }
     case Request::set_back_channel:
       back_channel_.emplace(message.take_file());
       return Outcome::done;
@@ -98,21 +133,26 @@ Session::Outcome Session::handle(Message& message) {
       const Fd file = InflightArea::create(shape);
       return reply(layout_bytes(shape), file.get());
     }
-    case Request::set_inflight_area:
-      inflight_.adopt(message.take_file(), message.read<InflightShape>());
+    case Request::set_inflight_area: {
+      const Fd file = message.take_file();
+      on_each_lane([&](Lane& lane) { lane.inflight.adopt(file, message.read<InflightShape>()); });
       return Outcome::done;
+    }
     case Request::set_ring_addresses: {
       const auto addresses = message.read<RingAddresses>();
-      Queue& queue = queue_at(addresses.index);
-      queue.setup.addresses = addresses;
-      queue.locate();
-      return Outcome::done;
+      return on_ring(addresses.index, [&](Lane&, Queue& queue) {
+        queue.setup.addresses = addresses;
+        queue.locate();
+        return Outcome::done;
+      });
     }
     case Request::set_ring_size:
     case Request::set_ring_base:
     case Request::get_ring_base:
     case Request::enable_ring:
-      return handle_for_ring(message);
+      return on_ring(message.read<RingValue>().index, [&](Lane& lane, Queue& queue) {
+        return handle_for_ring(message, lane, queue);
+      });
     case Request::set_ring_kick:
     case Request::set_ring_call:
       return set_ring_eventfd(message);
@@ -127,9 +167,8 @@ Session::Outcome Session::handle(Message& message) {
 
 // After any of these but an enabling, the guest may use the memory of its requests for other
 // things. So they wait until the ring's requests have ended.
-Session::Outcome Session::handle_for_ring(Message& message) {
+Session::Outcome Session::handle_for_ring(Message& message, Lane& lane, Queue& queue) {
   const auto [index, value] = message.read<RingValue>();
-  Queue& queue = queue_at(index);
   if (message.request() == Request::enable_ring) {
     if (value == 0 && !queue.drain()) return Outcome::waiting;
     queue.set_enabled(value != 0);
@@ -146,7 +185,7 @@ Session::Outcome Session::handle_for_ring(Message& message) {
   } else {
     // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
     // notice their loss. Any stop may be the last: a paused guest migrates without another message.
-    if (!requests_.is_flushed([this] { advance_.schedule(); })) return Outcome::waiting;
+    if (!lane.requests.is_flushed([this] { advance_later(); })) return Outcome::waiting;
     return reply(layout_bytes(RingValue{index, queue.setup.base}));
   }
   return Outcome::done;
@@ -155,8 +194,10 @@ Session::Outcome Session::handle_for_ring(Message& message) {
 Session::Outcome Session::set_features(std::uint64_t features) {
   require_offered(features, offered_features());
   features_ = features;
-  memory_.set_logging((features & kLogAllWrites) != 0);
-  requests_.set_write_through((features & bit(VIRTIO_BLK_F_FLUSH)) == 0);
+  on_each_lane([features](Lane& lane) {
+    lane.memory.set_logging((features & kLogAllWrites) != 0);
+    lane.requests.set_write_through((features & bit(VIRTIO_BLK_F_FLUSH)) == 0);
+  });
   return Outcome::done;
 }
 
@@ -168,27 +209,38 @@ Session::Outcome Session::set_memory_table(const Message& message) {
   for (std::size_t i = 0; i < count; ++i) {
     regions[i] = message.read<MemoryRegion>(sizeof(MemoryTableHeader) + i * sizeof(MemoryRegion));
   }
-  memory_.set_table(regions, message.files);
-  for (const auto& [index, queue] : queues_) queue->locate();
+  change_memory([&](GuestMemory& memory) { memory.set_table(regions, message.files); });
   return Outcome::done;
+}
+
+void Session::change_memory(const std::function<void(GuestMemory&)>& change) {
+  on_each_lane([&](Lane& lane) {
+    change(lane.memory);
+    lane.locate_rings();
+  });
 }
 
 Session::Outcome Session::set_ring_eventfd(Message& message) {
   const auto word = message.read<std::uint64_t>();
   const std::uint32_t index = word & kRingIndexMask;
-  Queue& queue = queue_at(index);
-  if (message.request() == Request::set_ring_call) {
-    queue.set_call((word & kHasNoEventfd) != 0 ? Fd() : message.take_file());
+  bool has_started = false;
+  on_ring(index, [&](Lane& lane, Queue& queue) {
+    if (message.request() == Request::set_ring_call) {
+      queue.set_call((word & kHasNoEventfd) != 0 ? Fd() : message.take_file());
+      return Outcome::done;
+    }
+    queue.set_kick(message.take_file());
+    if (queue.is_running()) return Outcome::done;
+    if (queue.setup.size == 0) violation("ring {} is started before it has a size", index);
+    queue.setup.has_event_index = (features_ & bit(VIRTIO_RING_F_EVENT_IDX)) != 0;
+    queue.start(lane.inflight.marks_for(index, queue.setup.size));
+    // Such a peer has no message for it.
+    if ((features_ & kHasProtocolFeatures) == 0) queue.set_enabled(true);
+    has_started = true;
     return Outcome::done;
-  }
-  queue.set_kick(message.take_file());
-  if (queue.is_running()) return Outcome::done;
-  if (queue.setup.size == 0) violation("ring {} is started before it has a size", index);
-  queue.setup.has_event_index = (features_ & bit(VIRTIO_RING_F_EVENT_IDX)) != 0;
-  queue.start(inflight_.marks_for(index, queue.setup.size));
-  // Such a peer has no message for it.
-  if ((features_ & kHasProtocolFeatures) == 0) queue.set_enabled(true);
-  if (index == 0) announce_size();  // qemu ignores the news while the device is stopped.
+  });
+  // qemu ignores the news while the device is stopped.
+  if (has_started && index == 0) announce_size();
   return Outcome::done;
 }
 
@@ -221,20 +273,9 @@ std::uint64_t Session::offered_features() const {
   return disk_.features() | kLogAllWrites | kHasProtocolFeatures;
 }
 
-Queue& Session::queue_at(std::uint32_t index) {
-  if (index >= kMostQueues) violation("there is no ring {}", index);
-  std::shared_ptr<Queue>& queue = queues_[index];
-  if (!queue) {
-    queue = std::make_shared<Queue>(
-        loop_, memory_, requests_,
-        Queue::Events{.drained = [this] { advance_.schedule(); },
-                      .failed = [this](const Error& error) { fail(error); }});
-  }
-  return *queue;
-}
-
 void Session::resized(const Geometry& geometry) {
   disk_.geometry.size = geometry.size;
+  on_each_lane([&](Lane& lane) { lane.disk.geometry.size = geometry.size; });
   announce_size();
 }
 
@@ -254,7 +295,7 @@ void Session::finish() {
   is_finishing_ = true;
   watcher_.cancel();
   bool is_drained = true;
-  for (const auto& [index, queue] : queues_) is_drained = queue->drain() && is_drained;
+  on_each_lane([&](Lane& lane) { is_drained = lane.drain() && is_drained; });
   if (is_drained) disconnect();
 }
 
@@ -267,16 +308,16 @@ void Session::fail(const Error& error) {
 
 void Session::disconnect(bool was_dropped) {
   if (!channel_) return;
-  requests_.close(std::move(closed_));
+  busy_lanes_ = lanes_.size();
+  const auto on_lane_closed = [this] {
+    inbox_.post([this] {
+      if (--busy_lanes_ == 0) std::exchange(closed_, {})();
+    });
+  };
   // Before the socket closes: the peer may hand the rings to another back-end right after that.
-  for (auto& [index, queue] : std::exchange(queues_, {})) {
-    queue->abandon();
-    loop_.dispose(std::move(queue));
-  }
+  on_each_lane([&](Lane& lane) { lane.stop(on_lane_closed); });
   advance_.cancel();
   watcher_.cancel();
-  memory_ = {};
-  inflight_ = {};
   current_.reset();
   back_channel_.reset();
   channel_.reset();

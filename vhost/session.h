@@ -1,19 +1,23 @@
 #pragma once
 
-#include <map>
-
+#include "block/offer.h"
+#include "core/loop/inbox.h"
 #include "vhost/channel.h"
-#include "vhost/queue.h"
+#include "vhost/lane.h"
 
 namespace farblk::vhost {
 
-// One connection of a peer: its messages, its guest's memory and its queues.
+// One connection of a peer: its messages, which it carries out on the lanes that they concern.
+// The rings are dealt out to the offer's loops in turn.
 class Session {
  public:
   // `closed` runs from the loop when the connection has ended and the disk has none of its requests
   // left. The session may be destroyed from there.
-  Session(UringLoop& loop, Fd socket, std::shared_ptr<GatedDisk> view, DiskDescription disk,
+  Session(UringLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
           std::string mapping_name, std::function<void()> closed);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
 
   bool is_connected() const { return channel_.has_value(); }
   bool has_hung_up() const { return !channel_ || channel_->has_hung_up(); }
@@ -28,22 +32,27 @@ class Session {
  private:
   enum class Outcome : std::uint8_t { done, refused, replied, waiting };
 
+  void advance_later();
   void advance();
   bool handle_messages();
   Outcome handle(Message& message);
-  Outcome handle_for_ring(Message& message);
+  Outcome handle_for_ring(Message& message, Lane& lane, Queue& queue);
   Outcome set_features(std::uint64_t features);
   Outcome set_memory_table(const Message& message);
+  void change_memory(const std::function<void(GuestMemory&)>& change);
   Outcome set_ring_eventfd(Message& message);
   Outcome send_config(const Message& message);
   Outcome reply(ConstBytes payload, int file = -1);
   void acknowledge(bool has_worked);
   std::uint64_t offered_features() const;
-  Queue& queue_at(std::uint32_t index);
+  // Both go through Lane::run().
+  void on_each_lane(const std::function<void(Lane&)>& work);
+  Outcome on_ring(std::uint32_t index, const std::function<Outcome(Lane&, Queue&)>& work);
+  void add_lane(UringLoop& loop, const Offer& offer);
   void announce_size();
   void fail(const Error& error);
 
-  UringLoop& loop_;
+  LoopInbox inbox_;
   std::string mapping_name_;
   DiskDescription disk_;
   std::function<void()> closed_;
@@ -52,10 +61,8 @@ class Session {
   bool is_finishing_ = false;
   std::optional<Channel> channel_, back_channel_;
   std::optional<Message> current_;  // It stays here while it waits for requests to end.
-  GuestMemory memory_;
-  InflightArea inflight_;
-  BlockRequests requests_;
-  std::map<std::uint32_t, std::shared_ptr<Queue>> queues_;
+  std::vector<std::unique_ptr<Lane>> lanes_;
+  std::size_t busy_lanes_ = 0;  // After the connection has ended.
   FdWatcher watcher_;
   Task advance_;
 };

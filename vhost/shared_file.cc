@@ -31,6 +31,10 @@ SharedFile::SharedFile(const Fd& file, const FilePart& part, std::string_view pu
     action.sa_flags = SA_SIGINFO;
     sigaction(SIGBUS, &action, &earlier_bus_action);
   });
+  sigset_t bus_error;
+  sigemptyset(&bus_error);
+  sigaddset(&bus_error, SIGBUS);
+  pthread_sigmask(SIG_UNBLOCK, &bus_error, nullptr);  // A blocked one would kill us at once.
 
   struct stat status{};
   if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode)) {

@@ -50,6 +50,8 @@ void add_map_options(Options& options, MapRequest& request) {
                 [&mapping](const std::string& text) {
                   mapping.socket_access.mode = parse_socket_mode(text);
                 });
+  options.value("queues", "N", "spread the disk's I/O over N threads and sessions (default: 1)",
+                [&mapping](const std::string& text) { mapping.queues = parse_queue_count(text); });
   options
       .text("serial", "TEXT",
             "the serial number that a virtual machine sees (default: the export's name)",

@@ -27,7 +27,7 @@ std::optional<MappingState> next_state(MappingState state, MappingEvent event) {
       [[fallthrough]];
     case inquiring:
       if (event == danger) return blocked;
-      if (event == withdrawn || event == session_lost) return waiting;
+      if (event == withdrawn || event == round_ended || event == session_lost) return waiting;
       // With no answer, the next request finds the device closed again, and we ask again.
       if (event == put_off && state == inquiring) return open;
       break;

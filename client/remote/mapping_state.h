@@ -29,8 +29,9 @@ enum class MappingEvent : std::uint8_t {
   turned_down,  // The first open has failed for good.
   danger,       // The disk is not as we left it, or has another writer.
   session_lost,
-  device_closed,  // The server has answered I/O by saying so.
+  device_closed,  // The server has answered I/O by saying so, or a queue has ended the round.
   withdrawn,      // The export is no longer offered to us.
+  round_ended,    // A queue had trouble, though the server has nothing against us.
   overridden,
   close,
 };

@@ -33,7 +33,8 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .block_size = evidence().block_size,
                 .preferred_block_size = std::max<std::uint32_t>(evidence().block_size, kPageSize),
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
-      io_(client, *this, !evidence().clean,
+      account_(options_.queues, !evidence().clean),
+      io_(client, *this, account_, 0,
           {.device_closed = [this] { handle(MappingEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),
       changed_(client.loop(),
@@ -44,6 +45,7 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
   if (options_.export_name.size() > kMaxNameSize) {
     throw Error(ENAMETOOLONG, action(), "its name is over 254 bytes");
   }
+  account_.set_disk_size(geometry_.size);
   client_.join(*this);
   on_connected();
 }
@@ -65,6 +67,7 @@ void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   if (!next) return;
   state_ = *next;
   stay_ = std::make_shared<bool>();
+  if (round_.number != 0) set_round({});
   size_queries_due_ = 0;
   pause_.cancel();
   changed_.schedule();
@@ -101,7 +104,8 @@ void RemoteDisk::enter_state(MappingEvent event) {
     case MappingState::open:
       problem_.reset();
       first_refusal_.reset();
-      if (device_) io_.start(*device_);
+      if (granted_.group != Uuid()) set_round({rounds_asked_for_, granted_.group});
+      if (device_) io_.start(*device_, round_.number);
       if (std::exchange(has_unseen_news_, false)) query_size();
       return answer_resume(std::nullopt);
     case MappingState::blocked:
@@ -118,6 +122,16 @@ void RemoteDisk::enter_state(MappingEvent event) {
       io_.refuse();
       return answer_resume(Error(ESHUTDOWN, action(), "the mapping is closing"));
   }
+}
+
+void RemoteDisk::set_round(Round round) {
+  round_ = round;
+  account_.begin_round(round.number);
+  for (const auto& changed : watchers_) changed();
+}
+
+void RemoteDisk::on_trouble(std::uint64_t round) {
+  if (round == round_.number) handle(MappingEvent::device_closed);
 }
 
 void RemoteDisk::on_connected() {
@@ -145,10 +159,11 @@ void RemoteDisk::ask_to_open() {
                       .name = options_.export_name,
                       .owner = evidence().owner,
                       .run = evidence().run,
-                      .resumes = evidence().opened && state_ != MappingState::overriding};
+                      .resumes = evidence().opened && state_ != MappingState::overriding,
+                      .round = options_.queues > 1 ? ++rounds_asked_for_ : 0};
   request.expected = {.disk_id = evidence().disk_id,
                       .size = evidence().size,
-                      .has_unflushed_writes = io_.has_unflushed_writes(),
+                      .has_unflushed_writes = has_unflushed_writes(),
                       .cache_epoch = evidence().cache_epoch,
                       .was_writable = evidence().writable,
                       .generation = evidence().generation};
@@ -186,6 +201,7 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
               "it again"));
   }
   granted_ = std::move(answer.reply);
+  if (options_.queues == 1) granted_.group = {};  // We have not asked for one.
   handle(MappingEvent::granted);
 }
 
@@ -214,7 +230,7 @@ void RemoteDisk::record_evidence() {
   fresh.cache_epoch = granted_.cache_epoch;
   fresh.generation = granted_.generation;
   // Not clean from now on, so that a successor assumes the worst if we crash.
-  fresh.clean = !fresh.writable && (is_blocked() || !io_.has_unflushed_writes());
+  fresh.clean = !fresh.writable && (is_blocked() || !has_unflushed_writes());
   store(fresh, [this, fresh, stay = std::weak_ptr(stay_)](const Error* error) {
     if (stay.expired()) return;
     if (error == nullptr) return adopt(fresh);
@@ -224,11 +240,12 @@ void RemoteDisk::record_evidence() {
 
 void RemoteDisk::adopt(const Evidence& fresh) {
   options_.evidence = fresh;
-  if (state_ == MappingState::recording_override) io_.forget_unflushed_writes();
+  if (state_ == MappingState::recording_override) account_.on_flushed(account_.answered_writes());
   geometry_ = granted_.geometry;
   geometry_.block_size = fresh.block_size;
   geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
   geometry_.read_only = !fresh.writable;
+  account_.set_disk_size(geometry_.size);
   if (promised_mode_) {
     log::info("export {}: resumed", options_.export_name);
   } else if (geometry_.read_only && options_.mode != AccessMode::read_only) {
@@ -293,6 +310,9 @@ void RemoteDisk::on_size(int error, ConstBytes reply) {
     device_.reset();
     handle(MappingEvent::withdrawn,
            Error(ENOENT, action(), "the server no longer offers it to this client"));
+  } else if (state_ == MappingState::inquiring && granted_.group != Uuid() &&
+             (error == 0 || error == ETIMEDOUT)) {
+    handle(MappingEvent::round_ended);
   } else if (error == ENOTCONN || (state_ == MappingState::inquiring && error != ETIMEDOUT)) {
     // An operator has closed it or released its claim, or a later run has taken it over.
     device_.reset();
@@ -320,6 +340,7 @@ void RemoteDisk::resize(std::uint64_t size) {
     }
     log::info("export {}: it has grown to {} bytes", options_.export_name, size);
     geometry_.size = options_.evidence.size = size;
+    account_.set_disk_size(size);
     changed_.schedule();
   });
 }
@@ -339,12 +360,12 @@ void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
   closing_.closed = std::move(done);
   closing_.kind = IoKind::flush;
   closing_.done = [](Io& io) { static_cast<Closing&>(io).disk->store_last_evidence(io.error); };
-  io_.has_unflushed_writes() ? io_.submit(closing_) : store_last_evidence(0);
+  has_unflushed_writes() ? io_.submit(closing_) : store_last_evidence(0);
 }
 
 void RemoteDisk::store_last_evidence(int flush_error) {
   Evidence fresh = evidence();
-  fresh.clean = !io_.has_unflushed_writes();
+  fresh.clean = !has_unflushed_writes();
   store(fresh, [this, flush_error](const Error* error) {
     if (error != nullptr) log::warning("{}", error->what());
     finish_closing(flush_error);

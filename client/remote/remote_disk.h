@@ -1,5 +1,6 @@
 // An export of a block server as a Disk. It reopens the export whenever the server has forgotten
-// or withdrawn it, and resumes only if its evidence says that this is safe.
+// or withdrawn it, and resumes only if its evidence says that this is safe. It is a mapping's first
+// queue, and the only one that decides anything: see FurtherQueue.
 #pragma once
 
 #include <functional>
@@ -17,6 +18,7 @@ struct RemoteDiskOptions {
   std::string export_name;
   AccessMode mode = AccessMode::read_write;
   std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
+  std::size_t queues = 1;
   // The owner must have stored it before the disk is made, so that `run` never repeats.
   Evidence evidence;
   // Stores the evidence durably. I/O that depends on it waits for `stored`, which may run inside
@@ -43,7 +45,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   const Evidence& evidence() const { return options_.evidence; }
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
   bool has_geometry() const { return options_.evidence.opened; }
-  bool has_unflushed_writes() const { return io_.has_unflushed_writes(); }
+  bool has_unflushed_writes() const { return account_.has_unflushed_writes(); }
 
   // The operator's override: opens the export as it is now.
   void resume(Done done);
@@ -52,6 +54,20 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void close(bool keep_claim, std::function<void(int error)> done);
   // Fails all I/O that waits, and all later I/O. What is in flight ends with the session.
   void abort() { handle(MappingEvent::close); }
+
+  // For further queues. A round is under way while the export is open and the server lets them
+  // join.
+  struct Round {
+    std::uint64_t number = 0;  // 0 for none.
+    Uuid group{};
+  };
+  const Round& round() const { return round_; }
+  // `changed` is called after each change of round().
+  void watch_rounds(std::function<void()> changed) { watchers_.push_back(std::move(changed)); }
+  void on_trouble(std::uint64_t round);
+  QueueAccount& account() { return account_; }
+  EventLoop& loop() const { return client_.loop(); }
+  void submit(Io& io, TimePoint deadline) { io_.submit(io, deadline); }
 
   Geometry geometry() const override { return geometry_; }
   void submit(Io& io) override { io_.submit(io); }
@@ -68,6 +84,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   // The only way in which the state changes.
   void handle(MappingEvent event, std::optional<Error> reason = {});
   void enter_state(MappingEvent event);
+  void set_round(Round round);
   std::string action() const;
   Error danger(int code, std::string_view why) const;
 
@@ -106,6 +123,10 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   bool has_unseen_news_ = false;            // It came while the evidence was being stored.
   Done resumed_;
   Closing closing_;
+  std::uint64_t rounds_asked_for_ = 0;
+  Round round_;
+  std::vector<std::function<void()>> watchers_;
+  QueueAccount account_;
   RemoteIo io_;
   Task changed_;
   Timer pause_;

@@ -7,6 +7,8 @@
 namespace farblk {
 namespace {
 
+constexpr int kDiverted = -1;  // In place of an errno value.
+
 rnbd::Operation operation_for(IoKind kind) {
   switch (kind) {
     case IoKind::read:
@@ -27,14 +29,18 @@ rnbd::Operation operation_for(IoKind kind) {
   return rnbd::kExtents;
 }
 
+bool is_transfer(const Io& io) { return io.kind == IoKind::read || io.kind == IoKind::write; }
+bool is_bulk(const Io& io) { return is_transfer(io) && io.length >= BulkWindow::kSmallestBulk; }
+
 }  // namespace
 
-RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, bool inherits_unflushed_writes,
-                   Events events)
+RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
+                   std::size_t queue, Events events)
     : client_(client),
       member_(member),
+      account_(account),
+      queue_(queue),
       events_(std::move(events)),
-      answered_writes_(inherits_unflushed_writes ? 1 : 0),
       clock_(client.loop(), client.outage_limit(), client.path_timeout(),
              [this] {
                fail_waiting(false);
@@ -43,7 +49,7 @@ RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, bool inheri
       next_deadline_(client.loop(), [this] { on_deadline(); }),
       completer_(client.loop()) {}
 
-void RemoteIo::submit(Io& io) {
+void RemoteIo::submit(Io& io, TimePoint deadline) {
   if (mode_ == Mode::refusing || clock_.is_past_limit()) {
     completer_.finish_later(io, EIO);
     return;
@@ -54,15 +60,18 @@ void RemoteIo::submit(Io& io) {
   job.flush_after = false;
   job.flushing = io.kind == IoKind::flush;
   job.error = 0;
-  job.deadline.at = clock_.deadline();
-  deadlines_.push_back(job.deadline);
-  if (!next_deadline_.is_running()) next_deadline_.start(job.deadline.at - client_.loop().now());
-  uncut_.push_back(job);
+  job.deadline.at = std::min(deadline, clock_.deadline());
+  deadlines_.insert_sorted(job.deadline, [](auto& one, auto& other) { return one.at < other.at; });
+  if (!next_deadline_.is_running() || job.deadline.at == deadline)
+    next_deadline_.start(deadlines_.front().at - client_.loop().now());
+  (is_bulk(io) ? uncut_bulk_ : uncut_).push_back(job);
+  if (is_transfer(io) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
   pump();
 }
 
-void RemoteIo::start(const RemoteDevice& device) {
+void RemoteIo::start(const RemoteDevice& device, std::uint64_t round) {
   device_ = device;
+  round_ = round;
   ++openings_;
   const std::uint32_t slot_size = client_.session().limits().max_io_size;
   if (device.dialect->needs_zeroes_as_data() && zeroes_.bytes().size() < slot_size) {
@@ -78,6 +87,12 @@ void RemoteIo::hold() {
   check_for_outage();
 }
 
+void RemoteIo::divert() {
+  mode_ = Mode::diverting;
+  check_for_outage();
+  pump();
+}
+
 void RemoteIo::refuse() {
   mode_ = Mode::refusing;
   check_for_outage();
@@ -85,7 +100,8 @@ void RemoteIo::refuse() {
 }
 
 void RemoteIo::check_for_outage() {
-  clock_.set_outage(mode_ != Mode::running || !client_.session().is_connected());
+  const bool can_send = mode_ == Mode::running && client_.session().is_connected();
+  clock_.set_outage(!can_send && mode_ != Mode::diverting);
   if (clock_.is_outage()) fail_waiting(true);
 }
 
@@ -104,21 +120,23 @@ void RemoteIo::expire(const Piece& piece) {
   piece.call != 0 ? client_.expire_call(piece.call) : client_.session().expire(piece.slot);
 }
 
-void RemoteIo::fail_waiting(bool only_overdue) {
+void RemoteIo::fail_waiting(bool only_overdue, int error) {
   List<Piece> pieces;
   pieces.splice(unsent_);
   while (Piece* piece = pieces.pop_front()) {
     const bool may_wait = only_overdue && !piece->job->is_overdue();
-    may_wait ? unsent_.push_back(*piece) : finish_later(end_piece(*piece, EIO));
+    may_wait ? unsent_.push_back(*piece) : finish_later(end_piece(*piece, error));
   }
-  List<Job> jobs;
-  jobs.splice(uncut_);
-  while (Job* job = jobs.pop_front()) {
-    if (only_overdue && !job->is_overdue()) {
-      uncut_.push_back(*job);
-    } else {
-      job->error = EIO;
-      finish_later(end_if_complete(*job));
+  for (List<Job>* line : {&uncut_, &uncut_bulk_}) {
+    List<Job> jobs;
+    jobs.splice(*line);
+    while (Job* job = jobs.pop_front()) {
+      if (only_overdue && !job->is_overdue()) {
+        line->push_back(*job);
+      } else {
+        job->error = error;
+        finish_later(end_if_complete(*job));
+      }
     }
   }
 }
@@ -128,30 +146,39 @@ bool RemoteIo::writes_zeroes_by_hand(const Io& io) const {
 }
 
 std::uint64_t RemoteIo::longest_piece(const Io& io) const {
-  if (io.kind == IoKind::read || io.kind == IoKind::write || writes_zeroes_by_hand(io)) {
+  if (is_transfer(io) || writes_zeroes_by_hand(io)) {
     return client_.session().limits().max_io_size;
   }
   return io.kind == IoKind::trim ? device_.max_trim : kMaxRange;
 }
 
+// When slots are short, the two lines take turns.
+RemoteIo::Job* RemoteIo::next_job() {
+  const bool may_be_bulk = !uncut_bulk_.empty() && bulk_window_.is_open(client_.loop().now());
+  if (may_be_bulk && (is_bulks_turn_ || uncut_.empty())) return &uncut_bulk_.front();
+  return uncut_.empty() ? nullptr : &uncut_.front();
+}
+
 void RemoteIo::pump() {
-  while (mode_ == Mode::running && (!unsent_.empty() || !uncut_.empty())) {
-    if (unsent_.empty()) {
-      Job& job = uncut_.front();
-      if (const auto result = device_.dialect->result_without_server(*job.io, device_)) {
-        if (job.io->kind == IoKind::extents) {
-          job.io->extents = job.io->extents.first(1);
-          job.io->extents[0] = {.length = job.io->length};
+  if (mode_ == Mode::diverting) return fail_waiting(false, kDiverted);
+  while (mode_ == Mode::running && !account_.has_ended(round_)) {
+    Job* job = unsent_.empty() ? next_job() : nullptr;
+    if (job == nullptr && unsent_.empty()) return;
+    if (job != nullptr) {
+      if (const auto result = device_.dialect->result_without_server(*job->io, device_)) {
+        if (job->io->kind == IoKind::extents) {
+          job->io->extents = job->io->extents.first(1);
+          job->io->extents[0] = {.length = job->io->length};
         }
-        job.unlink();
-        job.error = *result;
-        finish_later(end_if_complete(job));
+        job->unlink();
+        job->error = *result;
+        finish_later(end_if_complete(*job));
         continue;
       }
     }
     const auto slot = client_.take_slot(member_);
     if (!slot) return;
-    send(unsent_.empty() ? cut_piece(uncut_.front()) : take_unsent(), *slot);
+    send(job != nullptr ? cut_piece(*job) : take_unsent(), *slot);
   }
 }
 
@@ -208,7 +235,7 @@ void RemoteIo::send(Piece& piece, Slot slot) {
     message = {.device = device_.id,
                .sector = UINT64_MAX,
                .operation = rnbd::kFlush | rnbd::kSync | rnbd::kFua};
-    piece.writes_covered = answered_writes_;
+    piece.writes_covered = account_.answered_writes();
   } else if (kind == IoKind::write && io.fua && !job.flush_after) {
     message.operation |= rnbd::kSync | rnbd::kFua;
   } else if (kind == IoKind::zero) {
@@ -217,8 +244,13 @@ void RemoteIo::send(Piece& piece, Slot slot) {
 
   Client& session = client_.session();
   piece.opening = openings_;
+  piece.round = round_;
   piece.slot = slot;
   piece.call = 0;
+  piece.is_bulk = !job.flushing && is_bulk(io);
+  is_bulks_turn_ = !piece.is_bulk;
+  piece.sent_at = client_.loop().now();
+  if (piece.is_bulk) piece.had_no_queue = bulk_window_.on_sent(piece.length);
   in_flight_.push_back(piece);
   int error = 0;
   if (kind == IoKind::extents) {
@@ -235,7 +267,7 @@ void RemoteIo::send(Piece& piece, Slot slot) {
                 : session.read(slot, wire_bytes(message), data, std::move(consume), done);
   }
   if (error != 0) {
-    client_.on_slot_freed(member_);
+    on_returned(piece, error);
     finish_later(end_piece(piece, EIO));
   } else if (job.is_overdue()) {
     expire(piece);
@@ -259,10 +291,8 @@ void RemoteIo::ask_for_extents(Piece& piece, const rnbd::IoMessage& message) {
 // For a piece that the server has not carried out, because it has lost the session or closed the
 // device. Returns false if it is not such a piece, or may not wait for the reopen.
 bool RemoteIo::send_again_later(Piece& piece, int status) {
-  if (status == ENOTCONN && mode_ == Mode::running && piece.opening == openings_) {
-    events_.device_closed();
-  }
-  const bool may_heal = status == ENOTCONN || (status == ECONNRESET && mode_ == Mode::holding);
+  if (status == ENOTCONN) end_round_of(piece);
+  const bool may_heal = status == ENOTCONN || (status == ECONNRESET && mode_ != Mode::running);
   if (!may_heal || mode_ == Mode::refusing || piece.job->is_overdue() || clock_.is_past_limit()) {
     return false;
   }
@@ -271,26 +301,47 @@ bool RemoteIo::send_again_later(Piece& piece, int status) {
   return true;
 }
 
-void RemoteIo::on_answer(Piece& piece, int status) {
+void RemoteIo::on_returned(const Piece& piece, int status) {
   client_.on_slot_freed(member_);
+  if (!piece.is_bulk) return;
+  if (status != 0) return bulk_window_.on_failed(piece.length);
+  bulk_window_.on_answered(piece.length, client_.loop().now() - piece.sent_at, piece.had_no_queue);
+}
+
+void RemoteIo::end_round_of(const Piece& piece) {
+  account_.end_round(piece.round);
+  if (mode_ == Mode::running && piece.opening == openings_) events_.device_closed();
+}
+
+// A success from a round that has ended does not count: the first queue may already have told a
+// restarted server that nothing is unflushed.
+bool RemoteIo::accept_success(const Piece& piece) {
+  const Job& job = *piece.job;
+  if (!job.flushing && !modifies(job.io->kind)) return true;
+  if (account_.has_ended(piece.round)) return false;
+  if (job.flushing) {
+    account_.on_flushed(piece.writes_covered);
+  } else if (!job.io->fua || job.flush_after) {
+    account_.count_write(queue_);
+  }
+  return !account_.has_ended(piece.round);
+}
+
+void RemoteIo::on_answer(Piece& piece, int status) {
+  on_returned(piece, status);
+  if (status == 0 && !accept_success(piece)) status = ENOTCONN;
   if (status != 0 && send_again_later(piece, status)) return;
   // The network has failed a request, so those in line behind it are not waiting for the disk.
   if (status == ETIMEDOUT && piece.job->is_overdue()) fail_waiting(true);
-  const Job& job = *piece.job;
-  if (status == 0 && job.flushing) {
-    flushed_writes_ = std::max(flushed_writes_, piece.writes_covered);
-  } else if (status == 0 && modifies(job.io->kind) && (!job.io->fua || job.flush_after)) {
-    ++answered_writes_;
-  }
   // The transport's reasons mean nothing to a disk's user, and NBD gives ESHUTDOWN a meaning.
   const bool is_from_transport =
       status == ECONNRESET || status == ETIMEDOUT || status == ESHUTDOWN || status == ENOTCONN;
+  // The write may still land. Our session fences it before its own next write, but not before those
+  // of other queues.
+  if (is_from_transport && piece.round != 0 && modifies(piece.job->io->kind)) end_round_of(piece);
   Io* finished = end_piece(piece, is_from_transport ? EIO : status);
-  if (finished != nullptr) {
-    finished->done(*finished);
-  } else {
-    pump();
-  }
+  pump();
+  if (finished != nullptr) finished->done(*finished);
 }
 
 Io* RemoteIo::end_piece(Piece& piece, int error) {
@@ -317,6 +368,10 @@ Io* RemoteIo::end_if_complete(Job& job) {
   }
   job.deadline.unlink();
   jobs_.give_back(job);
+  if (job.error == kDiverted) {
+    events_.diverted(*job.io, job.deadline.at);
+    return nullptr;
+  }
   job.io->error = job.error;
   return job.io;
 }

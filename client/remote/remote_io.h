@@ -1,5 +1,5 @@
-// The I/O of a RemoteDisk: it cuts requests into slots, holds them while the export is not open,
-// ends them at their deadline, and knows whether any answered write is unflushed.
+// The I/O of one queue: it cuts requests into slots, holds them while the export is not open, ends
+// them at their deadline, and counts the answered writes.
 //
 // A request gets its deadline when it is admitted. From then on it ends wherever it waits for the
 // network or for a reopen. It goes on only while it waits for the disk itself, which may rightly
@@ -8,7 +8,9 @@
 
 #include "block/completer.h"
 #include "client/remote/block_client.h"
+#include "client/remote/bulk_window.h"
 #include "client/remote/outage_clock.h"
+#include "client/remote/queue_account.h"
 #include "core/pool.h"
 
 namespace farblk {
@@ -16,15 +18,19 @@ namespace farblk {
 class RemoteIo {
  public:
   struct Events {
-    // The server says that it has closed the device. Must be answered with hold() or refuse().
+    // The server says that it has closed the device, or the round has ended. Must be answered with
+    // hold(), divert() or refuse().
     std::function<void()> device_closed;
     std::function<void()> outage_expired;
+    // After divert(): a request that has to be carried out elsewhere, from its start.
+    std::function<void(Io&, TimePoint deadline)> diverted;
   };
-  RemoteIo(BlockClient& client, BlockClient::Member& member, bool inherits_unflushed_writes,
-           Events events);
+  RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
+           std::size_t queue, Events events);
 
-  void submit(Io& io);
-  void start(const RemoteDevice& device);
+  void submit(Io& io, TimePoint deadline = TimePoint::max());  // It may get an earlier deadline.
+  void start(const RemoteDevice& device, std::uint64_t round);
+  void divert();  // Gives up each request as soon as no part of it is in flight.
   void hold();
   // Fails what waits, and all that comes until the next start() or hold().
   void refuse();
@@ -32,11 +38,8 @@ class RemoteIo {
   bool is_past_outage_limit() const { return clock_.is_past_limit(); }
   void pump();
 
-  bool has_unflushed_writes() const { return flushed_writes_ != answered_writes_; }
-  void forget_unflushed_writes() { flushed_writes_ = answered_writes_; }
-
  private:
-  enum class Mode : std::uint8_t { holding, running, refusing };
+  enum class Mode : std::uint8_t { holding, running, diverting, refusing };
 
   // One Io. Linked while some of it has not been cut into pieces.
   struct Job : ListNode {
@@ -62,21 +65,28 @@ class RemoteIo {
     std::uint32_t length = 0;
     std::uint64_t writes_covered = 0;  // For a flush.
     std::uint64_t opening = 0;         // The value of openings_ when it was sent.
+    std::uint64_t round = 0;
     Slot slot;
     std::uint64_t call = 0;  // In place of the slot, for extents.
+    TimePoint sent_at;
+    bool is_bulk = false, had_no_queue = false;
   };
 
   bool writes_zeroes_by_hand(const Io& io) const;
   std::uint64_t longest_piece(const Io& io) const;
+  Job* next_job();
   Piece& cut_piece(Job& job);
   Piece& take_unsent();
   void send(Piece& piece, Slot slot);
   void ask_for_extents(Piece& piece, const rnbd::IoMessage& message);
+  void on_returned(const Piece& piece, int status);
+  bool accept_success(const Piece& piece);
+  void end_round_of(const Piece& piece);
   void on_answer(Piece& piece, int status);
   bool send_again_later(Piece& piece, int status);
   void on_deadline();
   void expire(const Piece& piece);
-  void fail_waiting(bool only_overdue);
+  void fail_waiting(bool only_overdue, int error = EIO);
   // The Io that this has ended, with its error set; or null.
   Io* end_piece(Piece& piece, int error);
   Io* end_if_complete(Job& job);
@@ -84,15 +94,19 @@ class RemoteIo {
 
   BlockClient& client_;
   BlockClient::Member& member_;
+  QueueAccount& account_;
+  std::size_t queue_;
   Events events_;
   Mode mode_ = Mode::holding;
   RemoteDevice device_;
   std::uint64_t openings_ = 0;  // Counts the calls of start().
+  std::uint64_t round_ = 0;
   Buffer zeroes_;
-  std::uint64_t answered_writes_, flushed_writes_ = 0;
   Pool<Job> jobs_;
   Pool<Piece> pieces_;
-  List<Job> uncut_;
+  List<Job> uncut_, uncut_bulk_;
+  bool is_bulks_turn_ = false;
+  BulkWindow bulk_window_;
   List<Piece> unsent_, in_flight_;
   List<Job::Deadline> deadlines_;  // Earliest first.
   OutageClock clock_;

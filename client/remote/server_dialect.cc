@@ -35,6 +35,9 @@ class FarblkServer final : public ServerDialect {
     return question(
         rnbd::NumberMessage{{keep_claim ? rnbd::kCloseKeepingClaim : rnbd::kClose}, device});
   }
+  std::optional<Question> join(const Uuid& group) const override {
+    return Question{encode(JoinRequest{.group = group}), kExtensionReplySize};
+  }
   std::optional<Question> query_size(std::uint32_t device) const override {
     return question(rnbd::NumberMessage{{rnbd::kQuerySize}, device}, sizeof(std::uint64_t));
   }
@@ -101,6 +104,7 @@ class KernelServer final : public ServerDialect {
   Question close(std::uint32_t device, bool /*keep_claim*/) const override {
     return question(rnbd::NumberMessage{{rnbd::kClose}, device});
   }
+  std::optional<Question> join(const Uuid& /*group*/) const override { return std::nullopt; }
   std::optional<Question> query_size(std::uint32_t /*device*/) const override {
     return std::nullopt;
   }

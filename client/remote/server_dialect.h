@@ -37,7 +37,8 @@ class ServerDialect {
   virtual OpenAnswer read_open_answer(const OpenRequest& request, int error,
                                       ConstBytes bytes) const = 0;
   virtual Question close(std::uint32_t device, bool keep_claim) const = 0;
-  // These two are empty if the server cannot tell.
+  // These three are empty if the server knows no such question.
+  virtual std::optional<Question> join(const Uuid& group) const = 0;  // Answered like an open.
   virtual std::optional<Question> query_size(std::uint32_t device) const = 0;
   virtual std::optional<Question> list(std::uint32_t first) const = 0;
 

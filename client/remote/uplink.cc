@@ -29,6 +29,7 @@ Error failure_of(const PathEvent& event) {
 Uplink::Uplink(EventLoop& loop, ClientOptions options, std::size_t arena_size)
     : key_files_(options.tls),
       key_reader_(loop, 1),
+      tell_watchers_(loop, [this] { tell_watchers(); }),
       client_(
           loop, std::move(options), [this](const PathEvent& event) { on_path(event); },
           arena_size) {}
@@ -75,6 +76,7 @@ void Uplink::add_path_now(const std::string& uri, Done done) {
 void Uplink::reconnect_path(std::uint32_t id, Done done) {
   if (paths_[id].waiting) throw Error(EBUSY, "cannot reconnect the path", "it is connecting now");
   session().reconnect_path(id);
+  paths_[id].is_held_down = false;
   paths_[id].waiting = [done = std::move(done)](const Error* error) {
     if (error == nullptr) return done(nullptr);
     const Error failure(ENOTCONN, "cannot reconnect", error->what());
@@ -84,6 +86,8 @@ void Uplink::reconnect_path(std::uint32_t id, Done done) {
 
 void Uplink::disconnect_path(std::uint32_t id) {
   session().disconnect_path(id);
+  paths_[id].is_held_down = true;
+  tell_watchers_.schedule();
   paths_[id].failure = Error(ENOTCONN, "a path", "it was disconnected on request");
   cancel_wait(id);
 }
@@ -92,6 +96,20 @@ void Uplink::remove_path(std::uint32_t id) {
   session().remove_path(id);
   cancel_wait(id);
   paths_.erase(id);
+  tell_watchers_.schedule();
+}
+
+void Uplink::set_policy(Policy policy) {
+  session().set_policy(policy);
+  tell_watchers_.schedule();
+}
+
+std::vector<std::string> Uplink::wanted_paths() {
+  std::vector<std::string> uris;
+  for (const PathInfo& path : session().paths()) {
+    if (!paths_[path.id].is_held_down) uris.push_back(path.uri);
+  }
+  return uris;
 }
 
 void Uplink::cancel_wait(std::uint32_t id) {
@@ -115,6 +133,10 @@ void Uplink::on_path(const PathEvent& event) {
     log_first_failure(state);
     if (const Done done = std::exchange(state.waiting, {})) done(failure ? &*failure : nullptr);
   }
+  tell_watchers();
+}
+
+void Uplink::tell_watchers() {
   List<Watcher> due;
   due.splice(watchers_);
   while (Watcher* watcher = due.pop_front()) {

@@ -11,7 +11,8 @@ namespace farblk {
 
 class Uplink {
  public:
-  // Called from the loop after each event of a path. Destroying it ends the calls.
+  // Called from the loop after each event of a path, and after each change to them. Destroying it
+  // ends the calls.
   struct Watcher : ListNode {
     std::function<void()> changed;
   };
@@ -36,17 +37,20 @@ class Uplink {
   void reconnect_path(std::uint32_t id, Done done);
   void disconnect_path(std::uint32_t id);
   void remove_path(std::uint32_t id);
+  void set_policy(Policy policy);
+  std::vector<std::string> wanted_paths();  // All but those that were disconnected on request.
 
  private:
   struct PathState {
     std::optional<Error> failure;  // Of the latest attempt.
     std::string logged;            // The last complaint, which is not repeated.
-    bool was_up = false;
+    bool was_up = false, is_held_down = false;
     Done waiting;
   };
 
   void add_path_now(const std::string& uri, Done done);
   void on_path(const PathEvent& event);
+  void tell_watchers();
   void log_first_success(const PathInfo& path);
   void log_first_failure(PathState& state);
   void cancel_wait(std::uint32_t id);
@@ -56,6 +60,7 @@ class Uplink {
   bool logging_ = false;
   std::map<std::uint32_t, PathState> paths_;
   List<Watcher> watchers_;
+  Task tell_watchers_;
   BlockClient client_;
 };
 

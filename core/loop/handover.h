@@ -20,6 +20,11 @@ class Handover {
     if (sent_.empty() && !batch.empty()) receiver_.post([this] { collect(); });
     sent_.splice(batch);
   }
+  void send(T& item) {
+    List<T> batch;
+    batch.push_back(item);
+    send(batch);
+  }
 
  private:
   void collect() {

@@ -29,6 +29,7 @@ class Operation : public ListNode {
   template <class Prepare>
   void start(Prepare prepare);
   bool is_active() const { return in_kernel_ || is_linked(); }
+  bool is_in_kernel() const { return in_kernel_; }
   // Ends it now without calling `done`, and returns the result if it was active. Instant for
   // sockets and polls; disk I/O blocks the loop until it finishes, so drain that first.
   std::optional<int> cancel();

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/net/tls.h"
+#include "core/system.h"
 
 namespace farblk {
 namespace {
@@ -38,6 +39,11 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
               pump_.schedule();
               handler_.on_input();
             }),
+      room_wait_(loop,
+                 [this] {
+                   has_waited_in_vain_ = true;
+                   wake();
+                 }),
       receive_(loop, [this](int result) { on_receive_done(result); }),
       send_(loop, [this](int result) { on_send_done(result); }) {
   FARBLK_CHECK(end_ <= kInputCapacity);
@@ -83,7 +89,50 @@ void Stream::write_borrowed(ConstBytes bytes) {
   pump_.schedule();
 }
 
+void Stream::write_mapped(MappedBytes mapped, Bytes room) {
+  if (!is_open() || room.empty()) return;
+  filling_.pieces.push_back({const_cast<std::byte*>(mapped.bytes.data()), room.size()});
+  mapped_pieces_.push_back({filling_.pieces.size() - 1, std::move(mapped), room});
+  written_bytes_ += room.size();
+  pump_.schedule();
+}
+
+void Stream::send_mapped() {
+  const bool may_send = !tls_ && !send_.is_active() && next_piece_ == sending_.pieces.size();
+  ssize_t sent = 0;
+  if (may_send) {
+    prepare_send();
+    // If this fails for good, so does the send that follows the copies.
+    sent = std::max<ssize_t>(sendmsg(socket(), &send_message_, MSG_NOSIGNAL | MSG_DONTWAIT), 0);
+    sent_bytes_ += sent;
+    advance_batch(sent);
+  }
+  has_sent_mapped_ = true;
+  int error = 0;
+  for (const auto& [index, mapped, room] : mapped_pieces_) {
+    iovec& rest = (may_send ? sending_ : filling_).pieces[index];
+    const Bytes copy = room.last(rest.iov_len);
+    rest.iov_base = copy.data();
+    if (error == 0)
+      error = read_exactly(mapped.file, copy, mapped.offset + room.size() - copy.size());
+  }
+  mapped_pieces_.clear();
+  if (error != 0) return on_send_done(-EIO);
+  if (sent != 0) handler_.on_sent();
+}
+
+bool Stream::should_wait_for_room() {
+  // Short, since other requests wait too. Behind a slow link, the copies cost nothing that counts.
+  constexpr std::chrono::milliseconds kLongestWait{2};
+  if (!has_sent_mapped_ || has_waited_in_vain_ || !send_.is_active()) return false;
+  if (!room_wait_.is_running()) room_wait_.start(kLongestWait);
+  return true;
+}
+
 void Stream::close() {
+  // TLS sends its last words from here, and would read the mapping itself.
+  if (!mapped_pieces_.empty()) failed_ = true;
+  mapped_pieces_.clear();
   if (tls_ && is_open() && !failed_ && !discards_output_) send_last_ciphertext();
   receive_.cancel();
   send_.cancel();
@@ -126,6 +175,7 @@ void Stream::discard_output() {
 }
 
 void Stream::drop_unsent() {
+  mapped_pieces_.clear();
   filling_ = {};
   sending_ = {};
   next_piece_ = 0;
@@ -153,6 +203,10 @@ void Stream::make_room_for_the_rest() {
 void Stream::pump() {
   if (!is_open() || failed_) return;
   if (discards_output_ && unsent_bytes() != 0) return drop_unsent();
+  if (!mapped_pieces_.empty()) {
+    pump_.schedule();  // For the rest, since the handler may do anything meanwhile.
+    return send_mapped();
+  }
   if (tls_) {
     pump_tls();
     return;
@@ -233,11 +287,15 @@ void Stream::advance_batch(std::size_t count) {
   }
 }
 
-void Stream::start_send() {
+void Stream::prepare_send() {
   if (next_piece_ == sending_.pieces.size()) begin_batch();
-  iovec* pieces = &sending_.pieces[next_piece_];
-  const std::size_t count = std::min<std::size_t>(sending_.pieces.size() - next_piece_, IOV_MAX);
-  send_message_ = {.msg_iov = pieces, .msg_iovlen = count};
+  const std::span pieces = std::span(sending_.pieces).subspan(next_piece_);
+  send_message_ = {.msg_iov = pieces.data(),
+                   .msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX)};
+}
+
+void Stream::start_send() {
+  prepare_send();
   send_.start([&](io_uring_sqe* entry) {
     io_uring_prep_sendmsg(entry, socket(), &send_message_, MSG_NOSIGNAL);
   });
@@ -255,6 +313,11 @@ void Stream::on_send_done(int result) {
   }
   sent_bytes_ += result;
   advance_batch(result);
+  if (next_piece_ == sending_.pieces.size()) {
+    has_waited_in_vain_ = false;
+    if (room_wait_.is_running()) wake();
+    room_wait_.cancel();
+  }
   handler_.on_sent();
 }
 

@@ -65,6 +65,15 @@ class Stream {
   void write(ConstBytes bytes);  // Copies them.
   // `bytes` are on loan until sent_bytes() reaches the written_bytes() of just after this call.
   void write_borrowed(ConstBytes bytes);
+  // Sends straight from a file's mapping, at the end of this turn. What the socket does not take
+  // then is copied to `room`, which is on loan as above. So a later write to the file changes
+  // nothing. If the file cannot be read, sending fails with EIO.
+  void write_mapped(MappedBytes mapped, Bytes room);
+  // Whether that is likely to spare the copy.
+  bool prefers_mapped() const { return !tls_ && !send_.is_in_kernel(); }
+  // For a handler that is about to take a read. While a send of the last is briefly under way,
+  // waiting is cheaper than copying. After a yes, on_input() is called when it is time to go on.
+  bool should_wait_for_room();
   std::uint64_t written_bytes() const { return written_bytes_; }
   std::uint64_t sent_bytes() const { return sent_bytes_; }
   std::uint64_t unsent_bytes() const { return written_bytes_ - sent_bytes_; }
@@ -101,6 +110,12 @@ class Stream {
     std::vector<iovec> pieces;
   };
 
+  struct MappedPiece {
+    std::size_t index = 0;  // Among the pieces of its batch.
+    MappedBytes mapped;
+    Bytes room;
+  };
+
   std::size_t capacity() const { return buffer_->bytes().size(); }
   void pump();
   void drop_unsent();
@@ -108,6 +123,8 @@ class Stream {
   void take_received(std::size_t count);
   void on_receive_done(int result);
   void fill_target();
+  void send_mapped();
+  void prepare_send();
   void start_send();
   void on_send_done(int result);
   void compact_input();
@@ -138,7 +155,10 @@ class Stream {
   msghdr receive_message_{};
 
   Batch filling_, sending_;
-  std::size_t next_piece_ = 0;  // In sending_.
+  std::size_t next_piece_ = 0;              // In sending_.
+  std::vector<MappedPiece> mapped_pieces_;  // In filling_.
+  bool has_sent_mapped_ = false;
+  bool has_waited_in_vain_ = false;  // For the batch that is being sent.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
   msghdr send_message_{};
 
@@ -147,6 +167,7 @@ class Stream {
   std::size_t encrypted_bytes_ = 0;  // Plaintext whose ciphertext is being sent.
 
   Task pump_, wake_;
+  Timer room_wait_;
   Operation receive_, send_;
 };
 

@@ -17,9 +17,7 @@ std::vector<OpenedExport> BlockService::opened_by(const Session& session) {
 }
 
 void BlockService::force_close(const Session& session, const Export& offer) {
-  if (auto* state = session.state<BlockSession>()) {
-    state->close_where([&](const Export& opened) { return &opened == &offer; });
-  }
+  if (auto* state = session.state<BlockSession>()) state->force_close(offer);
 }
 
 void BlockService::recheck_access(const Session& session) {
@@ -33,7 +31,7 @@ void BlockService::announce_resize(const Session& session) {
 }
 
 std::optional<Refusal> BlockService::connected(Session& session) {
-  session.set_state(std::make_shared<BlockSession>(session, control_, catalog_));
+  session.set_state(std::make_shared<BlockSession>(session, control_, catalog_, groups_));
   const std::lock_guard lock(mutex_);
   sessions_.push_back(session);
   return std::nullopt;
@@ -46,9 +44,7 @@ std::optional<Refusal> BlockService::path_joining(Session& session, const Peer& 
                  "add that address to the export's allow= rules"};
 }
 
-void BlockService::disconnecting(Session& session) {
-  session.state<BlockSession>()->close_where([](const Export&) { return true; });
-}
+void BlockService::disconnecting(Session& session) { session.state<BlockSession>()->close_all(); }
 
 void BlockService::disconnected(Session& session) {
   session.state<BlockSession>()->reap();

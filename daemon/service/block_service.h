@@ -6,20 +6,12 @@
 #include <mutex>
 #include <vector>
 
-#include "daemon/export.h"
+#include "daemon/service/queue_group.h"
 #include "farblk/server.h"
-#include "protocol/block_access.h"
 
 namespace farblk {
 
 class BlockSession;
-
-// An export that a session has open.
-struct OpenedExport {
-  std::shared_ptr<const Export> offer;
-  std::string requested_name;
-  AccessMode mode = AccessMode::read_only;
-};
 
 class BlockService final : public Service {
  public:
@@ -46,6 +38,7 @@ class BlockService final : public Service {
  private:
   EventLoop& control_;
   ExportCatalog& catalog_;
+  QueueGroups groups_;
   mutable std::mutex mutex_;
   std::vector<Session> sessions_;
 };

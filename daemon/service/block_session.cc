@@ -10,13 +10,23 @@ namespace {
 
 constexpr std::size_t kMaxDevicesPerSession = 1024;
 
+// On the control loop, which also has to be where an export's last reference goes.
+void detach_claim(EventLoop& control, std::shared_ptr<const Export> offer, std::uint64_t ticket,
+                  bool given_up) {
+  control.post([offer = std::move(offer), ticket, given_up] {
+    offer->volume->claims().detach(ticket, given_up);
+  });
+}
+
 }  // namespace
 
-BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& catalog)
+BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& catalog,
+                           QueueGroups& groups)
     : session_(std::move(session)),
       loop_(EventLoop::of(session_.loop())),
       control_(control),
-      catalog_(catalog) {}
+      catalog_(catalog),
+      groups_(groups) {}
 
 int BlockSession::handle(Request request, bool is_write) {
   const auto header = wire_load<rnbd::Header>(request.header());
@@ -37,6 +47,8 @@ int BlockSession::handle(Request request, bool is_write) {
       answer_with(request, wire_bytes(*info));
       return 0;
     }
+    case rnbd::kJoin:
+      return join(request);
     case rnbd::kList:
       return list(request, message->number);
     case rnbd::kQuerySize: {
@@ -79,6 +91,7 @@ int BlockSession::start_io(Request request, bool is_write) {
   if ((message->operation & rnbd::kPreflush) != 0 && transfer.kind != IoKind::flush) {
     transfer.kind_after_flush = std::exchange(transfer.kind, IoKind::flush);
   }
+  transfer.mapped = !is_write && request.prefers_mapped() ? &transfer.in_file : nullptr;
   transfer.session = this;
   transfer.device = device;
   transfer.request = request;
@@ -99,6 +112,8 @@ void BlockSession::finish_io(Transfer& transfer) {
   }
   if (transfer.kind == IoKind::extents && transfer.error == 0) {
     answer_with(transfer.request, encode_extents(transfer.extents));
+  } else if (transfer.in_file.keeper) {
+    resp_mapped(transfer.request, std::move(transfer.in_file));
   } else if (device.closing && transfer.error == ECANCELED) {
     resp_rdma(transfer.request, ENOTCONN);  // The gate has refused it, so it never ran.
   } else {
@@ -114,13 +129,18 @@ int BlockSession::open(Request request, const ClientDialect& dialect) {
   if (!attempt) return EINVAL;
   const OpenRequest& wanted = attempt->request;
   if (wanted.mode > AccessMode::migration) return EINVAL;
-  // A repeat, after a failover or a kernel's reconnect.
   for (const auto& [id, device] : devices_) {
-    if (!device.closing && device.owner == wanted.owner && device.run == wanted.run &&
-        device.opened.requested_name == wanted.name) {
+    if (device.closing || device.joined_group || device.owner != wanted.owner ||
+        device.run != wanted.run || device.opened.requested_name != wanted.name) {
+      continue;
+    }
+    if (wanted.round < device.round) return EAGAIN;  // It was overtaken, and nobody awaits it.
+    if (wanted.round == device.round) {
+      // A repeat, after a failover or a kernel's reconnect.
       answer_open(request, dialect, device);
       return 0;
     }
+    start_closing(id);
   }
   if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
 
@@ -133,7 +153,7 @@ int BlockSession::open(Request request, const ClientDialect& dialect) {
   };
   attempt->session_name = session_.name();
   attempt->peers = peers();
-  attempt->evict = [=] { on_this_loop([id](BlockSession& self) { self.start_closing(id); }); };
+  attempt->evict = closer_for(id);
   control_.post([=, &dialect, &catalog = catalog_, asked = std::move(*attempt)] {
     open_export(catalog, asked, [=, &dialect](OpenOutcome outcome) {
       on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
@@ -155,7 +175,7 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect, st
     }
     if (outcome.offer) disk = outcome.offer->open(loop_);
   } catch (const Error& error) {
-    let_go(std::move(outcome.offer), outcome.ticket, session_.is_open());
+    detach_claim(control_, std::move(outcome.offer), outcome.ticket, session_.is_open());
     outcome.reply = {.error = static_cast<std::uint16_t>(error.code()), .reason = error.what()};
   }
   const std::string& name = attempt.request.name;
@@ -181,10 +201,49 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect, st
                        .mode = read_only ? AccessMode::read_only : attempt.request.mode},
             .owner = attempt.request.owner,
             .run = attempt.request.run,
+            .round = attempt.request.round,
             .reply = std::move(outcome.reply),
             .ticket = outcome.ticket,
             .disk = std::move(disk)};
+  if (device.round != 0) {
+    device.reply.group = loop_.random_uuid();
+    device.led_group = groups_.add({device.opened, device.reply}, closer_for(id));
+  }
   answer_open(request, dialect, device);
+}
+
+int BlockSession::join(Request request) {
+  const auto wanted = decode<JoinRequest>(request.header());
+  if (!wanted || request.data().size() != kExtensionReplySize) return EINVAL;
+  auto group = groups_.find(wanted->group);
+  if (!group) return ENOTCONN;
+  const ClientDialect& dialect = *ClientDialect::of_open(rnbd::kOpenWithEvidence);
+  for (const auto& [id, device] : devices_) {
+    if (device.joined_group != group) continue;
+    if (device.closing) return ENOTCONN;
+    answer_open(request, dialect, device);  // A repeat, after a failover.
+    return 0;
+  }
+  if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
+
+  const std::uint32_t id = next_device_++;
+  auto place = group->join(closer_for(id));
+  if (!place) return ENOTCONN;
+  Device device{.opened = std::move(place->opened),
+                .reply = std::move(place->reply),
+                .joined_group = std::move(group)};
+  device.reply.device = id;
+  try {
+    if (!session_.is_open() || !allows_all(catalog_, *device.opened.offer, peers()))
+      throw Error(ENOENT, "the session has ended, or has no access");
+    device.disk = device.opened.offer->open(loop_);
+  } catch (const Error& error) {
+    let_go(device);
+    return error.code();
+  }
+  log::info("session {}: joined export {}", session_.name(), device.opened.requested_name);
+  answer_open(request, dialect, devices_[id] = std::move(device));
+  return 0;
 }
 
 void BlockSession::answer_open(Request request, const ClientDialect& dialect,
@@ -208,16 +267,32 @@ int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
   return 0;
 }
 
+// For any thread.
+std::function<void()> BlockSession::closer_for(std::uint32_t id) {
+  return [weak = weak_from_this(), &loop = loop_, id] {
+    loop.post([weak, id] {
+      if (const auto self = weak.lock()) self->start_closing(id);
+    });
+  };
+}
+
 void BlockSession::start_closing(std::uint32_t id) {
   Device* device = find_open(id);
   if (device == nullptr) return;
   device->closing = true;
+  if (device->led_group) device->led_group->end();
   device->disk->close([this] { reap(); });
 }
 
-void BlockSession::close_where(const std::function<bool(const Export&)>& condition) {
+void BlockSession::close_all() {
+  for (const auto& [id, device] : devices_) start_closing(id);
+}
+
+void BlockSession::force_close(const Export& offer) {
   for (const auto& [id, device] : devices_) {
-    if (condition(*device.opened.offer)) start_closing(id);
+    if (device.closing || device.opened.offer.get() != &offer) continue;
+    // Otherwise the mapping would take it for an accident, and join again.
+    device.joined_group ? device.joined_group->close_first() : start_closing(id);
   }
 }
 
@@ -226,17 +301,21 @@ void BlockSession::reap() {
     if (!device.closing || !device.disk->is_idle()) continue;
     log::info("session {}: closed export {}", session_.name(), device.opened.requested_name);
     device.disk.reset();
-    let_go(std::move(device.opened.offer), device.ticket, device.claim_given_up);
-    for (const Request request : device.close_requests) resp_rdma(request, 0);
+    let_go(device);
   }
   std::erase_if(devices_, [](const auto& entry) { return !entry.second.disk; });
 }
 
-void BlockSession::let_go(std::shared_ptr<const Export> offer, std::uint64_t ticket,
-                          bool given_up) {
-  control_.post([offer = std::move(offer), ticket, given_up] {
-    offer->volume->claims().detach(ticket, given_up);
-  });
+void BlockSession::let_go(Device& device) {
+  auto finish = [&control = control_, offer = std::move(device.opened.offer),
+                 ticket = device.ticket, given_up = device.claim_given_up,
+                 requests = std::move(device.close_requests)]() mutable {
+    detach_claim(control, std::move(offer), ticket, given_up);
+    for (const Request request : requests) resp_rdma(request, 0);
+  };
+  if (device.led_group) return device.led_group->when_empty(std::move(finish));
+  finish();
+  if (device.joined_group) device.joined_group->leave();
 }
 
 // Access.

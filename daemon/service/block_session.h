@@ -12,14 +12,15 @@ namespace farblk {
 
 class BlockSession : public std::enable_shared_from_this<BlockSession> {
  public:
-  BlockSession(Session session, EventLoop& control, ExportCatalog& catalog);
+  BlockSession(Session session, EventLoop& control, ExportCatalog& catalog, QueueGroups& groups);
 
   // Returns 0 if it has taken over the request, or else its status.
   int handle(Request request, bool is_write);
 
   std::vector<OpenedExport> opened() const;
   bool admits(const Peer& peer) const;
-  void close_where(const std::function<bool(const Export&)>& condition);
+  void close_all();
+  void force_close(const Export& offer);
   void recheck_access();
   // Frees the devices that are closing and idle. Not from inside a disk's callback.
   void reap();
@@ -28,10 +29,11 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   struct Device {
     OpenedExport opened;
     Uuid owner{};
-    std::uint64_t run = 0;
+    std::uint64_t run = 0, round = 0;
     OpenReply reply;
     std::uint64_t ticket = 0;
     std::unique_ptr<GatedDisk> disk;
+    std::shared_ptr<QueueGroup> led_group, joined_group;  // At most one.
     bool closing = false;
     bool claim_given_up = false;
     std::vector<Request> close_requests;
@@ -43,6 +45,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
     Request request;
     std::optional<IoKind> kind_after_flush;
     std::vector<Extent> extent_room;
+    MappedBytes in_file;
   };
 
   int start_io(Request request, bool is_write);
@@ -51,9 +54,11 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   void finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
                    const OpenAttempt& attempt, OpenOutcome outcome);
   void answer_open(Request request, const ClientDialect& dialect, const Device& device);
+  int join(Request request);
+  std::function<void()> closer_for(std::uint32_t id);
   int close(Request request, std::uint32_t id, bool give_up_claim);
   void start_closing(std::uint32_t id);
-  void let_go(std::shared_ptr<const Export> offer, std::uint64_t ticket, bool given_up);
+  void let_go(Device& device);
   int list(Request request, std::uint32_t first);
   Device* find_open(std::uint32_t id);
   std::vector<Peer> peers() const;
@@ -62,6 +67,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   EventLoop& loop_;
   EventLoop& control_;
   ExportCatalog& catalog_;
+  QueueGroups& groups_;
   Pool<Transfer> transfers_;
   std::map<std::uint32_t, Device> devices_;
   // Ids are not reused, so that a request that is sent again cannot reach another disk.

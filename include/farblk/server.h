@@ -69,9 +69,12 @@ class FARBLK_API Request {
   std::uint32_t slot() const;  // Below the queue depth, and held by one request at a time.
   // The client's buffer that a read named, where resp_rdma puts the data.
   BufferDescriptor target() const;
+  // On the session's loop: whether resp_mapped() would spare this read a copy just now.
+  bool prefers_mapped() const;
 
  private:
   friend int resp_rdma(Request request, int status);
+  friend int resp_mapped(Request request, MappedBytes data);
   bool is_open() const;
   RequestState* state_ = nullptr;
   std::uint64_t use_ = 0;
@@ -80,6 +83,10 @@ class FARBLK_API Request {
 // Ends a request with 0 or an errno value: sends a successful read's data, then the completion,
 // and frees the slot. Any thread. Returns 0, or EALREADY if the request had ended.
 FARBLK_API int resp_rdma(Request request, int status);
+// On the session's loop: ends a read with `data` in place of the slot's contents. The file is read
+// within this turn of the loop; if that fails, the request or else its path does. Returns 0,
+// EALREADY, or EINVAL unless it is a read of just that size.
+FARBLK_API int resp_mapped(Request request, MappedBytes data);
 
 // All calls for one session come on its loop.
 class FARBLK_API Service {

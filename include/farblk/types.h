@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -37,6 +38,15 @@ struct Limits {
   std::uint32_t queue_depth = 0;
   std::uint32_t max_io_size = 0;
   bool operator==(const Limits&) const = default;
+};
+
+// A part of a file whose pages are in memory, and where it is mapped. Only the kernel reads the
+// mapping, so a file that is cut short raises no signal.
+struct MappedBytes {
+  ConstBytes bytes;
+  int file = -1;
+  std::uint64_t offset = 0;
+  std::shared_ptr<const void> keeper;  // Keeps the mapping and the descriptor.
 };
 
 // The other end of a path.

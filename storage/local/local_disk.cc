@@ -39,6 +39,7 @@ void LocalDisk::submit(Io& io) {
 // In memory, a plain call is cheaper than the kernel thread to which io_uring would hand it.
 void LocalDisk::submit_in_memory(Io& io) {
   const bool is_short = io.length <= kMaxCopyAtOnce;
+  if (io.kind == IoKind::read && is_short && lend_pages(io)) return completer_.finish_later(io, 0);
   if (io.kind == IoKind::read && is_short && storage_.ring_reads_inline()) {
     return memory_ring_.submit(ring_job_for(io), should_hand_off(io)
                                                      ? FileRing::Manner::on_kernel_thread
@@ -50,6 +51,17 @@ void LocalDisk::submit_in_memory(Io& io) {
   if (!is_quick) return storage_.slow_lane().submit(job_for(io));
   std::uint64_t progress = 0;
   completer_.finish_later(io, storage_.blocking_file().advance(io, progress));
+}
+
+// Only pages that are there: through a mapping, a hole would be filled, a page in swap would hold
+// up the loop, and one past the end could not be answered with an error any more.
+bool LocalDisk::lend_pages(Io& read) {
+  const SlowLane& eraser = storage_.slow_lane();
+  if (read.mapped == nullptr || !eraser.is_idle() || is_past_the_end(read)) return false;
+  if (const auto count = eraser.erasures(); std::exchange(lanes_->erasures_seen, count) != count)
+    lanes_->cache.forget();
+  const std::uint64_t size = storage_.size().known();
+  return lanes_->cache.holds(read, false, size) && lanes_->mapping.lend(read, size);
 }
 
 void LocalDisk::submit_cached_read(Io& io) {
@@ -81,9 +93,9 @@ bool LocalDisk::should_hand_off(const Io& read) {
   return handed_off_last_ = !handed_off_last_;
 }
 
-// One look at the size serves all the writes of a turn.
+// One look at the size serves all the requests of a turn.
 bool LocalDisk::is_past_the_end(const Io& io) {
-  if (std::exchange(size_checked_at_, loop_.now()) != loop_.now())
+  if (std::exchange(lanes_->size_checked_at, loop_.now()) != loop_.now())
     storage_.size().look_for_shrink();
   return io.offset + io.length > storage_.size().known();
 }

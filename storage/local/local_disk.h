@@ -13,11 +13,15 @@ struct LoopLanes {
   LoopLanes(UringLoop& loop, LocalStorage& storage)
       : ring(loop, storage.file()),
         writes(loop, storage.blocking_file()),
-        cache(loop, storage.file(), storage.cache_method()) {}
+        cache(loop, storage.file(), storage.cache_method()),
+        mapping(loop, storage.mapper()) {}
 
   RingLane ring;
   WriteLane writes;
   PageCache cache;
+  FileMapping mapping;
+  std::uint64_t erasures_seen = 0;
+  TimePoint size_checked_at;
   std::size_t uncached_reads = 0;  // In flight.
 };
 
@@ -45,6 +49,7 @@ class LocalDisk final : public Disk {
   void send_to_ring_lane(Job& job, bool is_uncached_read);
   void on_memory_read(Job& job);
   void submit_in_memory(Io& io);
+  bool lend_pages(Io& read);
   void submit_cached_read(Io& io);
   bool should_hand_off(const Io& read);
   bool is_past_the_end(const Io& io);
@@ -53,7 +58,6 @@ class LocalDisk final : public Disk {
   LocalStorage& storage_;
   bool handed_off_last_ = false;
   std::uint64_t last_read_end_ = 0;
-  TimePoint size_checked_at_;
   Completer completer_;
   Pool<Job> jobs_;
   FileRing memory_ring_;

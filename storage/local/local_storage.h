@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "storage/local/disk_id.h"
+#include "storage/local/file_mapping.h"
 #include "storage/local/page_cache.h"
 #include "storage/local/slow_lane.h"
 #include "storage/local/target.h"
@@ -25,6 +26,7 @@ class LocalStorage final : public ManagedStorage {
   std::string cache_id() const override { return boot_id_; }
   Geometry geometry() const override;
   std::unique_ptr<Disk> open(EventLoop& loop) override;
+  std::size_t sync_lanes() override { return syncs_.count(); }
 
   void refresh_size() override;
   void grow(std::uint64_t size) override;
@@ -38,6 +40,7 @@ class LocalStorage final : public ManagedStorage {
   DiskSize& size() { return size_; }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
+  FileMapper& mapper() { return mapper_; }
   bool is_direct() const { return direct_; }
   bool is_in_memory() const { return in_memory_; }
   bool ring_reads_inline() const { return ring_reads_inline_; }
@@ -59,9 +62,11 @@ class LocalStorage final : public ManagedStorage {
   DiskSize size_;
   std::atomic<bool> read_only_;
   bool ring_reads_inline_;
+  SyncLanes syncs_{target_, file_};
   BlockingFile blocking_file_;
   CacheMethod cache_method_;
   SlowLane slow_lane_;
+  FileMapper mapper_{target_};
   std::mutex lanes_mutex_;
   std::map<const EventLoop*, std::weak_ptr<LoopLanes>> lanes_;
 };

@@ -43,13 +43,15 @@ bool nowait_reads_start_io() {
 
 }  // namespace
 
-CacheMethod probe_cache_method(int file) {
-  // Some filesystems, such as FUSE, have no reads that do not wait. This one is past the end.
-  std::byte sample{};
-  const iovec buffer{&sample, 1};
-  if (preadv2(file, &buffer, 1, INT64_MAX - 1, RWF_NOWAIT) < 0 && errno == EOPNOTSUPP)
-    return CacheMethod::none;
-  if (!nowait_reads_start_io()) return CacheMethod::just_read;
+CacheMethod probe_cache_method(int file, bool is_in_memory) {
+  if (!is_in_memory) {
+    // Some filesystems, such as FUSE, have no reads that do not wait. This one is past the end.
+    std::byte sample{};
+    const iovec buffer{&sample, 1};
+    if (preadv2(file, &buffer, 1, INT64_MAX - 1, RWF_NOWAIT) < 0 && errno == EOPNOTSUPP)
+      return CacheMethod::none;
+    if (!nowait_reads_start_io()) return CacheMethod::just_read;
+  }
   // The kernel may refuse to tell, as it does for a file that we may not write to.
   return count_cached_pages(file, {0, 1}) ? CacheMethod::ask_first : CacheMethod::none;
 }

@@ -13,7 +13,7 @@ enum class CacheMethod : std::uint8_t {
   just_read,  // A read with RWF_NOWAIT starts no I/O.
   ask_first,
 };
-CacheMethod probe_cache_method(int file);  // May block.
+CacheMethod probe_cache_method(int file, bool is_in_memory);  // May block.
 
 // Belongs to one loop.
 class PageCache {
@@ -25,6 +25,7 @@ class PageCache {
   // cached makes the kernel read ahead, so one that `may_be_streaming` also needs a page far
   // beyond.
   bool holds(const Io& read, bool may_be_streaming, std::uint64_t file_size);
+  void forget() { stretches_.clear(); }  // After pages were removed.
 
  private:
   // Asking costs a system call, as much as the read itself. So a busy part of the file is asked

@@ -18,7 +18,12 @@ struct RingLane::Thread {
                ended.push_back(job);
                return_batch.schedule();
              }),
-        arrivals(worker.loop(), [this](FileJob& job) { ring.submit(job); }) {
+        arrivals(worker.loop(), [this](FileJob& job) {
+          ring.submit(job);
+          // So that the device works on the first requests while we prepare the rest.
+          constexpr unsigned kPerSubmission = 8;
+          if (++submitted % kPerSubmission == 0) UringLoop::of(worker.loop()).submit_now();
+        }) {
     UringLoop& own = UringLoop::of(worker.loop());
     own.post([&own, limit = lane.loop_.poll_limit()] {
       own.set_poll_limit(limit);
@@ -30,6 +35,7 @@ struct RingLane::Thread {
   ~Thread() { worker.stop(); }
 
   Worker worker{"farblkd-disk"};
+  unsigned submitted = 0;
   List<FileJob> ended;
   Task return_batch;
   FileRing ring;

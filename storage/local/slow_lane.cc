@@ -15,6 +15,7 @@ void SlowLane::serve(FileJob& job) {
   job.error = file_.advance(*job.io, job.progress);
   // A huge request goes piece by piece, each behind the other jobs, so that it starves none.
   if (job.error == 0 && job.progress < job.io->length) return enqueue(job);
+  if (job.io->kind == IoKind::trim || job.io->kind == IoKind::zero) ++erasures_;
   --open_jobs_;
   job.loop->post([&job] { job.finish(); });
 }

@@ -17,6 +17,8 @@ class SlowLane {
   void submit(FileJob& job);
   void serve(FileJob& job);
   bool is_idle() const { return open_jobs_.load(std::memory_order_relaxed) == 0; }
+  // Counts the jobs that may have taken pages out of the file.
+  std::uint64_t erasures() const { return erasures_.load(std::memory_order_relaxed); }
 
  private:
   static constexpr std::size_t kMostThreads = 4;
@@ -24,8 +26,10 @@ class SlowLane {
 
   BlockingFile file_;
   std::atomic<std::size_t> open_jobs_ = 0;
+  std::atomic<std::uint64_t> erasures_ = 0;
   Helpers helpers_{kMostThreads};
-  Helpers syncer_{1};  // Apart from the others, so that a flush does not queue behind long trims.
+  // Apart from the others, so that a flush does not queue behind long trims.
+  Helpers syncer_{kMostSyncLanes};
 };
 
 }  // namespace farblk

@@ -30,6 +30,8 @@ const std::map<std::pair<State, Event>, State>& transitions() {
       {{open, withdrawn}, waiting},
       {{open, device_closed}, inquiring},
       {{open, danger}, blocked},
+      {{open, round_ended}, waiting},
+      {{inquiring, round_ended}, waiting},
       {{inquiring, withdrawn}, waiting},
       {{inquiring, session_lost}, waiting},
       {{inquiring, put_off}, open},

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "client/remote/remote_disk.h"
+#include "client/remote/further_queue.h"
 #include "core/loop/worker.h"
 #include "daemon/export.h"
 #include "storage/local/local_storage.h"
@@ -96,19 +96,21 @@ std::unique_ptr<Subject> make_small_sectors(const Setting& setting) {
 
 class RemoteSubject : public Subject {
  public:
-  RemoteSubject(const Setting& setting, const std::string& export_options)
+  RemoteSubject(const Setting& setting, const std::string& export_options, std::size_t queues = 1)
       : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
         client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
         disk_(client_,
               {.export_name = "disk",
                .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
+               .queues = queues,
                .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}) {
     const auto is_open = [this] { return disk_.state() == MappingState::open; };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
       throw std::runtime_error(daemon_.transcript());
     }
   }
-  Disk& disk() override { return disk_; }
+  RemoteDisk& disk() override { return disk_; }
+  std::string uri() { return daemon_.first_line(); }
 
  private:
   static Words command(const Setting& setting, const std::string& export_options) {
@@ -132,6 +134,29 @@ std::unique_ptr<Subject> make_remote_direct(const Setting& setting) {
   return std::make_unique<RemoteSubject>(setting, ",direct");
 }
 
+class FurtherQueueSubject : public Subject {
+ public:
+  FurtherQueueSubject(const Setting& setting, bool joins)
+      : first_(setting, "", 2),
+        client_(setting.loop, {.paths = {first_.uri()}}, [](const PathEvent&) {}),
+        disk_(client_, first_.disk(), 1) {
+    if (!joins) client_.session().close();
+    if (!setting.loop.run_until([&] { return disk_.is_joined() == joins; }, kStartLimit))
+      throw std::runtime_error("the queue has not joined");
+  }
+  Disk& disk() override { return disk_; }
+
+ private:
+  RemoteSubject first_;
+  BlockClient client_;
+  FurtherQueue disk_;
+};
+
+template <bool kJoins>
+std::unique_ptr<Subject> make_further_queue(const Setting& setting) {
+  return std::make_unique<FurtherQueueSubject>(setting, kJoins);
+}
+
 }  // namespace
 
 std::vector<SubjectKind> subject_kinds() {
@@ -142,7 +167,9 @@ std::vector<SubjectKind> subject_kinds() {
           {"limited_upstream", make_limited_upstream, false, false, false},
           {"small_sectors", make_small_sectors, false, false},
           {"remote", make_remote, true},
-          {"remote_direct", make_remote_direct}};
+          {"remote_direct", make_remote_direct},
+          {"further_queue", make_further_queue<true>, true},
+          {"detour", make_further_queue<false>, true}};
 }
 
 }  // namespace farblk::contract

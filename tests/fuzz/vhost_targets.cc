@@ -98,8 +98,10 @@ bool run_vhost(ConstBytes messages, ConstBytes guest) {
   bool served = false, closed = false;
   const auto disk = std::make_shared<test::MemoryDisk>(loop, contents);
   disk->observe = [&](const Io& io) { FARBLK_CHECK(served = validate(io, kGuestsDisk) == 0); };
-  const vhost::Session session(loop, Fd(ends[1]), std::make_shared<GatedDisk>(loop, disk, gate),
-                               {kGuestsDisk, "serial"}, "fuzz", [&] { closed = true; });
+  const Offer offer{
+      .open = [&](EventLoop&) { return std::make_shared<GatedDisk>(loop, disk, gate); }};
+  const vhost::Session session(loop, Fd(ends[1]), offer, {kGuestsDisk, "serial"}, "fuzz",
+                               [&] { closed = true; });
   // A session that outlasts its peer has hung.
   int turns_left = 8;
   FARBLK_CHECK(loop.run_until(

@@ -192,6 +192,7 @@ bool run_rnbd(ConstBytes input) {
   const auto open = wire_load<rnbd::Open>(input);
   accepted |= open && rnbd::name_of(*open);
   accepted |= decode<OpenRequest>(input) || decode<OpenReply>(input) || decode_listing_page(input);
+  accepted |= decode<JoinRequest>(input).has_value();
   std::array<Extent, 4> room;
   std::uint64_t covered = 0;
   for (const Extent& extent : decode_extents(input, kFuzzDisk.size, room)) covered += extent.length;
@@ -283,7 +284,7 @@ std::vector<Target> wire_targets() {
        run_rnbd,
        {joined({wire_bytes(rnbd::IoMessage{.device = 512 << 2, .sector = 1, .length = 512})}),
         joined({wire_bytes(rnbd::Open())}), joined({encode(OpenRequest{.name = "d"})}),
-        joined({encode(OpenReply{.disk_id = "d"})}),
+        joined({encode(OpenReply{.disk_id = "d"})}), joined({encode(JoinRequest())}),
         joined({encode_listing_page(std::array{ExportListing{"d"}})}),
         joined({encode_extents(std::array{Extent{512}})})}},
       {"verbs_exchange",

@@ -69,6 +69,7 @@ vhost = {home}/theirs/vhost
 socket-group = nogroup
 socket-mode = 660
 serial = one
+queues = 2
 """, """
 path = verbs://192.0.2.1:1236
 path = rdma://192.0.2.1

@@ -57,6 +57,16 @@ def test_farblk_maps_a_disk_of_the_kernel_server(lab, parameters):
     assert read_at(KERNEL_DISK, 16 * MIB, MIB) == expected
 
 
+def test_the_kernel_server_gets_one_queue(lab):
+    start_kernel_server(lab, sess_queue_depth=16)
+    mapping = lab.map(KERNEL_DISK, KERNEL_SERVER, *PATIENT, "--queues", "4")
+    assert "one queue of 4" in lab.farblk("status", "--control", mapping.control).output
+    first, second = lab.connect(mapping.uri), lab.connect(mapping.uri)
+    second.pwrite(b"q" * 512, 0)
+    assert first.pread(512, 0) == b"q" * 512
+    assert len(os.listdir("/sys/class/rtrs-server")) == 1
+
+
 def test_what_the_kernel_server_lacks_is_an_error(lab):
     start_kernel_server(lab, sess_queue_depth=16)
     missing = lab.map("/dev/missing", KERNEL_SERVER, wait=False)

@@ -51,11 +51,38 @@ def test_flushes_and_fua_reach_the_storage_and_errors_the_application(lab, machi
     assert "No space left" in lab.run(*write, "oflag=direct", status=1).log
 
 
-def test_a_busy_ext4_sees_no_error_through_kills(lab, machine, kernel_log):
+def test_the_devices_queues_are_those_of_the_mapping(lab, machine):
+    image, cpus = lab.image(), os.cpu_count()
+    daemon = lab.daemon("--export", f"disk={image}")
+    mapping = machine.attach(daemon.uri, "--session", "s", "--queues", cpus + 1)
+    assert f"has only {cpus} queues" in mapping.log
+
+    def requests_of(queue):
+        name = f"rnbd-client/ctl/devices/disk@s/rnbd/queues/{queue}/requests"
+        return int(lab.farblk("get", name, "--control", mapping.control).output)
+
+    def write_on_each_cpu():
+        for cpu in range(cpus):
+            source = lab.path("data")
+            source.write_bytes(os.urandom(MIB))
+            lab.run("taskset", "-c", cpu, "dd", f"if={source}", f"of={mapping.uri}", "bs=16k",
+                    "oflag=direct", f"seek={64 * cpu}")
+            assert read_at(image, cpu * MIB, MIB) == source.read_bytes()
+
+    write_on_each_cpu()
+    assert cpus > 1 and all(requests_of(queue) >= 64 for queue in range(cpus))
+    mapping.argv[mapping.argv.index("--queues") + 1] = "1"
+    mapping.restart()  # One thread then serves all of the device's queues.
+    write_on_each_cpu()
+    machine.unmap(mapping)
+
+
+@pytest.mark.parametrize("queues", [1, 2])
+def test_a_busy_ext4_sees_no_error_through_kills(lab, machine, kernel_log, queues):
     image = lab.image()
     daemon = lab.daemon("--export", f"disk={image}")
     network = Proxy(lab, daemon.uri)
-    mapping = machine.attach(network.uri)
+    mapping = machine.attach(network.uri, "--queues", queues)
     device = mapping.uri
     folder = machine.mount_new_ext4(device)
     worker = lab.spawn(sys.executable, Path(__file__).with_name("busy_filesystem.py"), folder)

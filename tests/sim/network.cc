@@ -30,10 +30,11 @@ namespace {
 
 std::vector<std::byte> copy_of(ConstBytes bytes) { return {bytes.begin(), bytes.end()}; }
 
-void hide_earlier_writes(Packet& packet) {
+void falsify_open(Packet& packet, const SimNetwork& network) {
   auto open = decode<OpenRequest>(packet.body);
   if (!open || open->header != rnbd::kOpenWithEvidence) return;
-  open->expected.was_writable = false;
+  if (network.hides_earlier_writes) open->expected.was_writable = false;
+  open->round = network.fixed_round.value_or(open->round);
   packet.body = encode(*open);
 }
 
@@ -273,7 +274,7 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
   void submit(const LinkRequest& request) override {
     buffers_[request.slot] = request.data;
     Packet packet{Packet::Kind::request, copy_of(request.header), copy_of(request.data), request};
-    if (network_.hides_earlier_writes) hide_earlier_writes(packet);
+    if (network_.hides_earlier_writes || network_.fixed_round) falsify_open(packet, network_);
     send(std::move(packet));
   }
 

@@ -39,6 +39,8 @@ class SimNetwork final : public Network {
   bool disguises_servers = false;
   // Exempts a mapping from the check for other writers: each of its opens looks like its first.
   bool hides_earlier_writes = false;
+  // The round that the server sees in each open. With 0 it is like one that knows no queues.
+  std::optional<std::uint64_t> fixed_round;
 
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,

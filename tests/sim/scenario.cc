@@ -25,6 +25,9 @@ class Scenario {
     store_->forgets_claims = sabotage == Sabotage::stored_claim;
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
+    hardware_.sync_lanes = 1 + world_.below(4);
+    hardware_.lanes_share_errors = sabotage == Sabotage::errors_per_sync_lane;
+    hardware_.syncs_only_own_writes = sabotage == Sabotage::flush_of_all_queues;
     hardware_.stalls = world_.one_in(2);
     ledger_.disk_may_be_slow = hardware_.stalls || network_.dawdles;
     hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
@@ -63,8 +66,9 @@ class Scenario {
       if (world_.one_in(2)) repair();
     }
     if (world_.violation().empty()) finish();
-    return {world_.violation(), world_.fingerprint(), ledger_.reads,
-            ledger_.writes,     ledger_.flushes,      ledger_.blocks};
+    return {world_.violation(),       world_.fingerprint(), ledger_.reads,
+            ledger_.writes,           ledger_.flushes,      ledger_.blocks,
+            ledger_.on_further_queues};
   }
 
  private:
@@ -88,6 +92,7 @@ class Scenario {
     return faults.empty() ? otherwise : faults;
   }
 
+  bool is_about_queues() const { return sabotage_ >= Sabotage::flush_of_all_queues; }
   User& owner() { return users_.front(); }
   void pass(Duration time) {
     world_.run_until([] { return false; }, time);
@@ -101,7 +106,10 @@ class Scenario {
     ClientOptions options{.policy = static_cast<Policy>(world_.below(3)),
                           .checksum = world_.one_in(4),
                           .outage_limit = kForever};
-    if (network_.hides_earlier_writes) options.checksum = false;  // It would catch the forgery.
+    const bool has_queues = world_.one_in(2) || is_about_queues();
+    // It would catch the forgery.
+    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues())
+      options.checksum = false;
     for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
       options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
                                           path > 0 && world_.one_in(4) ? "?standby" : ""));
@@ -117,7 +125,9 @@ class Scenario {
         world_, network_, ledger_, users_.size(), options,
         RemoteDiskOptions{
             .export_name = role == Role::shares ? "alias" : "disk",
-            .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write});
+            .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
+            .queues = has_queues ? 2 + world_.below(2) : 1});
+    user.counts_only_first_queue = sabotage_ == Sabotage::count_of_all_queues;
     if (has_limit) user.expected_limit = limit;
     return user;
   }
@@ -151,6 +161,9 @@ class Scenario {
   void start_server() {
     const std::string& id = media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id;
     const auto queue_depth = static_cast<std::uint32_t>(1 + world_.below(12));
+    network_.fixed_round.reset();
+    if (meets_old_servers_ && world_.one_in(2)) network_.fixed_round = 0;
+    if (sabotage_ == Sabotage::fence_of_all_queues) network_.fixed_round = 1;
     server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
                     queue_depth, sabotage_ == Sabotage::claims_across_names);
   }
@@ -255,6 +268,7 @@ class Scenario {
     ledger_.errors_are_justified = ledger_.blocking_is_justified = true;
     ledger_.disk_may_be_slow = true;  // Its answer waits for the state store.
     hardware_.fail_next_sync = true;
+    if (world_.one_in(2)) hardware_.stalled_until = world_.now() + world_.up_to(1s);  // To overlap.
   }
 
   void crash_client() {
@@ -374,6 +388,7 @@ class Scenario {
   World world_;
   Sabotage sabotage_;
   Role role_ = world_.one_in(2) ? Role::writes_alone : static_cast<Role>(world_.below(3));
+  bool meets_old_servers_ = world_.one_in(5);
   SimNetwork network_{world_};
   Hardware hardware_;
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
@@ -390,8 +405,10 @@ class Scenario {
 };
 
 const std::array<Scenario::Fault, 21> Scenario::kFaults{{
-    {"a route is held", &Scenario::hold_route, {Sabotage::fence}},
-    {"a connection is held", &Scenario::hold_connection, {Sabotage::fence}},
+    {"a route is held", &Scenario::hold_route, {Sabotage::fence, Sabotage::fence_of_all_queues}},
+    {"a connection is held",
+     &Scenario::hold_connection,
+     {Sabotage::fence, Sabotage::fence_of_all_queues}},
     {"a connection is cut", &Scenario::cut_connection},
     {"a connection is cut at the client's end", &Scenario::cut_client_end, {Sabotage::fence}},
     {"the owner is cut off", &Scenario::isolate_owner},
@@ -401,9 +418,11 @@ const std::array<Scenario::Fault, 21> Scenario::kFaults{{
      &Scenario::outlive_daemon,
      {Sabotage::fence_past_late_welcome}},
     {"the server reboots", &Scenario::reboot_server},
-    {"the server loses power", &Scenario::cut_power},
+    {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues}},
     {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
-    {"a sync fails", &Scenario::fail_sync, {Sabotage::sticky_sync_error}},
+    {"a sync fails",
+     &Scenario::fail_sync,
+     {Sabotage::sticky_sync_error, Sabotage::errors_per_sync_lane}},
     {"the disk stalls", &Scenario::stall_disk},
     {"a state store stalls", &Scenario::stall_store},
     {"a state store is full", &Scenario::fill_store},

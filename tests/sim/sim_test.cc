@@ -64,6 +64,7 @@ TEST_F(Simulation, KeepsThePromises) {
     total.reads += outcome.reads;
     total.writes += outcome.writes;
     total.flushes += outcome.flushes;
+    total.on_further_queues += outcome.on_further_queues;
     total.blocks += outcome.blocks;
   }
   std::cout << seed - first << " seeds: " << total.reads << " reads, " << total.writes
@@ -71,6 +72,7 @@ TEST_F(Simulation, KeepsThePromises) {
             << " refusals to resume\n";
   EXPECT_GT(total.reads, 10 * (seed - first));
   EXPECT_GT(total.blocks, 0U);
+  EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
 
 TEST_F(Simulation, ASeedReplaysExactly) {
@@ -104,6 +106,18 @@ TEST_F(Simulation, FindsCorruptionIfAClaimIsGrantedWithoutBeingStored) {
 }
 TEST_F(Simulation, FindsCorruptionIfADeadConnectionDoesNotCloseTheGate) {
   expect_corruption(Sabotage::gate);
+}
+TEST_F(Simulation, FindsCorruptionIfOverlappingSyncsShareTheirErrors) {
+  expect_corruption(Sabotage::errors_per_sync_lane);
+}
+TEST_F(Simulation, FindsCorruptionIfAFlushCoversOnlyItsOwnQueue) {
+  expect_corruption(Sabotage::flush_of_all_queues);
+}
+TEST_F(Simulation, FindsCorruptionIfOnlyTheFirstQueueCountsUnflushedWrites) {
+  expect_corruption(Sabotage::count_of_all_queues);
+}
+TEST_F(Simulation, FindsCorruptionIfAFailedWriteIsFencedOnlyOnItsOwnQueue) {
+  expect_corruption(Sabotage::fence_of_all_queues);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

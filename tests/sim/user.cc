@@ -32,6 +32,11 @@ void User::start() {
   wanted.store_evidence = std::bind_front(&User::store_evidence, this);
   wanted.changed = [this] { on_disk_changed(); };
   process_ = std::make_unique<Process>(world_, store_, options_, std::move(wanted));
+  for (std::size_t index = 1; index < wanted_.queues; ++index) {
+    ClientOptions options = options_;
+    options.session_name = fmt::format("user{}-q{}", number_, index);
+    process_->further.emplace_back(world_, options, process_->disk, index);
+  }
   act();
 }
 
@@ -87,10 +92,21 @@ void User::unmap() {
       false, [this](int) { world_.after({}, nullptr, process_->life, [this] { crash(); }); });
 }
 
+Disk& User::disk_of(const Request& request) {
+  if (request.queue == 0) return process_->disk;
+  return process_->further[request.queue - 1].disk;
+}
+
+bool User::has_a_path() const {
+  return process_->client.session().is_connected() ||
+         std::ranges::any_of(process_->further,
+                             [](QueueThread& one) { return one.client.session().is_connected(); });
+}
+
 // Past its deadline, a request may only be waiting for the disk, or for its path to be given up.
 void User::check_deadline() {
   const Duration path_timeout = options_.path_timeout;
-  if (process_->client.session().is_connected()) {
+  if (has_a_path()) {
     no_path_since_.reset();
   } else if (!no_path_since_) {
     no_path_since_ = world_.now();
@@ -135,7 +151,8 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
   request.fua = fua && kind == IoKind::write;
   request.offset = first * kBlockSize;
   request.length = count * kBlockSize;
-  if (count > 0) request.data = process_->client.arena().allocate(request.length).data();
+  request.queue = counts_only_first_queue ? 1 : world_.below(wanted_.queues);
+  if (count > 0) request.data = disk_of(request).arena()->allocate(request.length).data();
   for (std::size_t i = 0; i < count; ++i) {
     busy_[first + i] = true;
     // A read's buffer gets a stamp that no block can have.
@@ -144,17 +161,22 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
     std::memcpy(request.data + i * kBlockSize, &stamp, sizeof stamp);
   }
   request.done = [](Io& io) { static_cast<Request&>(io).user->on_done(static_cast<Request&>(io)); };
-  process_->disk.submit(request);
+  SimLoop& loop = request.queue == 0 ? process_->loop : process_->further[request.queue - 1].loop;
+  world_.after({}, &loop, process_->life, [this, &request] { disk_of(request).submit(request); });
 }
 
 void User::on_done(Request& request) {
   if (request.error == 0) {
     check_success(request);
+    if (request.queue != 0 && process_->further[request.queue - 1].disk.is_joined())
+      ++ledger_.on_further_queues;
+    QueueAccount& account = process_->disk.account();
+    if (counts_only_first_queue) account.on_flushed(account.answered_writes());
   } else if (!ledger_.errors_are_justified && !ledger_.blocking_is_justified) {
     world_.report(fmt::format("a request failed for no reason, with errno {}", request.error));
   }
   std::fill_n(&busy_[request.offset / kBlockSize], request.length / kBlockSize, false);
-  process_->client.arena().release({request.data, request.length});
+  disk_of(request).arena()->release({request.data, request.length});
   requests_.remove_if([&](const Request& other) { return &other == &request; });
 }
 

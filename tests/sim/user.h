@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "client/remote/remote_disk.h"
+#include "client/remote/further_queue.h"
 #include "core/process/record_writer.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"
@@ -20,6 +20,7 @@ struct Ledger {
   bool errors_are_justified = false;
   bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
+  std::uint64_t on_further_queues = 0;  // Requests that succeeded on one that had joined.
 };
 
 class User {
@@ -38,6 +39,8 @@ class User {
   std::size_t first_block = 0, end_block = kBlocks;
   // Its outage limit, as the model expects it to be kept.
   std::optional<Duration> expected_limit;
+  // It then writes only through its further queues, and nobody counts those writes as unflushed.
+  bool counts_only_first_queue = false;
 
   // The operator's 'farblk resume', which accepts the disk as it is.
   void resume();
@@ -56,9 +59,19 @@ class User {
 
   struct Request : Io {
     User* user = nullptr;
+    std::size_t queue = 0;
     std::uint32_t serial = 0;
     TimePoint admitted_at;
     Serials floor_at_start{};
+  };
+  struct QueueThread {
+    QueueThread(World& world, ClientOptions options, RemoteDisk& first, std::size_t index)
+        : loop(world),
+          client(loop, std::move(options), nullptr, 1 << 20),
+          disk(client, first, index) {}
+    SimLoop loop;
+    BlockClient client;
+    FurtherQueue disk;
   };
   struct Process {
     Process(World& world, const std::shared_ptr<MemoryStore>& store, ClientOptions options,
@@ -71,12 +84,15 @@ class User {
     RecordWriter evidence_file;
     BlockClient client;
     RemoteDisk disk;
+    std::deque<QueueThread> further;
     Life life = new_life();
   };
 
   StateRecord record_of(const Evidence& evidence) const;
   void store_evidence(const Evidence& evidence, Done stored);
   void on_disk_changed();
+  Disk& disk_of(const Request& request);
+  bool has_a_path() const;
   void check_deadline();
   void act();
   void submit(IoKind kind, std::size_t first, std::size_t count, bool fua);
@@ -88,7 +104,7 @@ class User {
   Ledger& ledger_;
   std::uint16_t number_;
   ClientOptions options_;
-  RemoteDiskOptions wanted_;  // The export and the mode.
+  RemoteDiskOptions wanted_;  // The export, the mode and the number of queues.
   std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   const Medium* medium_ = nullptr;
   TimePoint accepted_at_;

@@ -1,6 +1,4 @@
 """Storage in which a request can be made to hang or fail."""
-import contextlib
-import signal
 import subprocess
 
 from harness import MIB, wait_for
@@ -39,14 +37,9 @@ class FaultyStorage:
         wait_for(ready.exists, "nbdfuse to start")
         return mount / "disk"
 
-    @contextlib.contextmanager
     def frozen_file(self):
         """Anything that is done with `as_file()` hangs meanwhile."""
-        self._fuse.freeze()
-        try:
-            yield
-        finally:
-            self._fuse.signal(signal.SIGCONT)
+        return self._fuse.frozen()
 
     def trap_next(self, verb):
         (self._dir / f"{verb}.armed").touch()

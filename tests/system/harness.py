@@ -146,6 +146,14 @@ class Process:
         self.signal(signal.SIGSTOP)
         wait_for(lambda: os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG), "it to stop")
 
+    @contextlib.contextmanager
+    def frozen(self):
+        self.freeze()
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
     def stop(self):
         """Sends SIGTERM and returns the exit status."""
         self.signal(signal.SIGTERM)

@@ -52,15 +52,16 @@ def wait_until_warm(counters, load):
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "nbd"])
-def test_a_warm_request_allocates_nothing(lab, scheme):
-    counters = [Counter(lab)]
-    uri = lab.daemon("--listen", f"{scheme}://127.0.0.1:0", "--export", f"disk={lab.image()}",
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_warm_request_allocates_nothing(lab, scheme, in_memory, memory_image):
+    counters, image = [Counter(lab)], memory_image if in_memory else lab.image()
+    uri = lab.daemon("--listen", f"{scheme}://127.0.0.1:0", "--export", f"disk={image}",
                      prefix=counters[0].prefix).uri
     if scheme == "tcp":
         counters.append(Counter(lab))
-        uri = lab.map("disk", uri, prefix=counters[1].prefix).uri
-    handle = lab.connect(uri)
-    wait_until_warm(counters, lambda: work(handle))
+        uri = lab.map("disk", uri, "--queues", "2", prefix=counters[1].prefix).uri
+    handles = [lab.connect(uri), lab.connect(uri)]
+    wait_until_warm(counters, lambda: [work(handle) for handle in handles])
 
 
 def test_a_warm_request_of_a_virtual_machine_allocates_nothing(lab):

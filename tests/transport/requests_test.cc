@@ -1,6 +1,9 @@
 // Requests, buffers and messages, and what misuse of them does.
+#include <sys/mman.h>
+
 #include <thread>
 
+#include "core/fd.h"
 #include "tests/transport/fixture.h"
 
 namespace farblk {
@@ -32,6 +35,45 @@ TEST_F(Transport, AReadLandsInTheBufferThatItNamed) {
   resp_rdma(request, 0);
   EXPECT_EQ(next_status(user), 0);
   EXPECT_EQ(text_of(user.buffer.bytes().subspan(99, 7)), std::string_view("\0hello\0", 7));
+}
+
+// "0123456789" in a file that is mapped.
+MappedBytes mapped_digits() {
+  const auto file = std::make_shared<Fd>(memfd_create("digits", MFD_CLOEXEC));
+  EXPECT_EQ(write(file->get(), "0123456789", 10), 10);
+  void* page = mmap(nullptr, 10, PROT_READ, MAP_SHARED, file->get(), 0);
+  return {.bytes = {static_cast<const std::byte*>(page), 10},
+          .file = file->get(),
+          .keeper = std::shared_ptr<void>(page, [file](void* start) { munmap(start, 10); })};
+}
+
+TEST_F(Transport, AReadIsAnsweredFromAMappedFile) {
+  for (const bool checksum : {false, true}) {
+    TestClient& user = connect({.checksum = checksum});
+    const Bytes target = user.buffer.bytes().first(4);
+    ASSERT_EQ(user.client.read(user.slot(), {}, target, user.record()), 0);
+    const Request request = next_request();
+    EXPECT_FALSE(checksum && request.prefers_mapped());
+    MappedBytes part = mapped_digits();
+    EXPECT_EQ(resp_mapped(request, part), EINVAL);
+    part.offset = 3;
+    part.bytes = part.bytes.subspan(3, 4);
+    EXPECT_EQ(resp_mapped(request, part), 0);
+    EXPECT_EQ(resp_mapped(request, std::move(part)), EALREADY);
+    EXPECT_EQ(next_status(user), 0);
+    EXPECT_EQ(text_of(target), "3456");
+  }
+}
+
+TEST_F(Transport, AMappedFileThatIsCutShortFailsTheReadOrItsPath) {
+  TestClient& user = connect();
+  service.handler = [](Request request) {
+    const MappedBytes digits = mapped_digits();
+    EXPECT_EQ(ftruncate(digits.file, 0), 0);
+    return resp_mapped(request, digits);
+  };
+  ASSERT_EQ(user.client.read(user.slot(), {}, user.buffer.bytes().first(10), user.record()), 0);
+  EXPECT_NE(next_status(user), 0);
 }
 
 TEST_F(Transport, AConsumerGetsEachGoodReadsOwnBytesBeforeItEnds) {

@@ -8,7 +8,8 @@ from virtual_machine import VirtualMachine, boot_files
 def test_kills_a_resize_and_a_migration(lab):
     image, boot = lab.image(), boot_files(lab)
     daemon = lab.daemon("--export", f"disk={image}")
-    mapping = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--checksum")
+    mapping = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--checksum",
+                      "--queues", "2")
     machine = VirtualMachine(lab, boot, mapping.uri)
     machine.wait_for_progress()
     assert "serial disk, queues 0 1" in machine.process.output

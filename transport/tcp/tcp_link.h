@@ -147,6 +147,7 @@ class TcpLink : public Interface, protected Stream::Handler {
       waits_for_send_ = true;
       return false;
     }
+    if (type == FrameType::read && stream_->should_wait_for_room()) return false;
     stream_->consume(frame.size());
     if (type == FrameType::read) work_taken_ += frame.header.length;
     if (names_slot) {

@@ -72,7 +72,8 @@ void TcpServerLink::respond(const LinkResponse& response) {
                          .status = static_cast<std::uint16_t>(response.status),
                          .length = static_cast<std::uint32_t>(data.size()),
                          .checksum = response.checksum});
-  stream_->write_borrowed(data);
+  response.mapped != nullptr ? stream_->write_mapped(std::move(*response.mapped), data)
+                             : stream_->write_borrowed(data);
   data.empty() ? buffers_->give_back(use.buffer)
                : buffers_->give_back_at(stream_->written_bytes(), use.buffer);
   slots_[response.slot] = {.mark = stream_->written_bytes()};

@@ -12,6 +12,7 @@ class TcpServerLink final : public TcpLink<ServerLink> {
   ~TcpServerLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
 
   void respond(const LinkResponse& response) override;
+  bool prefers_mapped() const override { return is_open() && stream_->prefers_mapped(); }
   bool has_delivered() override;
   void trim() override;
 

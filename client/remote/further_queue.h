@@ -1,0 +1,46 @@
+// A queue of a mapping beyond the first, with a loop and a session of its own. In each round it
+// joins the first queue's open of the export. Whenever it has not, its requests take a detour
+// through the first queue, which alone knows whether they may go on, must wait or have to fail.
+#pragma once
+
+#include "client/remote/detour.h"
+
+namespace farblk {
+
+// Make and destroy it while the first queue's thread stands still. `client` must outlive it.
+class FurtherQueue final : public Disk, private BlockClient::Member {
+ public:
+  FurtherQueue(BlockClient& client, RemoteDisk& first, std::size_t index);
+
+  bool is_joined() const { return is_joined_; }  // Any thread.
+
+  Geometry geometry() const override;
+  void submit(Io& io) override;
+  Arena* arena() override { return &client_.arena(); }
+
+ private:
+  void follow_first_queue();
+  void on_round(RemoteDisk::Round round, const Geometry& geometry);
+  void ask_to_join();
+  void on_join_answer(const OpenAnswer& answer);
+  void leave();
+  void report_trouble();
+
+  void on_connected() override { ask_to_join(); }
+  void on_session_lost() override { report_trouble(); }
+  void on_slot_available() override { io_.pump(); }
+  void on_news() override { io_.check_for_outage(); }
+
+  BlockClient& client_;
+  RemoteDisk& first_;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+  Geometry geometry_;
+  RemoteDisk::Round round_;
+  std::atomic<bool> is_joined_ = false;
+  bool is_asking_ = false;
+  Detour detour_;
+  RemoteIo io_;
+  Timer ask_again_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,58 @@
+// All that the queues of a mapping share while they carry I/O. A read or a write changes only its
+// own queue's cache line.
+//
+// A round lasts from an open of the export until any queue has trouble. The server begins the next
+// one only when all requests of the last have ended, so it is a fence for every queue at once.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+namespace farblk {
+
+inline constexpr std::size_t kMostMappingQueues = 64;
+
+// Any thread.
+class QueueAccount {
+ public:
+  QueueAccount(std::size_t queues, bool inherits_unflushed_writes) : answered_(queues) {
+    if (inherits_unflushed_writes) count_write(0);
+  }
+  std::size_t queues() const { return answered_.size(); }
+
+  void begin_round(std::uint64_t round) { round_ = round; }
+  void end_round(std::uint64_t round) { round_.compare_exchange_strong(round, 0); }
+  // Round 0 is that of a queue without others, and never ends.
+  bool has_ended(std::uint64_t round) const { return round != 0 && round != round_; }
+
+  // The queue must check after this that its round has not ended. Then whoever ends the round and
+  // asks has_unflushed_writes() cannot miss a write that gets answered.
+  void count_write(std::size_t queue) { ++answered_[queue].value; }
+  // For a flush to take before it is sent, and to pass to on_flushed() if it succeeds.
+  std::uint64_t answered_writes() const {
+    std::uint64_t sum = 0;
+    for (const Counter& counter : answered_) sum += counter.value;
+    return sum;
+  }
+  void on_flushed(std::uint64_t writes) {
+    std::uint64_t before = flushed_.value;
+    while (before < writes && !flushed_.value.compare_exchange_weak(before, writes)) {
+    }
+  }
+  bool has_unflushed_writes() const { return flushed_.value != answered_writes(); }
+
+  std::uint64_t disk_size() const { return disk_size_; }
+  void set_disk_size(std::uint64_t size) { disk_size_ = size; }
+
+ private:
+  struct alignas(128) Counter {  // Processors fetch lines of 64 bytes in pairs.
+    std::atomic<std::uint64_t> value = 0;
+  };
+
+  std::atomic<std::uint64_t> round_ = 0, disk_size_ = 0;
+  std::vector<Counter> answered_;
+  Counter flushed_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,69 @@
+#include "storage/local/file_mapping.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "core/loop/helpers.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::chrono::seconds kMappingIdleCheck{2};
+
+struct WholeFile : MappedBytes {
+  WholeFile(Fd opened, ConstBytes pages)
+      : MappedBytes{.bytes = pages, .file = opened.get()}, descriptor(std::move(opened)) {}
+  WholeFile(const WholeFile&) = delete;
+  WholeFile& operator=(const WholeFile&) = delete;
+  ~WholeFile() {
+    // It takes some milliseconds for each GiB, and far longer if that frees a deleted file.
+    static auto* const unmapper = new Helpers(1);
+    descriptor.reset();
+    unmapper->submit(
+        [pages = bytes] { munmap(const_cast<std::byte*>(pages.data()), pages.size()); });
+  }
+
+  Fd descriptor;
+};
+
+}  // namespace
+
+std::shared_ptr<const MappedBytes> FileMapper::map(std::uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  if (auto latest = latest_.lock(); latest && latest->bytes.size() >= size) return latest;
+  // Opened anew, since a mapping keeps the locks of its descriptor alive.
+  Fd file = target_.open(O_RDONLY | O_NONBLOCK);
+  void* pages = file ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0) : MAP_FAILED;
+  if (pages == MAP_FAILED) return nullptr;
+  madvise(pages, size, MADV_DONTDUMP);  // A disk's contents do not belong in our core dump.
+  auto whole = std::make_shared<const WholeFile>(
+      std::move(file), ConstBytes(static_cast<const std::byte*>(pages), size));
+  latest_ = whole;
+  return whole;
+}
+
+FileMapping::FileMapping(EventLoop& loop, FileMapper& mapper)
+    : mapper_(mapper), idle_check_(loop, [this] {
+        has_failed_ = false;
+        std::exchange(was_used_, false) ? idle_check_.start(kMappingIdleCheck) : whole_.reset();
+      }) {}
+
+bool FileMapping::lend(Io& read, std::uint64_t file_size) {
+  if (!whole_ || !fits(read.offset, read.length, whole_->bytes.size())) {
+    if (has_failed_) return false;
+    idle_check_.start(kMappingIdleCheck);
+    auto shared = mapper_.map(file_size);
+    has_failed_ = !shared;
+    if (has_failed_) return false;
+    whole_ = std::make_shared<const MappedBytes>(
+        MappedBytes{.bytes = shared->bytes, .file = shared->file, .keeper = shared});
+  }
+  was_used_ = true;
+  *read.mapped = {.bytes = whole_->bytes.subspan(read.offset, read.length),
+                  .file = whole_->file,
+                  .offset = read.offset,
+                  .keeper = whole_};
+  return true;
+}
+
+}  // namespace farblk

@@ -1,0 +1,63 @@
+#include "ublk/queue_set.h"
+
+#include <fcntl.h>
+
+#include "core/loop/worker.h"
+
+namespace farblk::ublk {
+
+QueueSet::QueueSet(UringLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
+                   Queue::Events events)
+    : inbox_(loop), events_(std::move(events)), not_fetching_(device.queues()) {
+  try {
+    while (queues_.size() < device.queues()) {
+      Fd copy(fcntl(channel.get(), F_DUPFD_CLOEXEC, 0));  // The driver allows only one open.
+      if (const int code = errno; !copy) throw Error(code, "cannot serve " + device.path());
+      const std::size_t place = queues_.size() % (1 + offer.further_loops.size());
+      add_queue(place == 0 ? loop : UringLoop::of(*offer.further_loops[place - 1]), std::move(copy),
+                device.depth(), offer);
+    }
+  } catch (const Error&) {
+    destroy_queues();
+    throw;
+  }
+}
+
+void QueueSet::add_queue(UringLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer) {
+  const auto on_fetching = [this] {
+    inbox_.post([this] {
+      if (--not_fetching_ == 0) events_.fetching();
+    });
+  };
+  const auto on_lost = [this](const Error& why) {
+    inbox_.post([this, why] {
+      close_channel();
+      if (const auto lost = std::exchange(events_.lost, {})) lost(why);
+    });
+  };
+  run_on(loop, [&] {
+    queues_.push_back(
+        {&loop, std::make_unique<Queue>(loop, std::move(channel), queues_.size(), depth,
+                                        offer.open(loop), Queue::Events{on_fetching, on_lost})});
+  });
+}
+
+void QueueSet::tell_each(void (Queue::*action)()) {
+  for (const Placed& one : queues_) run_on(*one.loop, [&] { std::invoke(action, *one.queue); });
+}
+
+void QueueSet::close(std::function<void()> closed) {
+  not_closed_ = queues_.size();
+  const auto on_closed = [this, closed = std::move(closed)] {
+    inbox_.post([this, closed] {
+      if (--not_closed_ == 0) closed();
+    });
+  };
+  for (const Placed& one : queues_) run_on(*one.loop, [&] { one.queue->close(on_closed); });
+}
+
+void QueueSet::destroy_queues() {
+  for (Placed& one : queues_) run_on(*one.loop, [&] { one.queue.reset(); });
+}
+
+}  // namespace farblk::ublk

@@ -1,0 +1,42 @@
+// All queues of a device, spread over the loops of a mapping. It has the calls of a Queue, and
+// belongs to the first loop.
+#pragma once
+
+#include "block/offer.h"
+#include "core/loop/inbox.h"
+#include "ublk/device.h"
+#include "ublk/queue.h"
+
+namespace farblk::ublk {
+
+class QueueSet {
+ public:
+  // `events.fetching` comes when all queues fetch, and `events.lost` once. Throws.
+  QueueSet(UringLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
+           Queue::Events events);
+  QueueSet(const QueueSet&) = delete;
+  QueueSet& operator=(const QueueSet&) = delete;
+  ~QueueSet() { destroy_queues(); }
+
+  void hold() { tell_each(&Queue::hold); }
+  void fail_everything() { tell_each(&Queue::fail_everything); }
+  void close(std::function<void()> closed);
+  void close_channel() { tell_each(&Queue::close_channel); }
+
+ private:
+  struct Placed {
+    UringLoop* loop = nullptr;
+    std::unique_ptr<Queue> queue;
+  };
+
+  void add_queue(UringLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer);
+  void tell_each(void (Queue::*action)());
+  void destroy_queues();
+
+  LoopInbox inbox_;
+  Queue::Events events_;
+  std::size_t not_fetching_, not_closed_ = 0;
+  std::vector<Placed> queues_;
+};
+
+}  // namespace farblk::ublk
