@@ -15,6 +15,7 @@ os.environ["PATH"] += ":/usr/sbin"
 import comparisons  # noqa: E402
 import costs  # noqa: E402
 import many_exports  # noqa: E402
+import queues  # noqa: E402
 import stalls  # noqa: E402
 import virtual_machines  # noqa: E402
 from report import Report  # noqa: E402
@@ -39,7 +40,8 @@ def devices(report: Report, settings: Settings) -> None:
 
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "vhost": virtual_machines.vhost, "devices": devices,
-    "fio": comparisons.from_fio, "small": comparisons.small, "large": comparisons.large,
+    "fio": comparisons.from_fio, "small": comparisons.small, "medium": comparisons.medium,
+    "large": comparisons.large, "queues": queues.queues,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
     "exports": many_exports.many_exports, "stalls": stalls.stalls, "rdma": rdma,

@@ -1,5 +1,6 @@
 """The sections that put farblk and its peers under the same load, in turns."""
 import statistics
+from itertools import product
 from pathlib import Path
 from typing import Callable, Sequence, TypeVar
 
@@ -8,7 +9,7 @@ from loads import Load, Sample, farblk_bench, fio, nbdcopy, start_fio
 from report import Report, figure, median_of, with_spread
 from servers import (LOCAL_FILE, PEERS, TWO_HOP, Contender, Endpoint, QuietLab, farblkd, listener,
                      mapping, native, nbdkit, qemu_nbd)
-from settings import MIB, Settings, filesystem_of, set_cached
+from settings import KIB, MIB, Settings, filesystem_of, set_cached
 
 Result = TypeVar("Result")
 SMALL_READS = Load(farblk_bench, "randread", 4096, 64)
@@ -78,12 +79,24 @@ def small(report: Report, settings: Settings) -> None:
                     chart=True)
 
 
+def at_sizes(report: Report, settings: Settings, shapes: Sequence[tuple[int, int]]) -> None:
+    with settings.image(settings.memory_dir) as image:
+        for (size, depth), client in product(shapes, (farblk_bench, fio)):
+            ours = [listener(), *([native()] if client is farblk_bench else []), mapping()]
+            for pattern in ("read", "write") if size == MIB else ("randread", "randwrite"):
+                compare(report, settings, image, Load(client, pattern, size, depth),
+                        [*ours, *PEERS, TWO_HOP], baseline=TWO_HOP,
+                        chart=client is farblk_bench and size in (64 * KIB, MIB))
+
+
+def medium(report: Report, settings: Settings) -> None:
+    """Medium requests"""
+    at_sizes(report, settings, [(16 * KIB, 32), (64 * KIB, 16), (256 * KIB, 8)])
+
+
 def large(report: Report, settings: Settings) -> None:
     """Large requests"""
-    with settings.image(settings.memory_dir) as image:
-        for load in Load(fio, "read", MIB, 8), BULK_WRITES:
-            compare(report, settings, image, load, [listener(), mapping(), *PEERS, TWO_HOP],
-                    baseline=TWO_HOP, chart=True)
+    at_sizes(report, settings, [(MIB, 8)])
 
 
 def storage(report: Report, settings: Settings) -> None:
@@ -103,21 +116,25 @@ def storage(report: Report, settings: Settings) -> None:
 
 def fairness(report: Report, settings: Settings) -> None:
     """Fairness"""
-    def measure(lab: Lab, target: Endpoint) -> tuple[Sample, float]:
+    def measure(lab: Lab, target: Endpoint) -> tuple[Sample, float, Sample]:
+        alone = LONE_READS.run(lab, target, settings)
         # The writer has a head start, and goes on until the reader has finished.
         untouched = image.stat().st_mtime_ns
         writer = start_fio(lab, target, BULK_WRITES, settings.seconds + 1)
         wait_for(lambda: image.stat().st_mtime_ns != untouched, "the writer to start")
-        return LONE_READS.run(lab, target, settings), writer.result()["write"]["bw_bytes"] / MIB
+        beside = LONE_READS.run(lab, target, settings)
+        return beside, writer.result()["write"]["bw_bytes"] / MIB, alone
 
     with settings.image(settings.memory_dir) as image:
         results = interleave([listener(), mapping(), *PEERS], image, settings, measure)
     report.table(
         "A depth-1 reader beside a writer of 1 MiB blocks at depth 8",
-        ["Server", "Reader's p99 µs (range)", "Reader's p50 µs", "Writer's MiB/s"],
-        ([who.name, with_spread([read.p99_us or 0 for read, _ in pairs]),
-          median_of(read.p50_us for read, _ in pairs), median_of(rate for _, rate in pairs)]
-         for who, pairs in results.items()))
+        ["Server", "Reader's p99 µs (range)", "Reader's p50 µs", "Writer's MiB/s",
+         "Reader's p99 µs alone"],
+        ([who.name, with_spread([run[0].p99_us or 0 for run in runs]),
+          median_of(run[0].p50_us for run in runs), median_of(run[1] for run in runs),
+          median_of(run[2].p99_us for run in runs)]
+         for who, runs in results.items()))
 
 
 def protection_cost(report: Report, settings: Settings, protected: Contender) -> None:

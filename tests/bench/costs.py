@@ -82,15 +82,19 @@ def cost(report: Report, settings: Settings) -> None:
 
 def measure_sessions(settings: Settings, image: Path, sessions: int,
                      depth: int) -> tuple[float, float, float]:
-    """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB."""
+    """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB.
+
+    The last leaves out the pages of the disk that the daemon has mapped.
+    """
     load = replace(SMALL_READS, depth=depth, options=("--sessions", str(sessions)))
     with QuietLab() as lab:
         daemon = start_for_many_sessions(lab, image)
         run = lab.run(*bench_command(Endpoint(daemon.uri, []), load, settings.seconds + 1))
         status = Path(f"/proc/{daemon.pid}/status").read_text()
         result = json.loads(run.output)
-    peak_kib = int(status.partition("VmHWM:")[2].split()[0])
-    return result["iops"], 1000 * result["connect_seconds"], peak_kib / 1024
+    peak_kib, disk_kib = (int(status.partition(f"{key}:")[2].split()[0])
+                          for key in ("VmHWM", "RssShmem"))
+    return result["iops"], 1000 * result["connect_seconds"], (peak_kib - disk_kib) / 1024
 
 
 def scale(report: Report, settings: Settings) -> None:
