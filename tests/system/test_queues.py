@@ -64,7 +64,8 @@ def test_each_queue_has_a_session_and_a_worker_and_all_have_one_claim(lab, memor
 
     assert queues.each("requests") == ["3"] * 4
     assert get(lab, queues.mapping, f"{DEVICE}/stats/write_bytes") == str(4 * MIB)
-    assert [count // MIB for count in sorted(bytes_written_by_thread(daemon))[-5:]] == [0, 1, 1, 1, 1]
+    busiest = sorted(bytes_written_by_thread(daemon))[-5:]
+    assert [count // MIB for count in busiest] == [0, 1, 1, 1, 1]
     assert len(set(queues.each("session"))) == 4
     assert lab.farblk("status", "--json", "--control", daemon.control).output.count(
         '"attached"') == 1
