@@ -39,10 +39,9 @@ class ReadSink {
 // list node is the disk's to use meanwhile.
 struct Io : ListNode {
   IoKind kind = IoKind::read;
-  bool fua = false;            // Durable before it is answered.
-  bool no_hole = false;        // Zero: keep the range allocated.
-  bool fast_only = false;      // Zero: fail with ENOTSUP unless it is faster than writing.
-  std::uint8_t sync_lane = 0;  // Flush, for a storage: see Storage::sync_lanes().
+  bool fua = false;        // Durable before it is answered.
+  bool no_hole = false;    // Zero: keep the range allocated.
+  bool fast_only = false;  // Zero: fail with ENOTSUP unless it is faster than writing.
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
   std::byte* data = nullptr;  // Read and write: `length` bytes, page-aligned.

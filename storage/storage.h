@@ -25,13 +25,7 @@ class Storage {
   // A view for one loop. It must never block that loop. Its flush is one plain sync that covers
   // every view, and it ignores FUA: the volume's sync queue builds durability on top of that.
   virtual std::unique_ptr<Disk> open(EventLoop& loop) = 0;
-  // How many syncs may run at once, each in a lane of its own, up to kMostSyncLanes. Every lane
-  // reports every loss of data once, whatever the others have reported. It is asked when a flush
-  // has to wait, which a storage may take as its cue to prepare more lanes.
-  virtual std::size_t sync_lanes() { return 1; }
 };
-
-inline constexpr std::size_t kMostSyncLanes = 4;
 
 inline constexpr std::size_t kMaxDiskIdSize = 200;
 // `text`, with a checksum in place of what exceeds kMaxDiskIdSize.

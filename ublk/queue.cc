@@ -45,7 +45,12 @@ Queue::Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t de
       view_(std::move(view)),
       buffers_(loop, view_->arena(), [this](Io& io) { on_buffer(static_cast<Tag&>(io)); }),
       after_fetching_(loop, [this] { map_descriptors(); }) {
-  for (std::uint16_t tag = 0; tag < depth; ++tag) send(tags_.emplace_back(*this, tag), kFetch, 0);
+  for (std::uint16_t tag = 0; tag < depth; ++tag) tags_.emplace_back(*this, tag);
+}
+
+void Queue::fetch() {
+  for (Tag& tag : tags_) send(tag, kFetch, 0);
+  loop_.submit_now();
   after_fetching_.schedule_next_turn();
 }
 

@@ -26,6 +26,7 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
+  void fetch();  // Once, to begin.
   // For a restart: from now on, new requests and those that fail stay unanswered. The driver gives
   // them to our successor.
   void hold();

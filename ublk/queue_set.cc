@@ -21,6 +21,8 @@ QueueSet::QueueSet(UringLoop& loop, const Device& device, const Fd& channel, con
     destroy_queues();
     throw;
   }
+  // Last, and all together: the driver cannot recover from an end with only some queues fetching.
+  tell_each(&Queue::fetch);
 }
 
 void QueueSet::add_queue(UringLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer) {

@@ -10,20 +10,30 @@ namespace farblk {
 class BulkWindow {
  public:
   static constexpr std::uint64_t kSmallestBulk = 32 << 10;
+  // After this long, it forgets a small request, and transfers that get no answer. Those may be on
+  // a path that has failed, and must not hold up the rest.
+  static constexpr std::chrono::milliseconds kMemory{100};
+
+  struct Transfer {
+    std::uint64_t bytes = 0;
+    TimePoint sent_at;
+    bool had_no_queue = false;
+  };
 
   void on_small_request(TimePoint now) { guarded_until_ = now + kMemory; }
-  bool is_open(TimePoint now) const { return in_flight_ < window_ || now >= guarded_until_; }
-
-  // Returns whether the piece has no queue of ours ahead of it.
-  bool on_sent(std::uint64_t bytes);
-  void on_answered(std::uint64_t bytes, Duration round_trip, bool had_no_queue);
-  void on_failed(std::uint64_t bytes) { in_flight_ -= bytes; }
+  bool is_open(TimePoint now) const {
+    return in_flight_ < window_ || now >= std::min(guarded_until_, moved_at_ + kMemory);
+  }
+  Transfer on_sent(std::uint64_t bytes, TimePoint now);
+  void on_ended(const Transfer& transfer, bool has_succeeded, TimePoint now);
 
  private:
-  static constexpr std::chrono::milliseconds kMemory{100};
   static constexpr std::uint64_t kNarrowest = 128 << 10;
 
-  TimePoint guarded_until_;
+  void adjust(const Transfer& transfer, Duration round_trip);
+
+  TimePoint guarded_until_, moved_at_;
+  TimePoint counts_from_;  // What was sent earlier is not in in_flight_.
   std::uint64_t in_flight_ = 0, window_ = kNarrowest;
   // Means, not minima: a disk whose times scatter must not look like a queue.
   Duration round_trip_{}, unqueued_round_trip_{};

@@ -6,7 +6,8 @@ namespace farblk {
 
 Detour::Detour(EventLoop& loop, RemoteDisk& first)
     : first_(first),
-      buffers_(first.loop(), first.arena(), [this](Io& io) { on_buffer(static_cast<Trip&>(io)); }),
+      buffers_(first.loop(), &first.detour_arena(),
+               [this](Io& io) { on_buffer(static_cast<Trip&>(io)); }),
       there_(first.loop(), [this](Trip& trip) { on_arrival(trip); }),
       back_(loop, [this](Trip& trip) { on_return(trip); }) {}
 

@@ -33,8 +33,14 @@ Geometry FurtherQueue::geometry() const {
 }
 
 void FurtherQueue::submit(Io& io) {
-  if (is_joined_ && client_.session().is_connected()) return io_.submit(io);
-  detour_.submit(io, TimePoint::max());
+  const bool can_send =
+      is_joined_ && client_.session().is_connected() && !io_.is_past_outage_limit();
+  can_send ? io_.submit(io) : detour_.submit(io, TimePoint::max());
+}
+
+void FurtherQueue::on_news() {
+  if (!client_.session().is_connected()) io_.divert_unstarted();
+  io_.check_for_outage();
 }
 
 void FurtherQueue::on_round(RemoteDisk::Round round, const Geometry& geometry) {

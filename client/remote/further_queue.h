@@ -29,7 +29,7 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
   void on_connected() override { ask_to_join(); }
   void on_session_lost() override { report_trouble(); }
   void on_slot_available() override { io_.pump(); }
-  void on_news() override { io_.check_for_outage(); }
+  void on_news() override;
 
   BlockClient& client_;
   RemoteDisk& first_;

@@ -34,6 +34,8 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .preferred_block_size = std::max<std::uint32_t>(evidence().block_size, kPageSize),
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
       account_(options_.queues, !evidence().clean),
+      detour_memory_(options_.queues > 1 ? client.session().allocate(client.arena().capacity())
+                                         : Buffer()),
       io_(client, *this, account_, 0,
           {.device_closed = [this] { handle(MappingEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),

@@ -66,6 +66,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void watch_rounds(std::function<void()> changed) { watchers_.push_back(std::move(changed)); }
   void on_trouble(std::uint64_t round);
   QueueAccount& account() { return account_; }
+  // Apart from arena(), all of which may be with writes that wait at the gate for a detour to end.
+  Arena& detour_arena() { return detour_arena_; }
   EventLoop& loop() const { return client_.loop(); }
   void submit(Io& io, TimePoint deadline) { io_.submit(io, deadline); }
 
@@ -127,6 +129,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   Round round_;
   std::vector<std::function<void()>> watchers_;
   QueueAccount account_;
+  Buffer detour_memory_;
+  Arena detour_arena_{detour_memory_.bytes()};
   RemoteIo io_;
   Task changed_;
   Timer pause_;

@@ -47,6 +47,7 @@ RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccoun
                events_.outage_expired();
              }),
       next_deadline_(client.loop(), [this] { on_deadline(); }),
+      retry_bulk_(client.loop(), [this] { pump(); }),
       completer_(client.loop()) {}
 
 void RemoteIo::submit(Io& io, TimePoint deadline) {
@@ -93,6 +94,10 @@ void RemoteIo::divert() {
   pump();
 }
 
+void RemoteIo::divert_unstarted() {
+  end_uncut(kDiverted, [](const Job& job) { return job.cut == 0; });
+}
+
 void RemoteIo::refuse() {
   mode_ = Mode::refusing;
   check_for_outage();
@@ -127,15 +132,19 @@ void RemoteIo::fail_waiting(bool only_overdue, int error) {
     const bool may_wait = only_overdue && !piece->job->is_overdue();
     may_wait ? unsent_.push_back(*piece) : finish_later(end_piece(*piece, error));
   }
+  end_uncut(error, [only_overdue](const Job& job) { return !only_overdue || job.is_overdue(); });
+}
+
+void RemoteIo::end_uncut(int error, const std::function<bool(const Job&)>& is_meant) {
   for (List<Job>* line : {&uncut_, &uncut_bulk_}) {
     List<Job> jobs;
     jobs.splice(*line);
     while (Job* job = jobs.pop_front()) {
-      if (only_overdue && !job->is_overdue()) {
-        line->push_back(*job);
-      } else {
+      if (is_meant(*job)) {
         job->error = error;
         finish_later(end_if_complete(*job));
+      } else {
+        line->push_back(*job);
       }
     }
   }
@@ -155,6 +164,8 @@ std::uint64_t RemoteIo::longest_piece(const Io& io) const {
 // When slots are short, the two lines take turns.
 RemoteIo::Job* RemoteIo::next_job() {
   const bool may_be_bulk = !uncut_bulk_.empty() && bulk_window_.is_open(client_.loop().now());
+  if (!may_be_bulk && !uncut_bulk_.empty() && !retry_bulk_.is_running())
+    retry_bulk_.start(BulkWindow::kMemory);
   if (may_be_bulk && (is_bulks_turn_ || uncut_.empty())) return &uncut_bulk_.front();
   return uncut_.empty() ? nullptr : &uncut_.front();
 }
@@ -247,10 +258,9 @@ void RemoteIo::send(Piece& piece, Slot slot) {
   piece.round = round_;
   piece.slot = slot;
   piece.call = 0;
-  piece.is_bulk = !job.flushing && is_bulk(io);
-  is_bulks_turn_ = !piece.is_bulk;
-  piece.sent_at = client_.loop().now();
-  if (piece.is_bulk) piece.had_no_queue = bulk_window_.on_sent(piece.length);
+  is_bulks_turn_ = job.flushing || !is_bulk(io);
+  piece.bulk.reset();
+  if (!is_bulks_turn_) piece.bulk = bulk_window_.on_sent(piece.length, client_.loop().now());
   in_flight_.push_back(piece);
   int error = 0;
   if (kind == IoKind::extents) {
@@ -303,9 +313,7 @@ bool RemoteIo::send_again_later(Piece& piece, int status) {
 
 void RemoteIo::on_returned(const Piece& piece, int status) {
   client_.on_slot_freed(member_);
-  if (!piece.is_bulk) return;
-  if (status != 0) return bulk_window_.on_failed(piece.length);
-  bulk_window_.on_answered(piece.length, client_.loop().now() - piece.sent_at, piece.had_no_queue);
+  if (piece.bulk) bulk_window_.on_ended(*piece.bulk, status == 0, client_.loop().now());
 }
 
 void RemoteIo::end_round_of(const Piece& piece) {

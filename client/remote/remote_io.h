@@ -30,7 +30,8 @@ class RemoteIo {
 
   void submit(Io& io, TimePoint deadline = TimePoint::max());  // It may get an earlier deadline.
   void start(const RemoteDevice& device, std::uint64_t round);
-  void divert();  // Gives up each request as soon as no part of it is in flight.
+  void divert();            // Gives up each request as soon as no part of it is in flight.
+  void divert_unstarted();  // Gives up only the requests of which no part has been sent.
   void hold();
   // Fails what waits, and all that comes until the next start() or hold().
   void refuse();
@@ -68,8 +69,7 @@ class RemoteIo {
     std::uint64_t round = 0;
     Slot slot;
     std::uint64_t call = 0;  // In place of the slot, for extents.
-    TimePoint sent_at;
-    bool is_bulk = false, had_no_queue = false;
+    std::optional<BulkWindow::Transfer> bulk;
   };
 
   bool writes_zeroes_by_hand(const Io& io) const;
@@ -87,6 +87,7 @@ class RemoteIo {
   void on_deadline();
   void expire(const Piece& piece);
   void fail_waiting(bool only_overdue, int error = EIO);
+  void end_uncut(int error, const std::function<bool(const Job&)>& is_meant);
   // The Io that this has ended, with its error set; or null.
   Io* end_piece(Piece& piece, int error);
   Io* end_if_complete(Job& job);
@@ -110,7 +111,7 @@ class RemoteIo {
   List<Piece> unsent_, in_flight_;
   List<Job::Deadline> deadlines_;  // Earliest first.
   OutageClock clock_;
-  Timer next_deadline_;
+  Timer next_deadline_, retry_bulk_;
   Completer completer_;
 };
 

@@ -227,7 +227,7 @@ int BlockSession::join(Request request) {
   if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
 
   const std::uint32_t id = next_device_++;
-  auto place = group->join(closer_for(id));
+  auto place = group->join(*this, closer_for(id));
   if (!place) return ENOTCONN;
   Device device{.opened = std::move(place->opened),
                 .reply = std::move(place->reply),
@@ -315,7 +315,7 @@ void BlockSession::let_go(Device& device) {
   };
   if (device.led_group) return device.led_group->when_empty(std::move(finish));
   finish();
-  if (device.joined_group) device.joined_group->leave();
+  if (device.joined_group) device.joined_group->leave(*this);
 }
 
 // Access.

@@ -2,17 +2,17 @@
 
 namespace farblk {
 
-std::optional<QueueGroup::Place> QueueGroup::join(Close close) {
+std::optional<QueueGroup::Place> QueueGroup::join(const BlockSession& member, Close close) {
   const std::lock_guard lock(mutex_);
   if (!place_) return std::nullopt;
-  ++members_;
-  close_members_.push_back(std::move(close));
+  members_.emplace_back(&member, std::move(close));
   return place_;
 }
 
-void QueueGroup::leave() {
+void QueueGroup::leave(const BlockSession& member) {
   std::unique_lock lock(mutex_);
-  if (--members_ != 0 || !when_empty_) return;
+  std::erase_if(members_, [&](const auto& entry) { return entry.first == &member; });
+  if (!members_.empty() || !when_empty_) return;
   const auto work = std::exchange(when_empty_, {});
   lock.unlock();
   work();
@@ -20,13 +20,13 @@ void QueueGroup::leave() {
 
 void QueueGroup::end() {
   const std::lock_guard lock(mutex_);
-  place_.reset();
-  for (const Close& close : std::exchange(close_members_, {})) close();
+  if (!std::exchange(place_, std::nullopt)) return;
+  for (const auto& [member, close] : members_) close();
 }
 
 void QueueGroup::when_empty(std::function<void()> work) {
   std::unique_lock lock(mutex_);
-  if (members_ != 0) {
+  if (!members_.empty()) {
     when_empty_ = std::move(work);
     return;
   }

@@ -11,6 +11,8 @@
 
 namespace farblk {
 
+class BlockSession;
+
 // Any thread. I/O does not come here.
 class QueueGroup {
  public:
@@ -24,8 +26,8 @@ class QueueGroup {
       : place_(std::move(place)), close_first_(std::move(close_first)) {}
 
   // Empty once the group has ended. Otherwise leave() must follow when the member is idle.
-  std::optional<Place> join(Close close);
-  void leave();
+  std::optional<Place> join(const BlockSession& member, Close close);
+  void leave(const BlockSession& member);
   void close_first() const { close_first_(); }
 
   void end();  // Closes the members, and takes no more.
@@ -36,8 +38,7 @@ class QueueGroup {
   std::mutex mutex_;
   std::optional<Place> place_;
   const Close close_first_;
-  std::vector<Close> close_members_;
-  std::size_t members_ = 0;
+  std::vector<std::pair<const BlockSession*, Close>> members_;
   std::function<void()> when_empty_;
 };
 

@@ -9,7 +9,11 @@ namespace farblk {
 class SyncQueue::DurableDisk final : public Disk {
  public:
   DurableDisk(SyncQueue& queue, EventLoop& loop, std::unique_ptr<Disk> view)
-      : queue_(queue), loop_(loop), answer_(loop, [this] { answer(); }), view_(std::move(view)) {}
+      : queue_(queue), loop_(loop), answer_(loop, [this] { answer(); }), view_(std::move(view)) {
+    sync_.queue = &queue;
+    sync_.kind = IoKind::flush;
+    sync_.done = [](Io& io) { static_cast<Sync&>(io).queue->on_synced(io.error); };
+  }
 
   Geometry geometry() const override { return view_->geometry(); }
   Arena* arena() override { return view_->arena(); }
@@ -25,18 +29,18 @@ class SyncQueue::DurableDisk final : public Disk {
   }
 
   // These two may be called on any thread.
-  void start_sync(Sync& sync) {
+  void start_sync() {
     if (loop_.is_this_thread()) {
-      view_->submit(sync);
+      view_->submit(sync_);
     } else {
-      loop_.post([this, &sync] { view_->submit(sync); });
+      loop_.post([this] { view_->submit(sync_); });
     }
   }
 
-  void on_covered(std::size_t lane, int result) {
+  void on_covered(int result) {
     const bool answer_is_due = !synced_.empty();
-    for (Io& io : covered[lane]) io.error = result;
-    synced_.splice(covered[lane]);
+    for (Io& io : covered) io.error = result;
+    synced_.splice(covered);
     if (answer_is_due) return;
     if (loop_.is_this_thread()) {
       answer_.schedule();
@@ -45,12 +49,13 @@ class SyncQueue::DurableDisk final : public Disk {
     }
   }
 
-  // Under the queue's mutex, like synced_.
-  List<Io> waiting;
-  std::array<List<Io>, kMostSyncLanes> covered;
+  List<Io> waiting, covered;  // Under the queue's mutex, like synced_.
 
  private:
   friend Relay<DurableDisk>;
+  struct Sync : Io {
+    SyncQueue* queue = nullptr;
+  };
 
   void modify_then_sync(Io& io) {
     Relay<DurableDisk>& relay = relays_.take();
@@ -81,23 +86,15 @@ class SyncQueue::DurableDisk final : public Disk {
   EventLoop& loop_;
   List<Io> synced_;
   Task answer_;
+  Sync sync_;
   Pool<Relay<DurableDisk>> relays_;
   std::unique_ptr<Disk> view_;
 };
 
-SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id,
-                     std::function<std::size_t()> count_lanes)
+SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id)
     : control_(control),
-      count_lanes_(std::move(count_lanes)),
       disk_id_(std::move(disk_id)),
-      record_(control, std::move(store), record_name(disk_id_)) {
-  for (Sync& sync : lanes_) {
-    sync.queue = this;
-    sync.kind = IoKind::flush;
-    sync.sync_lane = &sync - lanes_.data();
-    sync.done = [](Io& io) { static_cast<Sync&>(io).queue->on_synced(static_cast<Sync&>(io)); };
-  }
-}
+      record_(control, std::move(store), record_name(disk_id_)) {}
 
 void SyncQueue::load_error(const std::optional<StateRecord>& stored) {
   if (!stored || error_ != 0) return;
@@ -116,54 +113,34 @@ void SyncQueue::request_sync(DurableDisk& disk, Io& io) {
   std::unique_lock lock(mutex_);
   if (disk.waiting.empty()) waiting_.push_back(&disk);
   disk.waiting.push_back(io);
-  start_next(std::move(lock));
-}
-
-SyncQueue::Sync* SyncQueue::free_lane() {
-  if (only_lane_ != nullptr) return unanswered_.empty() ? only_lane_ : nullptr;
-  if (unanswered_.empty()) return lanes_.data();
-  for (Sync& sync : std::span(lanes_).first(count_lanes_())) {
-    if (sync.covered.empty()) return &sync;
-  }
-  return nullptr;
+  if (covered_.empty()) start_next(std::move(lock));
 }
 
 void SyncQueue::start_next(std::unique_lock<std::mutex> lock) {
-  Sync* sync = waiting_.empty() ? nullptr : free_lane();
-  if (sync == nullptr) return;
-  sync->has_ended = false;
-  sync->covered.swap(waiting_);
-  for (DurableDisk* disk : sync->covered) disk->covered[sync->sync_lane].splice(disk->waiting);
-  unanswered_.push_back(sync);
-  DurableDisk* leader = sync->covered.front();
+  covered_.swap(waiting_);
+  if (covered_.empty()) return;
+  for (DurableDisk* disk : covered_) disk->covered.splice(disk->waiting);
+  DurableDisk* leader = covered_.front();
   lock.unlock();
-  leader->start_sync(*sync);
+  leader->start_sync();
 }
 
-void SyncQueue::on_synced(Sync& sync) {
-  if (sync.error == 0) return answer_in_order(sync);
+void SyncQueue::on_synced(int result) {
+  if (result == 0) return answer_covered(error_);
   // The queue lives on meanwhile, since the flushes that it covers have not been answered.
-  control_.post([this, &sync] { record_then_answer(sync); });
+  control_.post([this, result] { record_then_answer(result); });
 }
 
-void SyncQueue::answer_in_order(Sync& sync) {
+void SyncQueue::answer_covered(int result) {
   std::unique_lock lock(mutex_);
-  sync.has_ended = true;
-  if (sync.error != 0 && only_lane_ == nullptr) only_lane_ = &sync;
-  while (!unanswered_.empty() && unanswered_.front()->has_ended) {
-    Sync& oldest = *unanswered_.front();
-    unanswered_.erase(unanswered_.begin());
-    const int result = oldest.error != 0 ? oldest.error : error_.load();
-    for (DurableDisk* disk : oldest.covered) disk->on_covered(oldest.sync_lane, result);
-    oldest.covered.clear();
-  }
+  for (DurableDisk* disk : covered_) disk->on_covered(result);
+  covered_.clear();
   start_next(std::move(lock));
 }
 
 // In this order, so that nobody who has seen a flush fail can see a later one succeed, even if the
 // daemon is restarted in between.
-void SyncQueue::record_then_answer(Sync& sync) {
-  const int error = sync.error;
+void SyncQueue::record_then_answer(int error) {
   ++failures_;
   if (error_ == 0) {
     error_ = error;
@@ -175,12 +152,12 @@ void SyncQueue::record_then_answer(Sync& sync) {
   StateRecord state;
   state.set("disk", disk_id_);
   state.set("errno", error_);
-  if (record_.holds(state)) return answer_in_order(sync);
-  record_.save(std::move(state), [this, &sync](const Error* failure) {
+  if (record_.holds(state)) return answer_covered(error);
+  record_.save(std::move(state), [this, error](const Error* failure) {
     if (failure != nullptr) {
       log::error("disk {}: a restart will forget the failed sync: {}", disk_id_, failure->what());
     }
-    answer_in_order(sync);
+    answer_covered(error);
   });
 }
 

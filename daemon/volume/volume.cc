@@ -43,7 +43,7 @@ Volume::Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
                std::uint32_t sector_size)
     : storage_(std::move(storage)),
       sector_size_(sector_size),
-      syncs_(control, store, storage_->id(), [this] { return storage_->sync_lanes(); }),
+      syncs_(control, store, storage_->id()),
       claims_(control, store, storage_->id(), storage_->cache_id(), grace, records.claims) {
   syncs_.load_error(records.sync_error);
   if (!storage_->geometry().read_only) claims_.take_over(records.claims);

@@ -32,7 +32,7 @@ int BlockingFile::advance(Io& io, std::uint64_t& progress) const {
     case IoKind::write:
       return transfer(io.kind, io.data + start, range);
     case IoKind::flush:
-      return syncs_.sync(io.sync_lane);
+      return fdatasync(file_) == 0 ? 0 : errno;
     case IoKind::trim:
       return trim(range);
     case IoKind::zero:

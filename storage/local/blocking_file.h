@@ -3,7 +3,6 @@
 
 #include "block/disk.h"
 #include "storage/local/disk_size.h"
-#include "storage/local/sync_lanes.h"
 
 namespace farblk {
 
@@ -17,8 +16,8 @@ struct FileTraits {
 // Any thread. Each call returns 0 or an errno value.
 class BlockingFile {
  public:
-  BlockingFile(int file, FileTraits traits, DiskSize& size, SyncLanes& syncs)
-      : file_(file), traits_(traits), size_(size), syncs_(syncs) {}
+  BlockingFile(int file, FileTraits traits, DiskSize& size)
+      : file_(file), traits_(traits), size_(size) {}
 
   // Carries out the part of `io` that starts `progress` bytes in, and counts `progress` up. A huge
   // trim or zero takes several calls, so that it never holds the inode's lock for long.
@@ -43,7 +42,6 @@ class BlockingFile {
   int file_;
   FileTraits traits_;
   DiskSize& size_;
-  SyncLanes& syncs_;
 };
 
 }  // namespace farblk

@@ -11,19 +11,16 @@ namespace {
 constexpr std::chrono::seconds kMappingIdleCheck{2};
 
 struct WholeFile : MappedBytes {
-  WholeFile(Fd opened, ConstBytes pages)
-      : MappedBytes{.bytes = pages, .file = opened.get()}, descriptor(std::move(opened)) {}
+  WholeFile(std::shared_ptr<const Fd> opened, ConstBytes pages)
+      : MappedBytes{.bytes = pages, .file = opened->get(), .keeper = std::move(opened)} {}
   WholeFile(const WholeFile&) = delete;
   WholeFile& operator=(const WholeFile&) = delete;
   ~WholeFile() {
     // It takes some milliseconds for each GiB, and far longer if that frees a deleted file.
     static auto* const unmapper = new Helpers(1);
-    descriptor.reset();
     unmapper->submit(
         [pages = bytes] { munmap(const_cast<std::byte*>(pages.data()), pages.size()); });
   }
-
-  Fd descriptor;
 };
 
 }  // namespace
@@ -31,13 +28,12 @@ struct WholeFile : MappedBytes {
 std::shared_ptr<const MappedBytes> FileMapper::map(std::uint64_t size) {
   const std::lock_guard lock(mutex_);
   if (auto latest = latest_.lock(); latest && latest->bytes.size() >= size) return latest;
-  // Opened anew, since a mapping keeps the locks of its descriptor alive.
-  Fd file = target_.open(O_RDONLY | O_NONBLOCK);
-  void* pages = file ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0) : MAP_FAILED;
+  if (!file_ || !*file_) file_ = std::make_shared<const Fd>(target_.open(O_RDONLY | O_NONBLOCK));
+  void* pages = mmap(nullptr, size, PROT_READ, MAP_SHARED, file_->get(), 0);
   if (pages == MAP_FAILED) return nullptr;
   madvise(pages, size, MADV_DONTDUMP);  // A disk's contents do not belong in our core dump.
   auto whole = std::make_shared<const WholeFile>(
-      std::move(file), ConstBytes(static_cast<const std::byte*>(pages), size));
+      file_, ConstBytes(static_cast<const std::byte*>(pages), size));
   latest_ = whole;
   return whole;
 }

@@ -21,6 +21,9 @@ class FileMapper {
  private:
   const Target& target_;
   std::mutex mutex_;
+  // An open of its own, since a mapping keeps the locks of its descriptor alive. It stays open,
+  // since a close would undo show_presence().
+  std::shared_ptr<const Fd> file_;
   std::weak_ptr<const MappedBytes> latest_;
 };
 

@@ -51,7 +51,7 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
       size_(target_, file(), fixed_geometry_.block_size),
       read_only_(options.read_only),
       ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
-      blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_, syncs_),
+      blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
       cache_method_(direct_ ? CacheMethod::none : probe_cache_method(file(), in_memory_)),
       slow_lane_(blocking_file_) {
   check_size(size_.known());

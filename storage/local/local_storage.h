@@ -26,7 +26,6 @@ class LocalStorage final : public ManagedStorage {
   std::string cache_id() const override { return boot_id_; }
   Geometry geometry() const override;
   std::unique_ptr<Disk> open(EventLoop& loop) override;
-  std::size_t sync_lanes() override { return syncs_.count(); }
 
   void refresh_size() override;
   void grow(std::uint64_t size) override;
@@ -62,7 +61,6 @@ class LocalStorage final : public ManagedStorage {
   DiskSize size_;
   std::atomic<bool> read_only_;
   bool ring_reads_inline_;
-  SyncLanes syncs_{target_, file_};
   BlockingFile blocking_file_;
   CacheMethod cache_method_;
   SlowLane slow_lane_;

@@ -40,13 +40,6 @@ bool is_in_tmpfs(const Target& target) {
          status.f_type == TMPFS_MAGIC;
 }
 
-bool reports_errors_to_each_open(const Target& target) {
-  struct statfs status{};
-  return target.is_device() ||
-         (statfs(target.pinned_path().c_str(), &status) == 0 &&
-          (status.f_type == EXT4_SUPER_MAGIC || status.f_type == XFS_SUPER_MAGIC));
-}
-
 bool probe_inline_reads(int file) {
   io_uring ring{};
   if (io_uring_queue_init(1, &ring, 0) != 0) return false;

@@ -7,9 +7,6 @@
 namespace farblk {
 
 bool is_in_tmpfs(const Target& target);
-// Whether each open of it is known to hear of every failed writeback. Behind FUSE or NFS, all may
-// share one.
-bool reports_errors_to_each_open(const Target& target);
 // Whether io_uring reads `file` during submission, rather than on a kernel thread.
 bool probe_inline_reads(int file);
 // All but the size and whether it is read-only. Throws if direct I/O cannot work.

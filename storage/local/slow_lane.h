@@ -28,8 +28,7 @@ class SlowLane {
   std::atomic<std::size_t> open_jobs_ = 0;
   std::atomic<std::uint64_t> erasures_ = 0;
   Helpers helpers_{kMostThreads};
-  // Apart from the others, so that a flush does not queue behind long trims.
-  Helpers syncer_{kMostSyncLanes};
+  Helpers syncer_{1};  // Apart from the others, so that a flush does not queue behind long trims.
 };
 
 }  // namespace farblk

@@ -16,8 +16,8 @@ constexpr std::size_t kSlots = 128;
 // How many pieces are in flight in the end. Each takes 100 microseconds of the link's time.
 std::size_t pieces_in_flight(Duration delay, bool has_small_requests) {
   struct Piece {
-    TimePoint sent_at, answered_at;
-    bool had_no_queue;
+    BulkWindow::Transfer transfer;
+    TimePoint answered_at;
   };
   BulkWindow window;
   std::deque<Piece> pieces;
@@ -27,10 +27,10 @@ std::size_t pieces_in_flight(Duration delay, bool has_small_requests) {
     if (has_small_requests) window.on_small_request(now);
     while (pieces.size() < kSlots && window.is_open(now)) {
       link_free_at = std::max(link_free_at, now) + 100us;
-      pieces.push_back({now, link_free_at + delay, window.on_sent(kPiece)});
+      pieces.push_back({window.on_sent(kPiece, now), link_free_at + delay});
     }
     now = pieces.front().answered_at;
-    window.on_answered(kPiece, now - pieces.front().sent_at, pieces.front().had_no_queue);
+    window.on_ended(pieces.front().transfer, true, now);
     pieces.pop_front();
   }
   return pieces.size() + 1;
@@ -47,6 +47,25 @@ TEST(BulkWindow, StillFillsALongLink) {
   EXPECT_GE(pieces, 41U);
   // It narrows from half as many again, and learns of that a round trip's growth too late.
   EXPECT_LE(pieces, 41 * 1.5 * 1.5);
+}
+
+TEST(BulkWindow, OpensFullyOnALinkThatIsSlowerThanItsMemory) {
+  EXPECT_EQ(pieces_in_flight(3 * BulkWindow::kMemory, true), kSlots);
+}
+
+TEST(BulkWindow, GoesOnPastATransferThatIsStuck) {
+  BulkWindow window;
+  TimePoint now{1h};
+  window.on_small_request(now);
+  const auto stuck = window.on_sent(kPiece, now);
+  EXPECT_FALSE(window.is_open(now));
+  now += BulkWindow::kMemory;
+  window.on_small_request(now);
+  ASSERT_TRUE(window.is_open(now));
+  window.on_ended(window.on_sent(kPiece, now), false, now);
+  EXPECT_TRUE(window.is_open(now));
+  window.on_ended(stuck, false, now);
+  EXPECT_TRUE(window.is_open(now));
 }
 
 }  // namespace

@@ -71,7 +71,7 @@ bool run_state_files(ConstBytes input) {
   const auto record = [&] { return StateRecord::parse(text, "file"); };
   const auto unused = std::make_shared<StateDirectory>("");
   int accepted = accepts([&] { Evidence::for_new_run(record(), {}); });
-  accepted += accepts([&] { SyncQueue(loop, unused, "d", {}).load_error(record()); });
+  accepted += accepts([&] { SyncQueue(loop, unused, "d").load_error(record()); });
   accepted += accepts([&] {
     const Claims claims(loop, unused, "d", "boot", {}, record());
     ClaimBook book(loop, {});

@@ -12,17 +12,12 @@ Geometry geometry_of(const Hardware& hardware) {
   return {.size = kBlocks * kBlockSize, .block_size = hardware.smallest_write};
 }
 
-// What the kernel knows of one daemon's use of the disk.
-struct OpenFile {
-  unsigned failed_writebacks = 0;
-  std::array<unsigned, kMostSyncLanes> reported{};
-  std::array<const SimLoop*, kBlocks> last_writer{};
-};
+using LastWriters = std::array<const SimLoop*, kBlocks>;
 
 class MediumView final : public Disk {
  public:
-  MediumView(World& world, Hardware& hardware, Medium& medium, OpenFile& file, SimLoop& loop)
-      : world_(world), hardware_(hardware), medium_(medium), file_(file), loop_(loop) {}
+  MediumView(World& world, Hardware& hardware, Medium& medium, LastWriters& writers, SimLoop& loop)
+      : world_(world), hardware_(hardware), medium_(medium), writers_(writers), loop_(loop) {}
 
   Geometry geometry() const override { return geometry_of(hardware_); }
 
@@ -49,7 +44,7 @@ class MediumView final : public Disk {
     std::vector<Stamp> stamps(io.length / kBlockSize);
     for (std::size_t i = 0; i < stamps.size(); ++i) {
       std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
-      file_.last_writer[io.offset / kBlockSize + i] = &loop_;
+      writers_[io.offset / kBlockSize + i] = &loop_;
     }
     const auto land = [&world = world_, &hardware = hardware_, &medium = medium_, stamps,
                        first = io.offset / kBlockSize](bool is_torn) {
@@ -75,32 +70,24 @@ class MediumView final : public Disk {
 
   void sync(Io& io, Duration delay) {
     if (hardware_.on_sync_start) hardware_.on_sync_start();
-    // Two steps, between which another sync finds the blocks clean.
-    world_.after(world_.up_to(delay) - 1ns, &loop_, life_, [this] { write_back(); });
-    world_.after(delay, &loop_, life_, [this, &io] {
-      unsigned& reported = file_.reported.at(hardware_.lanes_share_errors ? 0 : io.sync_lane);
-      const unsigned failures = file_.failed_writebacks;
-      io.finish(std::exchange(reported, failures) != failures ? EIO : 0);
-    });
-  }
-
-  void write_back() {
-    const bool fails = std::exchange(hardware_.fail_next_sync, false);
-    if (fails) {
-      hardware_.sync_has_failed = true;
-      ++file_.failed_writebacks;
-    }
-    for (std::size_t block = 0; block < kBlocks; ++block) {
-      if (hardware_.syncs_only_own_writes && file_.last_writer[block] != &loop_) continue;
-      if (std::exchange(medium_.dirty[block], false) && !fails)
-        medium_.stable[block] = medium_.cached[block];
-    }
+    world_.after(delay, &loop_, life_,
+                 [this, &io, dirty = medium_.dirty, contents = medium_.cached] {
+                   const bool fails = std::exchange(hardware_.fail_next_sync, false);
+                   if (fails) hardware_.sync_has_failed = true;
+                   for (std::size_t block = 0; block < kBlocks; ++block) {
+                     if (!dirty[block]) continue;
+                     if (hardware_.syncs_only_own_writes && writers_[block] != &loop_) continue;
+                     if (!fails) medium_.stable[block] = contents[block];
+                     medium_.dirty[block] = medium_.cached[block].serial != contents[block].serial;
+                   }
+                   io.finish(fails ? EIO : 0);
+                 });
   }
 
   World& world_;
   Hardware& hardware_;
   Medium& medium_;
-  OpenFile& file_;
+  LastWriters& writers_;
   SimLoop& loop_;
   Life life_ = new_life();
 };
@@ -134,7 +121,6 @@ class MediumStorage final : public Storage {
   const std::string& id() const override { return id_; }
   std::string cache_id() const override { return std::to_string(hardware_.boots); }
   Geometry geometry() const override { return geometry_of(hardware_); }
-  std::size_t sync_lanes() override { return hardware_.sync_lanes; }
   std::unique_ptr<Disk> open(EventLoop& loop) override {
     if (!hardware_.modifies_without_lock) return open_view(loop);
     return std::make_unique<UnlockedSectors>(loop, [this, &loop] { return open_view(loop); });
@@ -142,14 +128,14 @@ class MediumStorage final : public Storage {
 
  private:
   std::unique_ptr<Disk> open_view(EventLoop& loop) {
-    return std::make_unique<MediumView>(world_, hardware_, medium_, file_,
+    return std::make_unique<MediumView>(world_, hardware_, medium_, writers_,
                                         static_cast<SimLoop&>(loop));
   }
 
   World& world_;
   Hardware& hardware_;
   Medium& medium_;
-  OpenFile file_;
+  LastWriters writers_{};
   std::string id_;
 };
 

@@ -1,6 +1,5 @@
 // A disk behind a volatile cache, with Linux's manners: a failed sync forgets which blocks were
-// dirty and is reported once to each lane, a killed process's writes can still land, and a power
-// cut tears those in flight.
+// dirty, a killed process's writes can still land, and a power cut tears those in flight.
 #pragma once
 
 #include <list>
@@ -38,8 +37,6 @@ struct Hardware {
   // If it is above kBlockSize, the server must read, modify and write.
   std::uint32_t smallest_write = kBlockSize;
   bool modifies_without_lock = false;
-  std::size_t sync_lanes = 1;
-  bool lanes_share_errors = false;     // As if all were one open of the file.
   bool syncs_only_own_writes = false;  // Those that came through the same thread.
   bool fail_next_sync = false;
   bool sync_has_failed = false;

@@ -25,8 +25,6 @@ class Scenario {
     store_->forgets_claims = sabotage == Sabotage::stored_claim;
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
-    hardware_.sync_lanes = 1 + world_.below(4);
-    hardware_.lanes_share_errors = sabotage == Sabotage::errors_per_sync_lane;
     hardware_.syncs_only_own_writes = sabotage == Sabotage::flush_of_all_queues;
     hardware_.stalls = world_.one_in(2);
     ledger_.disk_may_be_slow = hardware_.stalls || network_.dawdles;
@@ -268,7 +266,6 @@ class Scenario {
     ledger_.errors_are_justified = ledger_.blocking_is_justified = true;
     ledger_.disk_may_be_slow = true;  // Its answer waits for the state store.
     hardware_.fail_next_sync = true;
-    if (world_.one_in(2)) hardware_.stalled_until = world_.now() + world_.up_to(1s);  // To overlap.
   }
 
   void crash_client() {
@@ -420,9 +417,7 @@ const std::array<Scenario::Fault, 21> Scenario::kFaults{{
     {"the server reboots", &Scenario::reboot_server},
     {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues}},
     {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
-    {"a sync fails",
-     &Scenario::fail_sync,
-     {Sabotage::sticky_sync_error, Sabotage::errors_per_sync_lane}},
+    {"a sync fails", &Scenario::fail_sync, {Sabotage::sticky_sync_error}},
     {"the disk stalls", &Scenario::stall_disk},
     {"a state store stalls", &Scenario::stall_store},
     {"a state store is full", &Scenario::fill_store},

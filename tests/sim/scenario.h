@@ -20,7 +20,6 @@ enum class Sabotage : std::uint8_t {
   stored_claim,
   gate,
   deadline,
-  errors_per_sync_lane,
   flush_of_all_queues,
   count_of_all_queues,
   fence_of_all_queues,

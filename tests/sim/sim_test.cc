@@ -107,9 +107,6 @@ TEST_F(Simulation, FindsCorruptionIfAClaimIsGrantedWithoutBeingStored) {
 TEST_F(Simulation, FindsCorruptionIfADeadConnectionDoesNotCloseTheGate) {
   expect_corruption(Sabotage::gate);
 }
-TEST_F(Simulation, FindsCorruptionIfOverlappingSyncsShareTheirErrors) {
-  expect_corruption(Sabotage::errors_per_sync_lane);
-}
 TEST_F(Simulation, FindsCorruptionIfAFlushCoversOnlyItsOwnQueue) {
   expect_corruption(Sabotage::flush_of_all_queues);
 }

@@ -71,6 +71,10 @@ class Connection:
         hang_up(self.client)
         hang_up(self.server)
 
+    def release(self):
+        self.requests.release()
+        self.replies.release()
+
     def close_if_ended(self):
         if not any(way.thread.is_alive() or way.held for way in (self.requests, self.replies)):
             self.client.close()
@@ -164,14 +168,16 @@ class Proxy:
 
     def release(self):
         """Delivers all that was held, however late."""
-        def deliver(connection):
-            connection.requests.release()
-            connection.replies.release()
-        self._change("pass", deliver)
+        self._change("pass", Connection.release)
 
     def cut(self):
         """Closes every connection, and new ones as they come."""
         self._change("refuse", Connection.cut)
+
+    def cut_off_latest(self):
+        """Like `cut`, but the earlier connections go on."""
+        latest = self._connections[-1]
+        self._change("refuse", lambda one: one.cut() if one is latest else one.release())
 
     def heal(self):
         """Lets new connections through. The old ones are closed, and what was held is lost."""

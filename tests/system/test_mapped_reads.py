@@ -7,7 +7,7 @@ import nbd
 import pytest
 
 from daemon_tools import both_ways, get, serve
-from harness import FARBLK, KIB, MIB, error_of, wait_for
+from harness import FARBLK, FARBLKD, KIB, MIB, error_of, wait_for
 
 
 def is_mapped(daemon, image):
@@ -39,6 +39,8 @@ def test_reads_of_any_shape_and_the_mapping_goes_when_idle(lab, way, memory_imag
         assert disk.pread(size, offset) == data[offset:offset + size]
     assert disk.pread(2 * KIB, len(data) - KIB) == data[-KIB:] + bytes(KIB)
     wait_for(lambda: not is_mapped(daemon, memory_image), "the file to be unmapped")
+    # It knows the daemon by a lock that the close of any descriptor of the file would undo.
+    lab.run(FARBLKD, "--check", "--export", f"disk={memory_image}")
     assert disk.pread(MIB, 0) == data[:MIB]
 
 

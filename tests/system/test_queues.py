@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from daemon_tools import get, put
+from daemon_tools import NBD, get, put
 from harness import FARBLK, MIB, Pending, Server, error_of, read_at, wait_for
 from proxy import Proxy
+from raw_peers import NBD_WRITE, NbdPeer, nbd_request
 from tls_files import key_file
 from vhost_peer import OK, WRITE, Guest
 
@@ -154,6 +155,33 @@ def test_a_queue_that_gets_no_session_goes_through_the_first(lab):
     assert first.pread(len(data), 512) == second.pread(len(data), 512) == data
     assert [get(lab, mapping, f"{DEVICE}/queues/1/{name}") for name in ("joined", "requests")] == [
         "0", "2"]
+
+
+def test_a_detour_needs_none_of_the_buffers_that_waiting_writes_hold(lab):
+    daemon = lab.daemon("--export", f"disk={lab.image(64 * MIB)}", "--max-sessions", "1")
+    mapping = lab.map("disk", daemon.uri, "--nbd", NBD, "--queues", "2")
+    with NbdPeer(mapping.uri, "disk") as hoarder:
+        # Far more than a socket holds, so the request has its buffer when this returns.
+        hoarder.socket.sendall(nbd_request(NBD_WRITE, 0, 64 * MIB) + bytes(32 * MIB))
+        lab.connect(mapping.uri).pwrite(NEW, 0)
+        hoarder.socket.sendall(bytes(32 * MIB))
+        assert hoarder.receive(16)[4:8] == bytes(4)
+
+
+def test_requests_in_line_leave_a_queue_whose_paths_are_down(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}", "--queue-depth", "1")
+    network = Proxy(lab, daemon.uri)
+    queues = Queues(lab, network.uri, "--path-timeout", "600", count=2)
+    disk = queues.connect()[1]
+    network.hold()
+    sent, in_line = Pending(disk, OLD, 0), Pending(disk, NEW, MIB)
+    wait_for(lambda: OLD in network.held, "the first write to be sent")
+    network.cut_off_latest()
+    in_line.wait()
+    assert read_at(image, 0, len(OLD)) != OLD and read_at(image, MIB, len(NEW)) == NEW
+    network.heal()
+    sent.wait()
 
 
 def test_the_queues_follow_the_first_ones_paths_and_the_disks_size(lab):
