@@ -251,6 +251,12 @@ Uri bound_uri(Uri uri, int socket) {
 
 void disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
+// Linux grows the buffer to hold the low-water mark, and keeps it so. SO_RCVBUF would have a far
+// lower cap, and would stop the buffer from growing further on a long link.
+void widen_receive_window(int socket) {
+  for (const int mark : {8 << 20, 1}) set_option(socket, SOL_SOCKET, SO_RCVLOWAT, mark);
+}
+
 std::uint64_t acknowledged_bytes(int socket) {
   // glibc's tcp_info ends before these, and <linux/tcp.h> clashes with glibc's header.
   struct {

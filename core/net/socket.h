@@ -58,6 +58,8 @@ void listen_on_each_address(const Uri& uri, const std::function<std::uint16_t(co
 // `uri` with the port that the socket has.
 Uri bound_uri(Uri uri, int socket);
 void disable_nagle(int socket);
+// On a short link, Linux keeps the window so small that a sender of large requests waits for it.
+void widen_receive_window(int socket);
 // How much of what was sent on a TCP socket the peer's kernel has confirmed.
 std::uint64_t acknowledged_bytes(int socket);
 

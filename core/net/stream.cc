@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstring>
 
+#include "core/net/socket.h"
 #include "core/net/tls.h"
 #include "core/system.h"
 
@@ -55,6 +56,8 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
 bool Stream::receive(Bytes target) {
   target_ = target;
   expect_large_payload_ = target.size() >= kLargePayload;
+  if (expect_large_payload_ && !std::exchange(has_wide_window_, true))
+    widen_receive_window(socket());
   fill_target();
   if (!target_.empty()) pump_.schedule();
   return target_.empty();

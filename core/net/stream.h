@@ -150,7 +150,7 @@ class Stream {
   std::unique_ptr<Region> buffer_ = std::make_unique<Region>(kInputCapacity);
   std::size_t begin_ = 0, end_ = 0;
   Bytes target_;
-  bool expect_large_payload_ = false;
+  bool expect_large_payload_ = false, has_wide_window_ = false;
   std::array<iovec, 2> receive_pieces_{};
   msghdr receive_message_{};
 
