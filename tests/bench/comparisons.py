@@ -126,7 +126,8 @@ def fairness(report: Report, settings: Settings) -> None:
         return beside, writer.result()["write"]["bw_bytes"] / MIB, alone
 
     with settings.image(settings.memory_dir) as image:
-        results = interleave([listener(), mapping(), *PEERS], image, settings, measure)
+        ours = [listener(), mapping(), mapping(flags=("--queues", "2"))]
+        results = interleave([*ours, *PEERS], image, settings, measure)
     report.table(
         "A depth-1 reader beside a writer of 1 MiB blocks at depth 8",
         ["Server", "Reader's p99 µs (range)", "Reader's p50 µs", "Writer's MiB/s",

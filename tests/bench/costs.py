@@ -80,21 +80,27 @@ def cost(report: Report, settings: Settings) -> None:
         ["Each idle TCP session, resident KiB", figure(each / 1024)]])
 
 
+def own_mib(pid: int) -> float:
+    """Resident memory, without the pages of the disk that the process has mapped."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    whole, disk = (int(status.partition(f"{key}:")[2].split()[0]) for key in ("VmRSS", "RssShmem"))
+    return (whole - disk) / 1024
+
+
 def measure_sessions(settings: Settings, image: Path, sessions: int,
                      depth: int) -> tuple[float, float, float]:
-    """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB.
-
-    The last leaves out the pages of the disk that the daemon has mapped.
-    """
+    """Returns the total IOPS, the milliseconds to connect all, and the daemon's peak MiB."""
     load = replace(SMALL_READS, depth=depth, options=("--sessions", str(sessions)))
     with QuietLab() as lab:
         daemon = start_for_many_sessions(lab, image)
-        run = lab.run(*bench_command(Endpoint(daemon.uri, []), load, settings.seconds + 1))
-        status = Path(f"/proc/{daemon.pid}/status").read_text()
-        result = json.loads(run.output)
-    peak_kib, disk_kib = (int(status.partition(f"{key}:")[2].split()[0])
-                          for key in ("VmHWM", "RssShmem"))
-    return result["iops"], 1000 * result["connect_seconds"], (peak_kib - disk_kib) / 1024
+        client = lab.spawn(*bench_command(Endpoint(daemon.uri, []), load, settings.seconds + 1))
+        peak = 0.0
+        while client.running:
+            peak = max(peak, own_mib(daemon.pid))
+            time.sleep(0.1)
+        assert client.wait() == 0, client.transcript()
+        result = json.loads(client.output)
+    return result["iops"], 1000 * result["connect_seconds"], peak
 
 
 def scale(report: Report, settings: Settings) -> None:

@@ -10,7 +10,9 @@ from report import Report, figure, with_spread
 from servers import EXPORT, Endpoint, QuietLab
 from settings import MIB, Settings
 
-CONNECTIONS = 4
+QUEUES = 4
+# Queues and NBD connections: the same load on each queue, and the same load in all.
+SHAPES = (1, 1), (1, QUEUES), (QUEUES, QUEUES)
 Run = tuple[float, list[float], list[float]]  # IOPS; µs per request of each end's threads.
 
 
@@ -19,16 +21,15 @@ def nanoseconds_by_thread(pid: int) -> dict[Path, int]:
             for file in Path(f"/proc/{pid}/task").glob("*/schedstat")}
 
 
-def measure(image: Path, load: Load, queues: int, seconds: int) -> Run:
+def measure(image: Path, load: Load, queues: int, connections: int, seconds: int) -> Run:
     with QuietLab() as lab:
         # Without polling, whose idle turns would count as work.
-        daemon = lab.daemon("--export", f"{EXPORT}={image}", "--threads", CONNECTIONS,
-                            "--poll-us", 0)
+        daemon = lab.daemon("--export", f"{EXPORT}={image}", "--threads", QUEUES, "--poll-us", 0)
         mapping = lab.map(EXPORT, daemon.uri, "--queues", queues, "--poll-us", 0)
         ends = mapping.pid, daemon.pid
         before = [nanoseconds_by_thread(pid) for pid in ends]
         command = bench_command(Endpoint(mapping.uri, []), load, seconds)
-        clients = [lab.spawn(*command) for _ in range(CONNECTIONS)]
+        clients = [lab.spawn(*command) for _ in range(connections)]
         assert all(client.wait() == 0 for client in clients), clients[0].transcript()
         reports = [json.loads(client.output) for client in clients]
         requests = sum(report["requests"] for report in reports)
@@ -48,15 +49,15 @@ def queues(report: Report, settings: Settings) -> None:
     large = [replace(SMALL_READS, pattern=way, size=MIB, depth=4) for way in ("read", "write")]
     with settings.image(settings.memory_dir) as image:
         for load in SMALL_READS, SMALL_WRITES, *large:
-            results: dict[int, list[Run]] = {1: [], CONNECTIONS: []}
+            results: dict[tuple[int, int], list[Run]] = {shape: [] for shape in SHAPES}
             for _ in range(settings.rounds):
-                for count, runs in results.items():
-                    runs.append(measure(image, load, count, settings.seconds))
+                for shape, runs in results.items():
+                    runs.append(measure(image, load, *shape, settings.seconds))
             report.table(
-                f"{load.title}, on each of {CONNECTIONS} NBD connections to one mapping",
-                ["Queues", "IOPS (range)", "Mapping's CPU µs per request", "Each thread's share, %",
-                 "Daemon's CPU µs per request", "Each thread's share, %"],
-                ([str(count), with_spread([run[0] for run in runs]),
+                f"{load.title}, on each NBD connection to one mapping",
+                ["Queues", "Connections", "IOPS (range)", "Mapping's CPU µs per request",
+                 "Each thread's share, %", "Daemon's CPU µs per request", "Each thread's share, %"],
+                ([str(count), str(connections), with_spread([run[0] for run in runs]),
                   *describe_end([run[1] for run in runs], count),
                   *describe_end([run[2] for run in runs], count)]
-                 for count, runs in results.items()))
+                 for (count, connections), runs in results.items()))

@@ -132,12 +132,12 @@ def native(export: str = "") -> Contender:
     return farblkd("farblkd, native", "tcp", export)
 
 
-def mapping(export: str = "") -> Contender:
+def mapping(export: str = "", flags: tuple[str, ...] = ()) -> Contender:
     def start(lab: Lab, image: Path) -> Endpoint:
         far = native(export).start(lab, image)
-        near = lab.map(EXPORT, far.uri)
+        near = lab.map(EXPORT, far.uri, *flags)
         return Endpoint(near.uri, [*far.pids, near.pid])
-    return Contender("farblk map", start)
+    return Contender(" ".join(("farblk map", *flags)), start)
 
 
 PEERS = [nbdkit(), nbdkit("-t", "1"), qemu_nbd(), Contender("nbd-server", start_nbd_server, True)]
