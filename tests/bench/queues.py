@@ -1,12 +1,11 @@
 """What predicts how one disk scales over cores: an even spread, and the cost of each request."""
 import json
-import statistics
 from dataclasses import replace
 from pathlib import Path
 
 from comparisons import SMALL_READS, SMALL_WRITES
 from loads import Load, bench_command
-from report import Report, figure, with_spread
+from report import Report, median_of, with_spread
 from servers import EXPORT, Endpoint, QuietLab
 from settings import MIB, Settings
 
@@ -41,7 +40,7 @@ def measure(image: Path, load: Load, queues: int, connections: int, seconds: int
 
 def describe_end(runs: list[list[float]], queues: int) -> list[str]:
     shares = [100 * spent / sum(run) for run in runs for spent in run[:queues]]
-    return [figure(statistics.median(map(sum, runs))), f"{min(shares):.0f} to {max(shares):.0f}"]
+    return [median_of(sum(run) for run in runs), f"{min(shares):.0f} to {max(shares):.0f}"]
 
 
 def queues(report: Report, settings: Settings) -> None:
