@@ -34,11 +34,6 @@ bool has_undelivered_bytes(int socket) {
          ioctl(socket, SIOCOUTQ, &count) == 0 && count > 0;
 }
 
-bool has_unread_bytes(int socket) {
-  int count = 0;
-  return ioctl(socket, SIOCINQ, &count) == 0 && count > 0;
-}
-
 }  // namespace
 
 Transmission::Transmission(UringLoop& loop, Setup setup)
@@ -122,7 +117,8 @@ bool Transmission::take_request(const Geometry& geometry) {
     requests_.give_back(request);
     return false;
   }
-  work_taken_ += std::max(request.kind == IoKind::read ? request.buffer.size() : 0, kLeastWork);
+  const std::size_t read_length = request.kind == IoKind::read ? request.buffer.size() : 0;
+  work_taken_ += std::max(Stream::share_of_read(read_length), kLeastWork);
   request.mapped = stream_.prefers_mapped() ? &request.in_file : nullptr;
   request.owner = this;
   request.cookie = header.cookie;
@@ -176,7 +172,7 @@ bool Transmission::attach_buffer(Request& request, bool one_extent) {
 void Transmission::on_input_exhausted() {
   if (input_ended_) {
     drop();
-  } else if (shutting_down_ && receiving_ == nullptr && !has_unread_bytes(socket())) {
+  } else if (shutting_down_ && receiving_ == nullptr && unread_bytes(socket()) == 0) {
     finish();
   }
 }

@@ -6,6 +6,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -250,6 +251,11 @@ Uri bound_uri(Uri uri, int socket) {
 }
 
 void disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+
+std::size_t unread_bytes(int socket) {
+  int count = 0;
+  return ioctl(socket, FIONREAD, &count) == 0 ? count : 0;
+}
 
 // Linux grows the buffer to hold the low-water mark, and keeps it so. SO_RCVBUF would have a far
 // lower cap, and would stop the buffer from growing further on a long link.

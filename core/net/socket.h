@@ -60,6 +60,7 @@ Uri bound_uri(Uri uri, int socket);
 void disable_nagle(int socket);
 // On a short link, Linux keeps the window so small that a sender of large requests waits for it.
 void widen_receive_window(int socket);
+std::size_t unread_bytes(int socket);
 // How much of what was sent on a TCP socket the peer's kernel has confirmed.
 std::uint64_t acknowledged_bytes(int socket);
 

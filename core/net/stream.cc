@@ -1,8 +1,5 @@
 #include "core/net/stream.h"
 
-#include <linux/sockios.h>
-#include <sys/ioctl.h>
-
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -56,6 +53,7 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
 bool Stream::receive(Bytes target) {
   target_ = target;
   expect_large_payload_ = target.size() >= kLargePayload;
+  if (expect_large_payload_) received_since_send_ += target.size();
   if (expect_large_payload_ && !std::exchange(has_wide_window_, true))
     widen_receive_window(socket());
   fill_target();
@@ -193,8 +191,7 @@ void Stream::make_room_for_the_rest() {
   if (const int count = receive_.cancel().value_or(0); count > 0) {
     tls_ ? tls_->add_input(count) : take_received(count);
   }
-  int in_socket = 0;
-  ioctl(socket(), SIOCINQ, &in_socket);
+  const std::size_t in_socket = unread_bytes(socket());
   // With room to spare for what TLS holds, and to see the end.
   auto larger = std::make_unique<Region>(input().size() + in_socket + 2 * kInputCapacity);
   std::ranges::copy(input(), larger->bytes().begin());
@@ -214,8 +211,20 @@ void Stream::pump() {
     pump_tls();
     return;
   }
-  if (!send_.is_active() && unsent_bytes() != 0) start_send();
+  if (!send_.is_active() && unsent_bytes() != 0 && !should_gather_output()) start_send();
   if (!receive_.is_active() && !input_ended_) start_receive();
+}
+
+// A send costs as much as receiving some ten KiB. So short messages wait for the next ones while
+// the peer is far enough ahead not to miss them. Since data is waiting, the receive that is due
+// ends at once, and brings us back here.
+bool Stream::should_gather_output() const {
+  constexpr std::size_t kMostGathered = 1 << 20;
+  if (target_.empty() || !expect_large_payload_ || unsent_bytes() >= kPageSize ||
+      received_since_send_ > kMostGathered) {
+    return false;
+  }
+  return 2 * unread_bytes(socket()) > received_since_send_;
 }
 
 void Stream::compact_input() {
@@ -291,6 +300,7 @@ void Stream::advance_batch(std::size_t count) {
 }
 
 void Stream::prepare_send() {
+  received_since_send_ = 0;
   if (next_piece_ == sending_.pieces.size()) begin_batch();
   const std::span pieces = std::span(sending_.pieces).subspan(next_piece_);
   send_message_ = {.msg_iov = pieces.data(),

@@ -4,6 +4,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <vector>
@@ -29,6 +30,11 @@ class Stream {
   // A handler takes requests for about this many bytes and then yields. The peer can then start on
   // the first answers, the data is sent while the CPU still caches it, and others get their turn.
   static constexpr std::size_t kSharePerTurn = 128 << 10;
+  // What a read counts towards that. Large ones get a discount, since each send ends in a short
+  // packet and wakes the peer.
+  static constexpr std::size_t share_of_read(std::size_t length) {
+    return std::clamp<std::size_t>(16 << 10, length / 8, length);
+  }
 
   // Called from the loop, never from inside a call to the stream. A handler may close() the
   // stream from any of them, but destroy it only from on_closed.
@@ -127,6 +133,7 @@ class Stream {
   void prepare_send();
   void start_send();
   void on_send_done(int result);
+  bool should_gather_output() const;
   void compact_input();
   void begin_batch();
   void advance_batch(std::size_t count);
@@ -151,6 +158,7 @@ class Stream {
   std::size_t begin_ = 0, end_ = 0;
   Bytes target_;
   bool expect_large_payload_ = false, has_wide_window_ = false;
+  std::size_t received_since_send_ = 0;  // In large payloads.
   std::array<iovec, 2> receive_pieces_{};
   msghdr receive_message_{};
 

@@ -59,6 +59,10 @@ bool FileMapping::lend(Io& read, std::uint64_t file_size) {
                   .file = whole_->file,
                   .offset = read.offset,
                   .keeper = whole_};
+  // The send would wait for each request's memory in turn. A prefetch raises no signal.
+  constexpr std::size_t kCacheLine = 64;
+  for (std::size_t at = 0; at < std::min(read.length, kPageSize); at += kCacheLine)
+    __builtin_prefetch(&read.mapped->bytes[at], 0, 2);
   return true;
 }
 

@@ -149,7 +149,7 @@ class TcpLink : public Interface, protected Stream::Handler {
     }
     if (type == FrameType::read && stream_->should_wait_for_room()) return false;
     stream_->consume(frame.size());
-    if (type == FrameType::read) work_taken_ += frame.header.length;
+    if (type == FrameType::read) work_taken_ += Stream::share_of_read(frame.header.length);
     if (names_slot) {
       on_frame(frame);
     } else if (type == FrameType::heartbeat) {
