@@ -6,7 +6,9 @@ from pathlib import Path
 import nbd
 import pytest
 
-from harness import MIB, wait_for
+from daemon_tools import serve
+from harness import KIB, MIB, wait_for
+from raw_peers import NBD_WRITE, NbdPeer, nbd_request
 
 # In a network namespace of its own, whose loopback carries 8 Mbit/s.
 SLOW = ["unshare", "--map-root-user", "--net", "sh", "-c",
@@ -54,3 +56,14 @@ def test_a_client_that_freezes_in_a_long_read_is_still_dropped(lab, daemon):
     disk.aio_pread(nbd.Buffer(4 * MIB), 0)
     mapping.freeze()
     wait_for(lambda: "fell silent" in daemon.log, "the path to be dropped")
+
+
+def test_answers_do_not_wait_for_a_payload_that_is_still_on_its_way(lab):
+    _, uri = serve(lab, "direct", lab.image())
+    write = nbd_request(NBD_WRITE, 0, 64 * KIB) + bytes(64 * KIB)
+    with NbdPeer(uri, "disk") as peer:
+        for count in 1, 2, 5, 40:
+            peer.socket.sendall(count * write + write[:-1])
+            assert peer.receive(16 * count)[-12:-8] == bytes(4)
+            peer.socket.sendall(write[-1:])
+            peer.receive(16)
