@@ -179,6 +179,11 @@ class Proxy:
         latest = self._connections[-1]
         self._change("refuse", lambda one: one.cut() if one is latest else one.release())
 
+    def heal_earliest(self):
+        """Like `heal`, but the later connections stay as they are."""
+        self._change("pass", lambda _: None)
+        self._connections[0].cut()
+
     def heal(self):
         """Lets new connections through. The old ones are closed, and what was held is lost."""
         self._change("pass", Connection.cut)

@@ -129,6 +129,27 @@ def test_a_write_that_has_failed_is_fenced_before_another_queue_writes(lab):
     assert read_at(image, 0, len(NEW)) == NEW
 
 
+def test_a_success_that_comes_after_the_disk_was_reopened_does_not_count(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"disk={image}")
+    network = Proxy(lab, daemon.uri)
+    queues = Queues(lab, network.uri, "--path-timeout", "600", count=2)
+    disk = queues.connect()[1]
+    network.hold()
+    write = Pending(disk, NEW)
+    network.let_requests_through()
+    wait_for(lambda: read_at(image, 0, len(NEW)) == NEW and network.held_replies, "the answer")
+    daemon.kill()
+    with image.open("r+b") as file:  # As after a power cut, which no answered write has to fear.
+        file.write(OLD)
+    daemon.start()
+    network.heal_earliest()
+    queues.mapping.wait_for_log("resumed")
+    network.release()
+    write.wait()
+    assert read_at(image, 0, len(NEW)) == NEW
+
+
 @pytest.mark.parametrize("order", ["release_claim", "force_close"])
 def test_all_queues_block_and_resume_together(lab, order):
     daemon = lab.daemon("--export", f"disk={lab.image()}")
