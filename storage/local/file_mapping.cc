@@ -10,17 +10,18 @@ namespace {
 
 constexpr std::chrono::seconds kMappingIdleCheck{2};
 
+// It takes some milliseconds for each GiB, and far longer if that frees a deleted file.
+void unmap_later(ConstBytes pages) {
+  static auto* const unmapper = new Helpers(1);  // Never destroyed: an exit need not wait for it.
+  unmapper->submit([pages] { munmap(const_cast<std::byte*>(pages.data()), pages.size()); });
+}
+
 struct WholeFile : MappedBytes {
   WholeFile(std::shared_ptr<const Fd> opened, ConstBytes pages)
       : MappedBytes{.bytes = pages, .file = opened->get(), .keeper = std::move(opened)} {}
   WholeFile(const WholeFile&) = delete;
   WholeFile& operator=(const WholeFile&) = delete;
-  ~WholeFile() {
-    // It takes some milliseconds for each GiB, and far longer if that frees a deleted file.
-    static auto* const unmapper = new Helpers(1);
-    unmapper->submit(
-        [pages = bytes] { munmap(const_cast<std::byte*>(pages.data()), pages.size()); });
-  }
+  ~WholeFile() { unmap_later(bytes); }
 };
 
 }  // namespace
