@@ -287,8 +287,9 @@ class Scenario {
     if (!world_.one_in(4)) isolate_owner();
     pass(world_.up_to(7s));
     // Two that share may overwrite each other, so the model would have nothing to check.
-    User& rival = add_user(
-        'b', role_ != Role::shares && world_.one_in(3) ? Role::shares : Role::writes_alone);
+    const bool shares =
+        role_ != Role::shares && world_.one_in(3) && !std::exchange(has_had_sharing_rival_, true);
+    User& rival = add_user('b', shares ? Role::shares : Role::writes_alone);
     rival.start();
     pass(world_.up_to(2s));
     rival.paused = true;
@@ -396,7 +397,7 @@ class Scenario {
   std::deque<User> users_;
   std::optional<DirectUser> direct_user_;
   std::set<std::size_t> partners_{0};  // The owner, and those who write beside it by consent.
-  bool has_had_rival_ = false;
+  bool has_had_rival_ = false, has_had_sharing_rival_ = false;
   Life life_ = new_life();
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
