@@ -8,6 +8,7 @@ import pytest
 
 from harness import FARBLKD, KIB, MIB, PATIENCE, read_at, wait_for
 from rdma_rig import ADDRESS, PATIENT, check_filesystem, exercise_filesystem, run_gtest, shell
+from test_queues import Queues
 
 BOTH_LINKS = pytest.mark.parametrize("scheme", ["rdma", "verbs"])
 # Root is exempt from the locked-memory limit unless it gives that up.
@@ -49,6 +50,20 @@ def test_checksums_pass(lab, scheme):
     mapping = lab.map("disk", daemon.uri, "--checksum", *PATIENT)
     check_round_trip(lab, image, mapping)
     assert "checksum" not in mapping.log + daemon.log
+
+
+@BOTH_LINKS
+def test_queues_join_and_carry_data(lab, scheme):
+    image, daemon = serve(lab, f"{scheme}://{ADDRESS}:0")
+    queues = Queues(lab, daemon.uri, *PATIENT, count=2)
+    disks, blocks = queues.connect(), [os.urandom(300 * KIB) for _ in range(2)]
+    for index, disk in enumerate(disks):
+        disk.pwrite(blocks[index], index * MIB)
+    disks[0].flush()
+    for index, disk in enumerate(reversed(disks)):
+        assert disk.pread(300 * KIB, index * MIB) == blocks[index]
+        assert read_at(image, index * MIB, 300 * KIB) == blocks[index]
+    assert queues.each("requests") == ["4", "3"] and queues.each("joined") == ["1", "1"]
 
 
 @BOTH_LINKS
