@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(farblk VERSION 0.3.0 LANGUAGES CXX)
+project(farblk VERSION 0.4.0 LANGUAGES CXX)
 
 option(FARBLK_TESTS "Build the tests" ON)
 option(FARBLK_WERROR "Fail the build at any warning: for developers and CI" OFF)
@@ -54,7 +54,8 @@ function(farblk_library name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(folder core block protocol transport nbd ublk vhost storage sysfs-like-config daemon client)
+foreach(folder core block protocol transport nbd ublk vhost storage sysfs-like-config metrics
+    daemon client)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,9 +1,12 @@
 // The interface in the middle: storages provide a Disk, front-ends consume one, filters do both.
 #pragma once
 
+#include <array>
 #include <cerrno>
+#include <chrono>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 #include "core/geometry.h"
 #include "core/list.h"
@@ -21,6 +24,13 @@ enum class IoKind : std::uint8_t {
   extents,
 };
 
+inline constexpr std::array<std::string_view, 7> kIoKindNames{"read", "write",    "flush",  "trim",
+                                                              "zero", "prefetch", "extents"};
+constexpr std::string_view name_of(IoKind kind) {
+  return kIoKindNames[static_cast<std::size_t>(kind)];
+}
+
+constexpr bool moves_data(IoKind kind) { return kind == IoKind::read || kind == IoKind::write; }
 constexpr bool modifies(IoKind kind) {
   return kind == IoKind::write || kind == IoKind::trim || kind == IoKind::zero;
 }
@@ -64,6 +74,8 @@ struct Io : ListNode {
   }
 };
 
+using IoTest = std::function<bool(const Io&)>;
+
 // For a filter that must see a request end: a copy of it, to submit in its place.
 template <class Filter>
 struct Relay : Io {
@@ -100,8 +112,7 @@ constexpr int validate(const Io& io, const Geometry& geometry) {
   if (!fits(io.offset, io.length, geometry.size)) {
     return io.kind == IoKind::write || io.kind == IoKind::zero ? ENOSPC : EINVAL;
   }
-  const bool moves_data = io.kind == IoKind::read || io.kind == IoKind::write;
-  if (io.length == 0 || (moves_data && io.length > kMaxTransfer)) return EINVAL;
+  if (io.length == 0 || (moves_data(io.kind) && io.length > kMaxTransfer)) return EINVAL;
   return ((io.offset | io.length) & (geometry.block_size - 1)) == 0 ? 0 : EINVAL;
 }
 
@@ -120,6 +131,10 @@ class Disk {
   virtual void submit(Io& io) = 0;
   // If not null, every buffer must come from here. It has room for at least kMaxTransfer.
   virtual Arena* arena() { return nullptr; }
+  // For the log: what a request that came at `since`, and has not ended, is waiting for.
+  virtual std::string_view holdup(std::chrono::steady_clock::time_point /*since*/) const {
+    return "the disk";
+  }
 };
 
 }  // namespace farblk

@@ -71,6 +71,11 @@ void DiskMeter::reset() {
   at_reset_ = now;
 }
 
+std::size_t DiskMeter::view_count() const {
+  const std::lock_guard lock(mutex_);
+  return views_.size();
+}
+
 MeteredDisk::MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk,
                          std::shared_ptr<DiskMeter> meter)
     : loop_(loop), meter_(std::move(meter)), disk_(std::move(disk)) {

@@ -14,9 +14,6 @@
 
 namespace farblk {
 
-// In the order of IoKind.
-inline constexpr std::array<std::string_view, 7> kIoKindNames{"read", "write",    "flush",  "trim",
-                                                              "zero", "prefetch", "extents"};
 // Bucket N holds latencies below 2^N microseconds, and the last one all the rest.
 inline constexpr std::size_t kLatencyBuckets = 25;
 
@@ -47,6 +44,7 @@ class DiskMeter {
   DiskStats since_start() const;
   DiskStats since_reset() const;
   void reset();
+  std::size_t view_count() const;
 
  private:
   friend class MeteredDisk;
@@ -67,6 +65,7 @@ class MeteredDisk final : public Disk {
   Geometry geometry() const override { return disk_->geometry(); }
   void submit(Io& io) override;
   Arena* arena() override { return disk_->arena(); }
+  std::string_view holdup(TimePoint since) const override { return disk_->holdup(since); }
 
  private:
   friend class DiskMeter;

@@ -3,46 +3,56 @@
 #include <algorithm>
 #include <utility>
 
+#include "block/throttle.h"
+
 namespace farblk {
+namespace {
 
 // Counts the views that still have writes running.
-struct Gate::Quiescence : std::enable_shared_from_this<Quiescence> {
-  Quiescence(Gate& closed, EventLoop& home) : gate(closed), loop(home) {}
+struct Quiescence {
+  Quiescence(EventLoop& home, std::size_t views, std::function<void()> when_drained)
+      : loop(home), views_left(views), drained(std::move(when_drained)) {}
 
   void on_view_drained() {
-    if (--views_left != 0) return;
-    loop.post([self = shared_from_this()] {
-      const auto reopen = [](Gate* held) {
-        const std::lock_guard lock(held->mutex_);
-        --held->holds_;
-        held->on_change();
-      };
-      std::exchange(self->done, {})(Hold(&self->gate, reopen));
-    });
+    if (--views_left == 0) loop.post(std::move(drained));
   }
 
-  Gate& gate;
   EventLoop& loop;
-  std::function<void(Hold)> done;
-  std::atomic<std::size_t> views_left = 0;
+  std::atomic<std::size_t> views_left;
+  std::function<void()> drained;
 };
 
-void Gate::quiesce(EventLoop& loop, std::function<void(Hold)> done) {
-  const auto quiescence = std::make_shared<Quiescence>(*this, loop);
-  quiescence->done = std::move(done);
+bool is_a_write(const Io& io) { return modifies(io.kind); }
+
+}  // namespace
+
+Gate::Hold Gate::quiesce(EventLoop& loop, std::function<void()> drained) {
   const std::lock_guard lock(mutex_);
   ++holds_;
   is_closed_ = true;
   // Each view counts its writes on its own thread, so each is asked there. By then it has seen the
   // gate close. The extra count is ours, and serves the case of no views.
-  quiescence->views_left = views_.size() + 1;
+  const auto quiescence = std::make_shared<Quiescence>(loop, views_.size() + 1, std::move(drained));
   for (GatedDisk* view : views_) {
     view->post([quiescence](GatedDisk* alive) {
       if (alive == nullptr || alive->started_writes_ == 0) return quiescence->on_view_drained();
       alive->awaiting_writes_.emplace_back([quiescence] { quiescence->on_view_drained(); });
+      if (alive->throttled_ != nullptr) alive->throttled_->start_delayed_writes();
     });
   }
   quiescence->on_view_drained();
+  return {this, [](Gate* held) {
+            const std::lock_guard reopening(held->mutex_);
+            --held->holds_;
+            held->on_change();
+          }};
+}
+
+std::optional<TimePoint> Gate::oldest_request() const {
+  const std::lock_guard lock(mutex_);
+  TimePoint oldest = TimePoint::max();
+  for (const GatedDisk* view : views_) oldest = std::min(oldest, view->watch_.oldest());
+  return oldest == TimePoint::max() ? std::nullopt : std::optional(oldest);
 }
 
 void Gate::on_change() {
@@ -55,9 +65,18 @@ void Gate::on_change() {
 }
 
 GatedDisk::GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate)
-    : loop_(loop), gate_(gate), completer_(loop), disk_(std::move(disk)) {
+    : loop_(loop),
+      gate_(gate),
+      completer_(loop),
+      watch_(loop, [this](const RequestWatch::Entry& entry) { return locate(entry); }),
+      disk_(std::move(disk)) {
   const std::lock_guard lock(gate_.mutex_);
   gate_.views_.push_back(this);
+}
+
+GatedDisk::GatedDisk(EventLoop& loop, const std::shared_ptr<ThrottledDisk>& disk, Gate& gate)
+    : GatedDisk(loop, std::shared_ptr<Disk>(disk), gate) {
+  throttled_ = disk.get();
 }
 
 GatedDisk::~GatedDisk() {
@@ -73,10 +92,18 @@ void GatedDisk::post(std::function<void(GatedDisk*)> work) {
 }
 
 void GatedDisk::submit(Io& io) {
-  if (!modifies(io.kind)) return start(io);
-  if (refusal_ != 0) return fail(io, refusal_);
-  if (held_.empty() && may_start_write()) return start(io);
-  held_.push_back(io);
+  Passage& passage = passages_.take();
+  passage.stand_in_for<Passage>(io, *this);
+  watch_.add(passage.age, passage);
+  if (!modifies(io.kind)) return start(passage);
+  if (refusal_ != 0) return fail(passage, refusal_);
+  if (held_.empty() && may_start_write()) return start(passage);
+  passage.is_held = true;
+  held_.push_back(passage);
+}
+
+bool GatedDisk::is_at_its_limit() const {
+  return throttled_ != nullptr && throttled_->is_delaying_any();
 }
 
 bool GatedDisk::is_first_in_line() {
@@ -95,29 +122,40 @@ bool GatedDisk::may_start_write() {
   return false;
 }
 
-Relay<GatedDisk>& GatedDisk::relay_for(Io& io) {
-  Relay<GatedDisk>& relay = relays_.take();
-  relay.stand_in_for(io, *this);
-  if (modifies(io.kind)) ++started_writes_;
-  return relay;
+void GatedDisk::leave_hold(Passage& passage) {
+  if (std::exchange(passage.is_held, false)) passage.unlink();
+  if (modifies(passage.kind)) ++started_writes_;
 }
 
-void GatedDisk::start(Io& io) { disk_->submit(relay_for(io)); }
+void GatedDisk::start(Passage& passage) {
+  leave_hold(passage);
+  disk_->submit(passage);
+}
 
 // Counted like any other request, so that the view is not idle before it has been answered.
-void GatedDisk::fail(Io& io, int error) { completer_.finish_later(relay_for(io), error); }
+void GatedDisk::fail(Passage& passage, int error) {
+  leave_hold(passage);
+  completer_.finish_later(passage, error);
+}
 
-void GatedDisk::on_done(Relay<GatedDisk>& relay) {
-  relays_.give_back(relay);
-  if (modifies(relay.kind) && --started_writes_ == 0) {
+void GatedDisk::on_done(Passage& passage) {
+  watch_.remove(passage.age);
+  passages_.give_back(passage);
+  if (modifies(passage.kind) && --started_writes_ == 0) {
     for (const auto& drained : std::exchange(awaiting_writes_, {})) drained();
   }
   report_if_closed();
-  relay.original->finish(relay.error);
+  passage.original->finish(passage.error);
+}
+
+std::string_view GatedDisk::locate(const RequestWatch::Entry& entry) {
+  if (static_cast<const Passage*>(entry.io)->is_held) return "the gate";
+  if (throttled_ != nullptr && throttled_->is_delaying(*entry.io)) return "the limit";
+  return disk_->holdup(entry.since);
 }
 
 void GatedDisk::start_held_writes() {
-  while (!held_.empty() && may_start_write()) start(*held_.pop_front());
+  while (!held_.empty() && may_start_write()) start(held_.front());
   if (on_writable) on_writable();
 }
 
@@ -133,16 +171,21 @@ void GatedDisk::permit_writes() {
 
 void GatedDisk::deny_permit(int error) {
   has_asked_ = false;
-  fail_held_writes(error);
+  fail_unstarted(error, is_a_write);
 }
 
-void GatedDisk::fail_held_writes(int error) {
-  while (Io* io = held_.pop_front()) fail(*io, error);
+void GatedDisk::fail_unstarted(int error, const IoTest& is_meant) {
+  held_.for_each([&](Passage& passage) {
+    if (is_meant(*passage.original)) fail(passage, error);
+  });
+  if (throttled_ == nullptr) return;
+  throttled_->fail_delayed(
+      error, [&](const Io& io) { return is_meant(*static_cast<const Passage&>(io).original); });
 }
 
 void GatedDisk::refuse_writes(int error) {
   refusal_ = error;
-  fail_held_writes(error);
+  fail_unstarted(error, is_a_write);
 }
 
 void GatedDisk::hold_others() {
@@ -162,7 +205,8 @@ void GatedDisk::release_others() {
 
 void GatedDisk::close(std::function<void()> done) {
   closed_ = std::move(done);
-  refuse_writes(ECANCELED);
+  refusal_ = ECANCELED;
+  cancel_unstarted([](const Io&) { return true; });
   report_if_closed();
 }
 

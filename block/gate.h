@@ -1,17 +1,20 @@
-// The one place where writes are held back and waited for. Closing an export, evicting a writer and
-// outliving a dead NBD connection all go through it.
+// The one place where writes are held back and waited for. Closing an export, evicting a writer,
+// outliving a dead NBD connection, a snapshot and a freeze all go through it.
 #pragma once
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "block/completer.h"
+#include "block/request_watch.h"
 #include "core/pool.h"
 
 namespace farblk {
 
 class GatedDisk;
+class ThrottledDisk;
 
 // One per volume, shared by all threads. While it is open, a write pays one atomic load for it.
 // It must outlive its views and holds.
@@ -20,16 +23,18 @@ class Gate {
   // The gate stays closed for as long as a copy of this exists.
   using Hold = std::shared_ptr<void>;
 
-  // Holds new writes on every view. `done` runs on `loop` when the started ones have ended.
-  void quiesce(EventLoop& loop, std::function<void(Hold)> done);
+  // Holds new writes on every view. `drained` runs on `loop` when the started ones have ended.
+  // That means something only if the hold is still there by then.
+  [[nodiscard]] Hold quiesce(EventLoop& loop, std::function<void()> drained);
+
+  std::optional<TimePoint> oldest_request() const;  // When it came, on any view.
 
  private:
   friend class GatedDisk;
-  struct Quiescence;
   void on_change();  // With the mutex held.
 
   std::atomic<bool> is_closed_ = false;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::size_t holds_ = 0;
   std::vector<GatedDisk*> line_;  // Those that hold the others back. The first may write.
   std::vector<GatedDisk*> views_;
@@ -41,11 +46,19 @@ class Gate {
 class GatedDisk final : public Disk {
  public:
   GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate);
+  // What a limit delays has not started, so nobody has to wait for it to be let through.
+  GatedDisk(EventLoop& loop, const std::shared_ptr<ThrottledDisk>& disk, Gate& gate);
   ~GatedDisk() override;
 
   Geometry geometry() const override { return disk_->geometry(); }
   Arena* arena() override { return disk_->arena(); }
   void submit(Io& io) override;
+
+  void report_slow_requests(Duration limit, std::string label) {
+    watch_.report_after(limit, std::move(label));
+  }
+  // For requests whose answers nobody can receive: those that have not started fail with ECANCELED.
+  void cancel_unstarted(const IoTest& is_meant) { fail_unstarted(ECANCELED, is_meant); }
 
   // Holds this view's own writes, or lets them go.
   void set_paused(bool paused);
@@ -61,8 +74,8 @@ class GatedDisk final : public Disk {
     has_permit_ = false;
   }
   void permit_writes();
-  void deny_permit(int error);    // Fails the held writes. The next one asks again.
-  void refuse_writes(int error);  // Fails the held writes, and all later ones.
+  void deny_permit(int error);    // Fails the unstarted writes. The next one asks again.
+  void refuse_writes(int error);  // Fails the unstarted writes, and all later ones.
 
   // For a user who has left: keeps all other views from starting a write. Otherwise one of this
   // view's last writes could land on top of the retry that the user sends elsewhere.
@@ -71,23 +84,29 @@ class GatedDisk final : public Disk {
   void hold_others();
   void release_others();
 
+  bool is_at_its_limit() const;  // A further request would have to wait behind others.
   bool has_writes() const { return started_writes_ != 0 || !held_.empty(); }
-  bool is_idle() const { return relays_.in_use() == 0 && held_.empty(); }
-  // Refuses writes with ECANCELED, and calls `done` from the loop once the view is idle. The view
-  // may be destroyed from there.
+  bool is_idle() const { return passages_.in_use() == 0; }
+  // Refuses writes and what has not started with ECANCELED, and calls `done` from the loop once
+  // the view is idle. The view may be destroyed from there.
   void close(std::function<void()> done);
 
  private:
   friend Gate;
   friend Relay<GatedDisk>;
+  struct Passage : Relay<GatedDisk> {
+    RequestWatch::Entry age;
+    bool is_held = false;
+  };
 
   bool is_first_in_line();
   bool may_start_write();
-  Relay<GatedDisk>& relay_for(Io& io);
-  void start(Io& io);
-  void fail(Io& io, int error);
-  void fail_held_writes(int error);
-  void on_done(Relay<GatedDisk>& relay);
+  void leave_hold(Passage& passage);
+  void start(Passage& passage);
+  void fail(Passage& passage, int error);
+  void fail_unstarted(int error, const IoTest& is_meant);
+  void on_done(Passage& passage);
+  std::string_view locate(const RequestWatch::Entry& entry);
   void start_held_writes();
   void post(std::function<void(GatedDisk*)> work);  // Any thread. Gets null if the view has gone.
   void report_if_closed();
@@ -100,13 +119,15 @@ class GatedDisk final : public Disk {
   bool uses_permit_ = false, has_asked_ = false;
   std::atomic<bool> has_permit_ = true;  // Other views read it.
   int refusal_ = 0;
-  List<Io> held_;
+  List<Passage> held_;
   std::size_t started_writes_ = 0;
   std::vector<std::function<void()>> awaiting_writes_;
   std::function<void()> closed_;
   Completer completer_;
-  Pool<Relay<GatedDisk>> relays_;
+  RequestWatch watch_;
+  Pool<Passage> passages_;
   std::shared_ptr<Disk> disk_;
+  ThrottledDisk* throttled_ = nullptr;  // The same, if it is one.
 };
 
 }  // namespace farblk

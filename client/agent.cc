@@ -11,9 +11,10 @@
 namespace farblk {
 
 Agent::Agent(UringLoop& loop, const std::string& control_socket, ClientOptions defaults,
-             Lifetime lifetime)
+             Duration slow_request, Lifetime lifetime)
     : loop_(loop),
       defaults_(std::move(defaults)),
+      slow_request_(slow_request),
       lifetime_(lifetime),
       signals_(loop, {SIGTERM, SIGINT, SIGHUP},
                [this](int signal) {
@@ -41,6 +42,7 @@ void Agent::map(MappingOptions options, Done started) {
   if (terminating_) throw Error(ESHUTDOWN, action, "the process is stopping");
   if (has_mapping(name)) throw Error(EEXIST, action, "a mapping has that name already");
   check_export_is_free(options);
+  options.slow_request = slow_request_;
 
   // Emptied once it is called. Its address also stands for the mapping when the name no longer
   // does.

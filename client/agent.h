@@ -18,7 +18,7 @@ class Agent {
 
   // `defaults` are for the sessions that map_device makes. Throws if the socket is in use.
   Agent(UringLoop& loop, const std::string& control_socket, ClientOptions defaults,
-        Lifetime lifetime);
+        Duration slow_request, Lifetime lifetime);
 
   // Throws, or calls `started` once with null or the reason for failure. A mapping that is ready
   // prints its address.
@@ -48,6 +48,7 @@ class Agent {
 
   UringLoop& loop_;
   ClientOptions defaults_;
+  Duration slow_request_;
   Lifetime lifetime_;
   bool terminating_ = false;
   bool is_ready_ = false;

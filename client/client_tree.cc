@@ -131,6 +131,23 @@ void confirm_size(const Mapping& mapping, const std::string& text) {
               "resize the export on the server, and the mapping follows");
 }
 
+void list_health(Directory& out, const Mapping& mapping) {
+  using std::chrono::system_clock;
+  const auto milliseconds = [](Duration time) {
+    return std::chrono::duration_cast<std::chrono::milliseconds>(time).count();
+  };
+  const MappingHealth health = mapping.health();
+  const Duration age = std::chrono::steady_clock::now() - health.since;
+  out.value("status", health.status);
+  out.value("problem", health.problem);
+  out.value("status_since", system_clock::to_time_t(system_clock::now() - age));
+  out.value("status_age_ms", milliseconds(age));
+  out.value("oldest_request_ms", milliseconds(health.oldest_request));
+  out.value("outage_ms", milliseconds(health.outage));
+  out.value("all_outages_ms", milliseconds(health.all_outages));
+  out.value("unflushed_bytes", mapping.disk().unflushed_bytes());
+}
+
 void list_mapping(Directory& out, Mapping& mapping) {
   const MappingOptions& options = mapping.options();
   const RemoteDisk& disk = mapping.disk();
@@ -140,8 +157,7 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.value("access_mode", access_mode_name(options.mode));
   out.value("nr_poll_queues", "0");
   out.value("name", options.name);
-  out.value("status", mapping.status());
-  out.value("problem", mapping.problem());
+  list_health(out, mapping);
   out.value("address", mapping.address());
   out.value("size_bytes", disk.geometry().size);
   out.value("disk_id", disk.evidence().disk_id);

@@ -65,6 +65,28 @@ std::string_view Mapping::status() const {
   return is_reachable() ? "open" : "waiting";
 }
 
+MappingHealth Mapping::health() const {
+  const TimePoint now = loop_.now();
+  StatusClock clock = status_clock_;
+  clock.observe(status(), now);
+  MappingHealth health = clock.read(now);
+  health.problem = problem();
+  const TimePoint oldest = std::min(gate_.oldest_request().value_or(now), now);
+  health.oldest_request = now - oldest;
+  if (health.status != "open") return health;
+  if (const auto failure = disk_->account().failures().current(now)) {
+    health.status = "failing";
+    health.since = failure->first;
+    health.problem =
+        fmt::format("a {} has failed: {}", name_of(failure->kind), errno_text(failure->error));
+  } else if (health.oldest_request >= options_.slow_request) {
+    health.status = "stalled";
+    health.since = oldest;
+    health.problem = fmt::format("a request is waiting for {}", disk_->holdup(oldest));
+  }
+  return health;
+}
+
 std::string Mapping::problem() const {
   if (disk_->problem()) return disk_->problem()->what();
   const std::string of_frontend = frontend_->problem();
@@ -87,6 +109,7 @@ bool Mapping::is_reachable() const {
 }
 
 void Mapping::review() {
+  status_clock_.observe(status(), loop_.now());
   events_.changed();
   if (phase_ < Phase::draining) review_queues();
   if (phase_ == Phase::serving && disk_->geometry().size != announced_size_) {
@@ -141,6 +164,7 @@ void Mapping::start_further_queues() {
 }
 
 void Mapping::on_open_deadline() {
+  if (disk_->problem()) return fail_start(*disk_->problem());
   fail_start(Error(ETIMEDOUT, action("map"),
                    fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
                    "see the server's log, or use --wait"));
@@ -155,8 +179,10 @@ void Mapping::attach() {
     start_further_queues();
     Offer offer{.name = options_.export_name, .geometry = disk_->geometry(), .gate = &gate_};
     offer.open = [this](EventLoop& loop) {
-      return std::make_shared<GatedDisk>(
+      auto view = std::make_shared<GatedDisk>(
           loop, &loop == &loop_ ? metered_disk_ : further_queues_->disk_on(loop), gate_);
+      view->report_slow_requests(options_.slow_request, "mapping " + options_.name);
+      return view;
     };
     offer.is_reachable = [this] { return is_reachable(); };
     if (further_queues_) offer.further_loops = further_queues_->loops();
@@ -266,6 +292,7 @@ void Mapping::resume(Done done) {
 
 void Mapping::stop(Ending ending, bool keep_evidence) {
   phase_ = Phase::draining;
+  status_clock_.observe(status(), loop_.now());
   ending_ = ending;
   keep_evidence_ = keep_evidence;
   open_deadline_.cancel();

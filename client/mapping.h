@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block/disk_meter.h"
+#include "client/mapping_health.h"
 #include "client/mapping_start.h"
 #include "client/queue_threads.h"
 
@@ -31,9 +32,9 @@ class Mapping {
   DiskMeter& meter() const { return *meter_; }
   std::vector<QueueThreads::Info> queues() const;  // The first too.
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
-  std::string problem() const;
   // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
   std::string_view status() const;
+  MappingHealth health() const;
 
   // For SIGTERM: finishes what is in flight, flushes and ends.
   void terminate();
@@ -48,6 +49,7 @@ class Mapping {
 
   void connect_disk(const Connect& connect, Evidence evidence);
   std::string action(std::string_view verb) const;
+  std::string problem() const;
   bool is_patient() const { return options_.wait || !is_fresh_; }
   bool is_reachable() const;
   void review();
@@ -79,6 +81,7 @@ class Mapping {
   std::shared_ptr<const TlsCredentials> path_keys_;
   bool is_fresh_ = true;  // No earlier run has opened the disk.
   Phase phase_ = Phase::opening;
+  StatusClock status_clock_;
   bool was_ready_ = false;
   std::uint64_t announced_size_ = 0;
 

@@ -15,6 +15,7 @@ struct MappingOptions {
   std::string serial;
   std::uint32_t queues = 1;
   bool wait = false;  // For a server that cannot be reached at first.
+  std::chrono::nanoseconds slow_request{};
   ClientOptions session;
   std::uint16_t destination_port = 1234;  // For paths that are added in the kernel's form.
 };

@@ -2,6 +2,8 @@
 // Boost.Intrusive would add a third to the time of each build.
 #pragma once
 
+#include <utility>
+
 namespace farblk {
 
 // A base class for what can be in one List at a time. It leaves its list when destroyed.
@@ -81,6 +83,13 @@ class List {
   // Moves all of `other` to the end of this list.
   void splice(List& other) {
     while (!other.empty()) push_back(other.front());
+  }
+
+  // `visit` may take the item that it is given out of the list.
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (ListNode* node = head_.next_; node != &head_;)
+      visit(static_cast<T&>(*std::exchange(node, node->next_)));
   }
 
   Iterator begin() { return Iterator(head_.next_); }

@@ -7,12 +7,15 @@
 #include <sys/random.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <climits>
 #include <csignal>
+#include <filesystem>
 
 #include "core/check.h"
 #include "core/fd.h"
 #include "core/text.h"
+#include "farblk/error.h"
 
 namespace farblk {
 
@@ -93,6 +96,19 @@ std::vector<std::string> paths_matching(const std::string& pattern) {
   std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
   return paths;
+}
+
+std::vector<std::string> names_in_folder(const std::string& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; entry != end;
+       entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error && error.value() != ENOENT)
+    throw Error(error.value(), "cannot read the folder " + printable(folder));
+  std::ranges::sort(names);
+  return names;
 }
 
 int read_exactly(int file, Bytes into, std::uint64_t offset) {

@@ -25,6 +25,8 @@ std::string read_attribute(const std::string& path);
 bool write_attribute(const std::string& path, std::string_view text);  // errno says why not.
 std::string read_link(const std::string& path);                        // Empty if it is none.
 std::vector<std::string> paths_matching(const std::string& pattern);   // As the shell has them.
+// Sorted, and none if the folder is missing. Throws if it cannot be read.
+std::vector<std::string> names_in_folder(const std::string& folder);
 // Returns 0 or an errno value, which is EIO if the file ends too soon.
 int read_exactly(int file, Bytes into, std::uint64_t offset);
 

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "core/net/tls_credentials.h"
 #include "daemon/daemon_tree.h"
+#include "daemon/search_path.h"
 
 namespace farblk {
 namespace {
@@ -53,7 +54,12 @@ Daemon::Daemon(UringLoop& control, Settings settings)
       workers_(start_workers(settings_.threads, settings_.poll_limit)),
       volumes_(control, open_state_folder(settings_.state_folder_or_default()),
                {settings_.claim_grace, settings_.upstream_outage_limit, worker_loops()}),
-      exports_(control, volumes_),
+      exports_(control, volumes_, settings_.slow_request),
+      retries_(control, exports_),
+      standstills_(control),
+      store_(std::make_shared<ExportStore>(settings_.state_folder_or_default())),
+      commands_(control, exports_, volumes_, standstills_, store_, [this] { exports_changed(); }),
+      freezes_(control, exports_, standstills_),
       block_service_(control, exports_),
       nbd_catalog_(exports_),
       sessions_(control, session_options()),
@@ -62,8 +68,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
       chores_(control, [this] { do_chores(); }),
       watchdog_(control, [this] { return workers_respond(); }) {
   try {
-    exports_.install(
-        exports_.prepare_now(settings_.exports, settings_.search_path, StorageOptions().patience));
+    open_exports();
     sessions_.register_service(std::string(kBlockService), block_service_);
     listeners_.emplace(sessions_, nbd_, settings_.listen);
     control_server_.read_in_slices();
@@ -74,10 +79,12 @@ Daemon::Daemon(UringLoop& control, Settings settings)
   }
   // The start may have waited long for a lock, and nobody could reach us during that time.
   control_.post([this] {
-    for (const auto& entry : exports_.entries()) entry.offer->volume->claims().renew_grace();
+    for (const auto& entry : exports_.entries()) {
+      if (entry.offer) entry.offer->volume->claims().renew_grace();
+    }
   });
-  if (settings_.exports.empty() && !settings_.search_path) {
-    log::info("nothing is exported yet; see farblkd.conf(5)");
+  if (exports_.size() == 0 && !settings_.search_path) {
+    log::info("nothing is exported yet; see 'farblk export --help' and farblkd.conf(5)");
   }
   exports_changed();
   do_chores();
@@ -86,6 +93,15 @@ Daemon::Daemon(UringLoop& control, Settings settings)
 Daemon::~Daemon() {
   for (const auto& worker : workers_) worker->stop();
   control_server_.drop_callers();
+}
+
+void Daemon::open_exports() {
+  if (settings_.search_path) check_search_path(*settings_.search_path);
+  const std::vector<ExportEntry> stored = store_->take();
+  const auto definitions = join_definitions(settings_.export_definitions(), stored);
+  exports_.install({.search_path = settings_.search_path});
+  for (const ExportEntry& entry : stored) exports_.put(entry);  // Those with damaged records too.
+  retries_.open_at_start(definitions, settings_.search_path.has_value());
 }
 
 std::vector<EventLoop*> Daemon::worker_loops() const {
@@ -112,15 +128,21 @@ std::vector<std::string> Daemon::listener_uris() const {
 }
 
 std::vector<std::string> Daemon::uris_to_use() const {
+  std::vector<std::string> names;
+  names.reserve(exports_.size());
+  for (const ExportSpec& spec : settings_.exports) names.push_back(spec.name);
+  for (const auto& [name, entry] : exports_.named()) {
+    if (entry.origin == ExportOrigin::store && !entry.snapshot) names.push_back(name);
+  }
   std::vector<std::string> uris;
   for (const std::string& listener : listener_uris()) {
     Uri uri = Uri::parse(listener);
-    if (!uri.is_nbd() || settings_.exports.size() < 2) {
+    if (!uri.is_nbd() || names.size() < 2) {
       uris.push_back(listener);
       continue;
     }
-    for (const ExportSpec& spec : settings_.exports) {
-      uri.path = spec.name;
+    for (const std::string& name : names) {
+      uri.path = name;
       uris.push_back(uri.to_string());
     }
   }
@@ -171,7 +193,8 @@ void Daemon::reload(Done done) {
       },
       [this](const std::shared_ptr<FreshSettings>& fresh, const Error* unreadable) {
         if (unreadable != nullptr) return finish_reload(unreadable);
-        exports_.prepare(fresh->settings.exports, fresh->settings.search_path, kLivePatience,
+        exports_.prepare(fresh->settings.export_definitions(), fresh->settings.search_path,
+                         kLivePatience,
                          [this, fresh](ExportTable::Contents contents, const Error* error) {
                            if (error == nullptr) apply(*fresh, std::move(contents));
                            finish_reload(error);
@@ -191,7 +214,9 @@ void Daemon::apply(FreshSettings& fresh, ExportTable::Contents contents) {
   }
   last_reload_ = "done: " + wanted.describe_changes(settings_);
   settings_.exports = std::move(wanted.exports);
+  settings_.export_places = std::move(wanted.export_places);
   settings_.search_path = std::move(wanted.search_path);
+  retries_.end_pauses();
   exports_changed();
   do_chores();
 }
@@ -206,29 +231,13 @@ void Daemon::finish_reload(const Error* error) {
   for (const Done& done : std::exchange(awaiting_reload_, {})) done(error);
 }
 
-void Daemon::add_export(const ExportSpec& spec, const Done& done) {
-  require_running();
-  exports_.add(spec, [this, name = spec.name, done](const Error* error) {
-    if (error == nullptr) {
-      log::info("export {}: added", name);
-      exports_changed();
-    }
-    done(error);
-  });
-}
-
-void Daemon::remove_export(const std::string& name) {
-  require_running();
-  exports_.remove(name);
-  log::info("export {}: removed", name);
-  exports_changed();
-}
-
 void Daemon::exports_changed() {
   for_each_session(BlockService::recheck_access);
   nbd_.recheck();
+  exports_.warn_of_mixed_sharing();
   volumes_.close_unused();
-  if (!listeners_ || !exports_.has_unrestricted_export()) return;
+  const bool is_open = listeners_ && exports_.has_unrestricted_export();
+  if (std::exchange(has_warned_of_strangers_, is_open) || !is_open) return;
   for (const std::string& uri : listeners_->open_to_strangers()) {
     log::warning(
         "anyone who reaches {} may open the exports that have no allow= rule; add rules, "
@@ -257,6 +266,7 @@ void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::ui
 void Daemon::do_chores() {
   if (volumes_.refresh_sizes()) for_each_session(BlockService::announce_resize);
   volumes_.report_new_problems();
+  retries_.try_again([this] { exports_changed(); });
   exports_.forget_unused();
   volumes_.close_unused();
   std::string line = fmt::format("exports: {}, sessions: {}, NBD clients: {}", exports_.size(),
@@ -280,6 +290,11 @@ void Daemon::stop(std::function<void(bool)> done) {
   chores_.cancel();
   settings_reader_.cancel();
   volumes_.report_new_problems();
+  commands_.stop();
+  freezes_.thaw_all("the daemon is stopping");
+  for (const ExportEntry& entry : exports_.entries()) {
+    if (entry.offer) entry.offer->throttle->set({});  // What is in flight has only seconds left.
+  }
   struct Progress {
     int parts_left = 3;
     bool all_safe = false;

@@ -7,7 +7,9 @@
 #include "core/loop/uring_loop.h"
 #include "core/loop/worker.h"
 #include "core/process/systemd.h"
-#include "daemon/export_table.h"
+#include "daemon/export_retries.h"
+#include "daemon/fleet/export_commands.h"
+#include "daemon/fleet/freezes.h"
 #include "daemon/listeners.h"
 #include "daemon/nbd_catalog.h"
 #include "daemon/service/block_service.h"
@@ -40,7 +42,11 @@ class Daemon {
   std::vector<std::string> uris_to_use() const;
   const Settings& settings() const { return settings_; }
   std::size_t thread_count() const { return workers_.size(); }
-  std::vector<ExportTable::Entry> exports() const { return exports_.entries(); }
+  const ExportTable& exports() const { return exports_; }
+  const ExportStore& store() const { return *store_; }
+  ExportCommands& commands() { return commands_; }
+  Freezes& freezes() { return freezes_; }
+  const Freezes& freezes() const { return freezes_; }
   std::vector<SessionReport> sessions() const;
   std::vector<nbd::ClientInfo> nbd_clients() const { return nbd_.clients(); }
 
@@ -50,8 +56,6 @@ class Daemon {
   // Each of these may throw or fail through `done`, and then has changed nothing that a client can
   // see. A reload takes the place of an unfinished one, whose caller gets the same answer.
   void reload(Done done);
-  void add_export(const ExportSpec& spec, const Done& done);
-  void remove_export(const std::string& name);
   // To `size`, or to what the disk has if there is none.
   void resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
               const Done& done);
@@ -63,6 +67,7 @@ class Daemon {
   std::vector<EventLoop*> worker_loops() const;
   ServerOptions session_options() const;
   nbd::ServerOptions nbd_options() const;
+  void open_exports();
   void require_running() const;
   struct FreshSettings;
   void apply(FreshSettings& fresh, ExportTable::Contents contents);
@@ -79,12 +84,18 @@ class Daemon {
   std::vector<std::unique_ptr<Worker>> workers_;
   VolumeSet volumes_;
   ExportTable exports_;
+  ExportRetries retries_;
+  Standstills standstills_;
+  std::shared_ptr<ExportStore> store_;
+  ExportCommands commands_;
+  Freezes freezes_;
   BlockService block_service_;
   NbdCatalog nbd_catalog_;
   Server sessions_;
   nbd::Server nbd_;
   std::optional<Listeners> listeners_;  // Empty once it is stopping.
   std::string status_line_, last_reload_;
+  bool has_warned_of_strangers_ = false;
   std::vector<Done> awaiting_reload_;
   Offloader settings_reader_;
   Timer chores_;

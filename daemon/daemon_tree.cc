@@ -1,103 +1,17 @@
 #include "daemon/daemon_tree.h"
 
-#include <set>
+#include <fmt/ranges.h>
 
-#include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "daemon/daemon.h"
-#include "sysfs-like-config/options.h"
+#include "daemon/export_tree.h"
+#include "daemon/fleet/command_tree.h"
 
 namespace farblk {
 namespace {
 
 using tree::Directory;
-using ExportEntry = ExportTable::Entry;
-
-void append_word(std::string& text, std::string_view word) {
-  text.append(text.empty() ? "" : " ").append(word);
-}
-
-void list_export_stats(Directory& out, const std::shared_ptr<DiskMeter>& meter) {
-  for (const auto& [name, text] : attributes_of(meter->since_reset())) out.value(name, text);
-  out.trigger("reset_all", [meter] { meter->reset(); });
-}
-
-void list_claims(Directory& out, const Claims& claims) {
-  for (const ClaimInfo& claim : claims.holders()) {
-    out.directory(claim.claimant.session, [claim](Directory& one) {
-      one.value("hostname", claim.claimant.hostname);
-      one.value("address", claim.claimant.address);
-      one.value("generation", claim.generation);
-      one.value("state", claim.attached ? "attached" : "grace");
-    });
-  }
-}
-
-std::string sync_error_of(Volume& volume) {
-  std::string fault = VolumeSet::storage_of(volume).fault();
-  return fault.empty() && volume.syncs().error() != 0 ? errno_text(volume.syncs().error()) : fault;
-}
-
-void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entry) {
-  const std::shared_ptr<const Export>& offer = entry.offer;
-  out.slow_trigger("release_claim", [offer](const Done& done) {
-    // The stored claims may then be those of another daemon.
-    if (!offer->volume->claims().keeps_record()) {
-      throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
-    }
-    log::warning("export {}: an operator releases its claims", offer->name);
-    offer->volume->claims().release_all(done);
-  });
-  out.slow_trigger("clear_sync_error", [offer](const Done& done) {
-    log::warning("export {}: an operator clears its sync error", offer->name);
-    VolumeSet::storage_of(*offer->volume).clear_fault();
-    offer->volume->syncs().clear_error(
-        [keep_open = offer, done](const Error* error) { done(error); });
-  });
-  out.slow_action("resize", "Usage: echo <SIZE|auto> > resize",
-                  [&daemon, offer](const std::string& text, const Done& done) {
-                    std::optional<std::uint64_t> size;
-                    if (text != "auto") size = to_size(text, 0, INT64_MAX);
-                    if (size && offer->read_only)
-                      throw Error(EROFS, "cannot resize a read-only export");
-                    daemon.resize(offer->volume, size, done);
-                  });
-  if (entry.origin == ExportTable::Origin::search_path) return;
-  out.trigger("remove_export", [&daemon, offer] { daemon.remove_export(offer->name); });
-}
-
-// What is looked up once for all exports, so that listing them takes linear time.
-struct Surroundings {
-  std::vector<LoopDevice> loops = loop_devices();
-  std::multiset<std::string> opened_over_nbd;
-};
-
-void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
-                 const Surroundings& around) {
-  const Export& offer = *entry.offer;
-  const Storage& storage = offer.volume->storage();
-  std::string rules;
-  for (const AccessRule& rule : entry.spec.allow) append_word(rules, rule.text());
-  out.value("name", offer.name);
-  out.value("path", entry.spec.target);
-  out.value("size_bytes", offer.volume->geometry().size);
-  out.value("block_size", offer.volume->geometry().block_size);
-  out.value("sector_size", entry.spec.sector_size);
-  out.value("disk_id", storage.id());
-  out.value("read_only", offer.read_only ? "1" : "0");
-  out.value("shared", offer.shared ? "1" : "0");
-  out.value("direct", entry.spec.direct ? "1" : "0");
-  out.value("allow", rules);
-  out.value("sync_error", sync_error_of(*offer.volume));
-  out.value("problem", VolumeSet::storage_of(*offer.volume).problem(around.loops));
-  out.value("nbd_clients", around.opened_over_nbd.count(offer.name));
-  out.directory("claims",
-                [entry](Directory& claims) { list_claims(claims, entry.offer->volume->claims()); });
-  out.directory("stats",
-                [meter = offer.meter](Directory& stats) { list_export_stats(stats, meter); });
-  list_export_actions(out, daemon, entry);
-}
 
 void act_on_session(Session session, const std::function<void(Session&)>& act) {
   run_on(EventLoop::of(session.loop()), [&] { act(session); });
@@ -190,16 +104,15 @@ void list_opened_exports(Directory& out, const Daemon& daemon) {
 
 void list_parameters(Directory& out, const Daemon& daemon) {
   const Settings& settings = daemon.settings();
-  std::string uris;
-  for (const std::string& uri : daemon.listener_uris()) append_word(uris, uri);
   out.value("version", version());
   out.value("hostname", local_hostname());
-  out.value("listen", uris);
+  out.value("listen", fmt::to_string(fmt::join(daemon.listener_uris(), " ")));
   out.value("threads", daemon.thread_count());
   out.value("max_sessions", settings.sessions.max_sessions);
   out.value("sess_queue_depth", settings.sessions.limits.queue_depth);
   out.value("max_io_size", settings.sessions.limits.max_io_size);
   out.value("last_reload", daemon.last_reload());
+  out.value("store_problem", daemon.store().problem());
   out.value("dev_search_path", settings.search_path ? settings.search_path->target : "");
 }
 
@@ -209,19 +122,13 @@ void list_daemon(Directory& root, Daemon& daemon) {
   root.slow_trigger("reload", [&daemon](Done done) { daemon.reload(std::move(done)); });
   root.slow_action("add_export", "Usage: echo NAME=TARGET[,OPTION]... > add_export",
                    [&daemon](const std::string& text, const Done& done) {
-                     daemon.add_export(ExportSpec::parse(text), done);
+                     daemon.commands().add_until_stop(ExportSpec::parse(text), done);
                    });
   root.directory("parameters", [&daemon](Directory& out) { list_parameters(out, daemon); });
-  root.directory("exports", [&daemon](Directory& out) {
-    const auto around = std::make_shared<Surroundings>();
-    for (const auto& client : daemon.nbd_clients())
-      around->opened_over_nbd.insert(client.export_name);
-    for (const ExportEntry& entry : daemon.exports()) {
-      out.directory(entry.offer->name, [&daemon, entry, around](Directory& one) {
-        list_export(one, daemon, entry, *around);
-      });
-    }
+  root.directory("manage", [&daemon](Directory& out) {
+    list_commands(out, daemon.commands(), daemon.freezes());
   });
+  root.directory("exports", [&daemon](Directory& out) { list_exports(out, daemon); });
   root.directory("rtrs-server", [&daemon](Directory& out) {
     for (const SessionReport& report : daemon.sessions()) {
       out.directory(report.name, [report](Directory& one) { list_server_session(one, report); });

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "block/disk_meter.h"
+#include "block/throttle.h"
 #include "daemon/volume/volume.h"
 
 namespace farblk {
@@ -16,13 +17,14 @@ struct Export {
   bool read_only = false;
   bool shared = false;
   std::shared_ptr<Volume> volume;
+  // These three pass on to an export that takes this one's place under its name.
   std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();
+  std::shared_ptr<Throttle> throttle = std::make_shared<Throttle>();
+  std::shared_ptr<std::atomic<bool>> no_trim = std::make_shared<std::atomic<bool>>();
+  Duration slow_request{};  // Zero if none is to be logged.
 
-  // A view of the volume for one user, behind its gate and counted for this export.
-  std::unique_ptr<GatedDisk> open(EventLoop& loop) const {
-    return std::make_unique<GatedDisk>(
-        loop, std::make_shared<MeteredDisk>(loop, volume->open(loop), meter), volume->gate());
-  }
+  // A view of the volume for one user, behind its gate, and limited and counted for this export.
+  std::unique_ptr<GatedDisk> open(EventLoop& loop) const;
 };
 
 // The exports as a peer may see them. find() belongs on the control loop; the rest on any thread.

@@ -1,7 +1,9 @@
 #include "daemon/export_spec.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "core/text.h"
@@ -47,47 +49,138 @@ void set_sector_size(ExportSpec& spec, std::string_view text) {
   spec.sector_size = static_cast<std::uint32_t>(size);
 }
 
-void apply_export_option(ExportSpec& spec, std::string_view option, std::string_view whole) {
-  if (option == "ro") {
-    spec.read_only = true;
-  } else if (option == "shared") {
-    spec.shared = true;
-  } else if (option == "direct") {
-    spec.direct = true;
-  } else if (option.starts_with("allow=")) {
-    spec.allow.emplace_back(std::string(option.substr(option.find('=') + 1)));
-  } else if (option.starts_with("id=")) {
-    set_id(spec, option.substr(option.find('=') + 1));
-  } else if (option.starts_with("sector-size=")) {
-    set_sector_size(spec, option.substr(option.find('=') + 1));
-  } else {
-    reject_export(whole, fmt::format("'{}' is not an option", printable(option)),
-                  "the options are ro, shared, direct, allow=RULE, id=TEXT and sector-size=N; "
-                  "write a comma in a "
-                  "path twice");
+void set_iops(ExportSpec& spec, std::string_view text) {
+  spec.limits.requests_per_second = to_number(text, 0, 100'000'000);
+}
+
+void set_bps(ExportSpec& spec, std::string_view text) {
+  spec.limits.bytes_per_second = to_size(text, 0, std::uint64_t{1} << 40);
+}
+
+void set_burst(ExportSpec& spec, std::string_view text) {
+  spec.limits.burst = to_duration(text);
+  if (spec.limits.burst <= std::chrono::hours(1)) return;
+  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)),
+              "expected at most 3600 seconds");
+}
+
+void add_rule(ExportSpec& spec, std::string_view rule) {
+  spec.allow.emplace_back(std::string(rule));
+}
+
+struct Switch {
+  std::string_view on, off;
+  bool ExportSpec::* field;
+};
+constexpr std::array kSwitches{Switch{"ro", "rw", &ExportSpec::read_only},
+                               Switch{"shared", "no-shared", &ExportSpec::shared},
+                               Switch{"direct", "no-direct", &ExportSpec::direct},
+                               Switch{"no-trim", "trim", &ExportSpec::no_trim}};
+
+struct ValueOption {
+  std::string_view key;
+  void (*set)(ExportSpec&, std::string_view);
+};
+constexpr std::array kValueOptions{
+    ValueOption{"id", set_id}, ValueOption{"sector-size", set_sector_size},
+    ValueOption{"iops", set_iops}, ValueOption{"bps", set_bps}, ValueOption{"burst", set_burst}};
+
+// Returns false if there is no such option.
+bool apply_option(ExportSpec& spec, std::string_view option) {
+  for (const Switch& known : kSwitches) {
+    if (option != known.on && option != known.off) continue;
+    spec.*known.field = option == known.on;
+    return true;
   }
+  const std::size_t equals = option.find('=');
+  const auto* known = std::ranges::find(kValueOptions, option.substr(0, equals), &ValueOption::key);
+  if (equals == std::string_view::npos || known == kValueOptions.end()) return false;
+  try {
+    known->set(spec, option.substr(equals + 1));
+  } catch (const Error& error) {
+    throw Error(error.code(), known->key, error.what());
+  }
+  return true;
+}
+
+// Returns whether they included access rules.
+bool apply_options(ExportSpec& spec, std::span<const std::string> options, std::string_view whole) {
+  constexpr std::string_view kAllow = "allow=";
+  bool has_new_rules = false;
+  bool admits_anyone = false;
+  for (const std::string& untrimmed : options) {
+    const std::string_view option = trim(untrimmed);
+    if (option.starts_with(kAllow)) {
+      if (!std::exchange(has_new_rules, true)) spec.allow.clear();
+      const std::string_view rule = option.substr(kAllow.size());
+      rule == "anyone" ? void(admits_anyone = true) : add_rule(spec, rule);
+    } else if (!apply_option(spec, option)) {
+      reject_export(
+          whole, fmt::format("'{}' is not an option", printable(option)),
+          fmt::format("the options are {}; write a comma in a path twice", kExportOptions));
+    }
+  }
+  if (admits_anyone) spec.allow.clear();
+  return has_new_rules;
 }
 
 ExportSpec parse_target(std::string_view text, std::string_view whole) {
   const std::vector<std::string> words = split_at_commas(text);
   ExportSpec spec{.target = words[0]};
-  for (std::size_t i = 1; i < words.size(); ++i) apply_export_option(spec, trim(words[i]), whole);
+  apply_options(spec, std::span(words).subspan(1), whole);
   return spec;
 }
 
-void check_export(const ExportSpec& spec) {
-  if (spec.name.empty() || spec.name.size() > kMaxNameSize) {
-    reject_export(spec.name, fmt::format("its name must have 1 to {} bytes", kMaxNameSize));
-  }
-  if (spec.target.empty()) reject_export(spec.name, "it has no path");
-  if (!is_address(spec.target)) return;
-  if (!has_storage_for_address(spec.target)) {
-    reject_export(spec.name, "its target is neither a file, a block device nor an NBD address");
-  }
-  if (spec.direct) reject_export(spec.name, "'direct' is only for files and block devices");
+std::string with_commas_doubled(std::string_view text) {
+  return fmt::to_string(fmt::join(split(text, ','), ",,"));
 }
 
 }  // namespace
+
+void ExportSpec::check() const {
+  if (name.empty() || name.size() > kMaxNameSize) {
+    reject_export(name, fmt::format("its name must have 1 to {} bytes", kMaxNameSize));
+  }
+  if (target.empty()) reject_export(name, "it has no path");
+  if (!is_address(target)) return;
+  if (!has_storage_for_address(target)) {
+    reject_export(name, "its target is neither a file, a block device nor an NBD address");
+  }
+  if (direct) reject_export(name, "'direct' is only for files and block devices");
+}
+
+bool ExportSpec::apply(std::span<const std::string> words) {
+  std::vector<std::string> options;
+  for (const std::string& word : words)
+    std::ranges::move(split_at_commas(word), std::back_inserter(options));
+  return apply_options(*this, options, name);
+}
+
+std::vector<std::string> ExportSpec::option_words() const {
+  std::vector<std::string> words;
+  for (const Switch& known : kSwitches) {
+    if (this->*known.field) words.emplace_back(known.on);
+  }
+  for (const AccessRule& rule : allow) words.push_back("allow=" + with_commas_doubled(rule.text()));
+  if (!id.empty()) words.push_back("id=" + with_commas_doubled(id));
+  const auto add_number = [&](std::string_view key, std::uint64_t value) {
+    if (value != 0) words.push_back(fmt::format("{}={}", key, value));
+  };
+  add_number("sector-size", sector_size);
+  add_number("iops", limits.requests_per_second);
+  add_number("bps", limits.bytes_per_second);
+  if (limits.burst != RateLimits::kDefaultBurst)
+    words.push_back(fmt::format("burst={}ms", limits.burst.count()));
+  return words;
+}
+
+bool ExportSpec::is_opened_like(const ExportSpec& other) const {
+  ExportSpec adjusted = *this;
+  adjusted.allow = other.allow;
+  adjusted.no_trim = other.no_trim;
+  adjusted.limits = other.limits;
+  return adjusted == other;
+}
 
 ExportSpec ExportSpec::parse(std::string_view text) {
   const std::size_t equals = text.find('=');
@@ -96,7 +189,7 @@ ExportSpec ExportSpec::parse(std::string_view text) {
   }
   ExportSpec spec = parse_target(text.substr(equals + 1), text);
   spec.name = text.substr(0, equals);
-  check_export(spec);
+  spec.check();
   return spec;
 }
 
@@ -114,14 +207,17 @@ ExportSpec ExportSpec::from_section(const IniSection& section) {
       .flag("read-only", "", spec.read_only)
       .flag("shared", "", spec.shared)
       .flag("direct", "", spec.direct)
-      .value("id", "", "", [&](const std::string& id) { set_id(spec, id); })
-      .value("sector-size", "", "", [&](const std::string& size) { set_sector_size(spec, size); })
+      .flag("no-trim", "", spec.no_trim)
       .list("allow", "", "", [&](const std::string& rules) {
-        for (const auto rule : split(rules, ',')) spec.allow.emplace_back(std::string(trim(rule)));
+        for (const auto rule : split(rules, ',')) add_rule(spec, trim(rule));
       });
+  for (const ValueOption& option : kValueOptions) {
+    keys.value(std::string(option.key), "", "",
+               [&spec, set = option.set](const std::string& text) { set(spec, text); });
+  }
   keys.read(section);
   try {
-    check_export(spec);
+    spec.check();
   } catch (const Error& error) {
     throw Error(error.code(), section.place, error.what());
   }

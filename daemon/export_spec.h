@@ -1,17 +1,22 @@
 // An export as the operator describes it.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "block/throttle.h"
 #include "daemon/access_rule.h"
 #include "sysfs-like-config/ini.h"
 
 namespace farblk {
 
 inline constexpr std::string_view kSessionNameMark = "%SESSNAME%";
+inline constexpr std::string_view kExportOptions =
+    "ro, shared, direct, no-trim, allow=RULE, id=TEXT, sector-size=N, iops=N, bps=SIZE and "
+    "burst=SECONDS";
 
-// The three parsers throw an Error that shows the right form.
+// The parsers throw an Error that shows the right form.
 struct ExportSpec {
   std::string name;
   std::string target;  // A path or an NBD URI; for a search path, the folder.
@@ -21,11 +26,21 @@ struct ExportSpec {
   std::string id;
   std::vector<AccessRule> allow;
   std::uint32_t sector_size = 0;  // 0: whatever the storage has.
+  bool no_trim = false;
+  RateLimits limits;
 
   static ExportSpec parse(std::string_view text);              // NAME=TARGET[,OPTION]...
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...
   static ExportSpec from_section(const IniSection& section);   // [export.NAME]
 
+  // Each word is one or more options. `allow=` options take the place of the present rules.
+  // Returns whether there were any.
+  bool apply(std::span<const std::string> words);
+  std::vector<std::string> option_words() const;  // For apply().
+  void check() const;
+
+  // Whether the two differ only in what can change without opening anything.
+  bool is_opened_like(const ExportSpec& other) const;
   bool operator==(const ExportSpec&) const = default;
 };
 

@@ -1,25 +1,27 @@
 #pragma once
 
-#include <memory>
+#include <atomic>
 
 #include "core/loop/event_loop.h"
-#include "core/net/uri.h"
+#include "metrics/server.h"
 
 namespace farblk {
 
 class Daemon;
 
-// Serves /metrics to Prometheus from threads of its own, which ask `control` at each scrape.
-// Destroy it when that loop no longer runs.
-class MetricsServer {
+// Each scrape asks `control` for the figures. Destroy it when that loop no longer runs.
+class DaemonMetrics {
  public:
-  // Throws if it cannot listen on the host and port of `address`.
-  MetricsServer(EventLoop& control, const Daemon& daemon, const Uri& address);
-  ~MetricsServer();
+  DaemonMetrics(EventLoop& control, const Daemon& daemon, const Uri& address);  // Throws.
+  ~DaemonMetrics() { loop_has_stopped_ = true; }
 
  private:
-  struct Parts;
-  std::unique_ptr<Parts> parts_;
+  void describe(MetricSheet& sheet) const;
+
+  EventLoop& control_;
+  const Daemon& daemon_;
+  std::atomic<bool> loop_has_stopped_ = false;
+  MetricsServer server_;
 };
 
 }  // namespace farblk

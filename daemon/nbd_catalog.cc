@@ -14,9 +14,8 @@ void NbdCatalog::find(const std::string& name, const Peer& peer, Found found) {
                           const std::shared_ptr<const Export>& exported, const Error*) {
     found(exported ? std::optional(offer_for(exported, peer)) : std::nullopt);
   };
-  if (!name.empty()) return exports_.find(name, peer, "", answer);
-  const auto visible = exports_.list(peer);
-  answer(visible.size() == 1 ? visible.front() : nullptr, nullptr);
+  const std::string wanted = name.empty() ? exports_.only_name_for(peer) : name;
+  wanted.empty() ? answer(nullptr, nullptr) : exports_.find(wanted, peer, "", answer);
 }
 
 std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer) {

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "block/offer.h"
+#include "daemon/export_table.h"
 #include "daemon/volume/direct_writer.h"
 
 namespace farblk {
@@ -10,17 +11,17 @@ namespace farblk {
 // The exports as the daemon's own NBD listeners offer them.
 class NbdCatalog final : public Catalog {
  public:
-  explicit NbdCatalog(ExportCatalog& exports) : exports_(exports) {}
+  explicit NbdCatalog(ExportTable& exports) : exports_(exports) {}
 
   std::vector<std::string> list(const Peer& peer) override;
-  // The default export is the only one that the peer may see.
+  // The default export is the only one that the peer may see, snapshots aside.
   void find(const std::string& name, const Peer& peer, Found found) override;
 
  private:
   Offer offer_for(const std::shared_ptr<const Export>& exported, const Peer& peer);
   std::shared_ptr<DirectWriter> writer_for(const Export& offer);
 
-  ExportCatalog& exports_;
+  ExportTable& exports_;
   std::map<std::pair<const Volume*, bool /*shared*/>, std::weak_ptr<DirectWriter>> writers_;
 };
 

@@ -78,7 +78,7 @@ int serve(const Settings& settings) {
       control.stop();
     });
   });
-  std::optional<MetricsServer> metrics;
+  std::optional<DaemonMetrics> metrics;
   if (settings.metrics) metrics.emplace(control, daemon, *settings.metrics);
   for (const std::string& uri : daemon.uris_to_use()) (void)std::puts(uri.c_str());
   (void)std::fflush(stdout);

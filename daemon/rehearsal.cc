@@ -7,8 +7,10 @@
 #include "core/process/locations.h"
 #include "core/text.h"
 #include "daemon/export_table.h"
+#include "daemon/fleet/export_store.h"
 #include "daemon/listeners.h"
 #include "daemon/nbd_catalog.h"
+#include "metrics/server.h"
 #include "storage/choice.h"
 #include "sysfs-like-config/control_client.h"
 
@@ -46,8 +48,12 @@ std::set<std::string> targets_of_running_daemon(const std::string& control_socke
   std::set<std::string> targets;
   if (access(control_socket.c_str(), F_OK) != 0) return targets;
   try {
+    std::string path;  // It comes before the status.
     for (const tree::Entry& entry : read_tree(control_socket, "exports", 2)) {
-      if (file_name_of(entry.path) == "path") targets.insert(entry.text);
+      const std::string name = file_name_of(entry.path);
+      if (entry.kind == tree::Kind::directory) continue;
+      if (name == "path") targets.insert(path = entry.text);
+      if (name == "status" && entry.text == "unavailable") targets.erase(path);
     }
   } catch (const Error& error) {
     if (error.code() != ECONNREFUSED) throw;
@@ -56,10 +62,12 @@ std::set<std::string> targets_of_running_daemon(const std::string& control_socke
 }
 
 // One that the daemon has open may have no room for a second client.
-void check_upstreams(const Settings& settings, const std::string& control_socket) {
-  if (std::ranges::none_of(settings.exports, is_address, &ExportSpec::target)) return;
+void check_upstreams(const std::vector<ExportDefinition>& exports,
+                     const std::string& control_socket) {
+  if (std::ranges::none_of(exports, [](auto& one) { return is_address(one.spec.target); })) return;
   const std::set<std::string> in_use = targets_of_running_daemon(control_socket);
-  for (const ExportSpec& spec : settings.exports) {
+  for (const ExportDefinition& definition : exports) {
+    const ExportSpec& spec = definition.spec;
     if (!is_address(spec.target) || in_use.contains(printable(spec.target))) continue;
     try {
       find_source(spec.target)->probe();
@@ -67,6 +75,28 @@ void check_upstreams(const Settings& settings, const std::string& control_socket
       throw Error(error.code(), "export " + printable(spec.name), error.what());
     }
   }
+}
+
+std::vector<ExportDefinition> all_exports(const Settings& settings) {
+  const std::vector<ExportEntry> stored = ExportStore(settings.state_folder_or_default()).read();
+  for (const ExportEntry& entry : stored) {
+    if (entry.spec.target.empty())
+      throw Error(EBADMSG, "export " + printable(entry.spec.name), entry.obstacle);
+  }
+  return join_definitions(settings.export_definitions(), stored);
+}
+
+void open_all(UringLoop& loop, ExportTable& table, const std::vector<ExportDefinition>& exports,
+              const std::optional<ExportSpec>& search_path) {
+  bool is_done = false;
+  std::optional<Error> failure;
+  table.prepare(exports, search_path, Duration::zero(),
+                [&](const ExportTable::Contents&, const Error* error) {
+                  is_done = true;
+                  if (error != nullptr) failure = *error;
+                });
+  loop.run_until([&] { return is_done; }, std::chrono::years(100));
+  if (failure) throw Error(*failure);
 }
 
 // The same listeners on ports that are free. Those on Unix sockets are checked here, and replaced.
@@ -105,18 +135,16 @@ void rehearse_start(const Settings& settings) {
   VolumeSet volumes(loop, std::make_shared<UntouchedState>(settings.state_folder_or_default()),
                     {.workers = {&loop}, .is_rehearsal = true});
   ExportTable exports(loop, volumes);
-  exports.prepare_now(settings.exports, settings.search_path, Duration::zero());
-  check_upstreams(settings, control_socket);
+  const std::vector<ExportDefinition> definitions = all_exports(settings);
+  open_all(loop, exports, definitions, settings.search_path);
+  check_upstreams(definitions, control_socket);
 
   NbdCatalog catalog(exports);
   Server sessions(loop, settings.sessions);
   nbd::Server nbd(loop, catalog, settings.nbd);
   const Listeners listeners(sessions, nbd, stand_ins_for(settings.listen));
-  if (settings.metrics) {
-    listen_on_each_address({.scheme = "tcp", .host = settings.metrics->host}, [](const Uri& one) {
-      return bound_uri(one, listen_on(one, 1).get()).port;
-    });
-  }
+  if (settings.metrics)
+    MetricsServer::try_to_listen({.scheme = "tcp", .host = settings.metrics->host});
 }
 
 }  // namespace farblk

@@ -5,10 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <set>
 
 #include "core/process/locations.h"
+#include "core/system.h"
 #include "core/text.h"
+#include "metrics/server.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -27,26 +28,20 @@ LogLevel to_log_level(const std::string& text) {
               "expected error, warning, info or debug");
 }
 
-Uri to_metrics_address(const std::string& text) {
-  try {
-    Uri uri = Uri::parse("tcp://" + text);
-    if (parse_number(text.substr(text.rfind(':') + 1)) == uri.port) return uri;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it would speak of a URI.
-  }
-  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)),
-              "expected HOST:PORT, such as 127.0.0.1:9410 or [::1]:9410");
-}
-
 std::uint32_t to_io_size(const std::string& text) {
   const std::uint64_t size = to_size(text, kPageSize, 4 << 20);
   if (size % kPageSize == 0) return static_cast<std::uint32_t>(size);
   throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected a multiple of 4K");
 }
 
-std::chrono::milliseconds to_timeout(const std::string& text) {
-  const auto duration = to_duration(text);
-  if (duration.count() > 0) return duration;
-  throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected a time above 0");
+std::vector<std::string> export_files_beside(const std::string& config_file) {
+  const std::string folder = folder_of(config_file) + "/exports.d";
+  std::vector<std::string> files;
+  for (const std::string& name : names_in_folder(folder)) {
+    if (name.ends_with(".conf") && !name.starts_with('.'))
+      files.push_back(fmt::format("{}/{}", folder, name));
+  }
+  return files;
 }
 
 using ExportsByName = std::map<std::string_view, const ExportSpec*>;
@@ -82,27 +77,40 @@ class SettingsReader {
   }
 
   void read_config_file() {
-    std::set<std::string> in_file;
-    for (const IniSection& section : read_ini(settings_.config_file)) {
-      if (section.kind.empty()) {
-        refuse_commands(section);
-        options_.read(section);
-      } else if (section.kind != "export") {
-        throw Error(EINVAL, section.place,
-                    fmt::format("unknown section '{}'", printable(section.kind)),
-                    "did you mean [export.NAME]?");
-      } else if (!in_file.insert(section.name).second) {
-        throw Error(EINVAL, section.place, "another export has that name");
-      } else {
-        ExportSpec spec = ExportSpec::from_section(section);
-        if (!on_command_line_.contains(spec.name)) settings_.exports.push_back(std::move(spec));
+    const std::vector<IniSection> sections = read_ini(settings_.config_file);
+    refuse_commands(sections.front());
+    options_.read(sections.front());
+    read_exports(sections);
+    for (const std::string& file : export_files_beside(settings_.config_file)) {
+      const std::vector<IniSection> more = read_ini(file);
+      if (!more.front().entries.empty()) {
+        throw Error(EINVAL, more.front().entries.front().place,
+                    "a file in exports.d holds only [export.NAME] sections",
+                    "move this line to " + printable(settings_.config_file));
       }
+      read_exports(more);
     }
   }
 
  private:
+  void read_exports(const std::vector<IniSection>& sections) {
+    for (const IniSection& section : std::span(sections).subspan(1)) {
+      if (section.kind != "export") {
+        throw Error(EINVAL, section.place,
+                    fmt::format("unknown section '{}'", printable(section.kind)),
+                    "did you mean [export.NAME]?");
+      }
+      const auto [first, is_new] = places_in_files_.emplace(section.name, section.place);
+      if (!is_new) throw defined_twice(section.name, section.place, first->second);
+      ExportSpec spec = ExportSpec::from_section(section);
+      // The command line overrides the files.
+      if (settings_.export_places.emplace(spec.name, section.place).second)
+        settings_.exports.push_back(std::move(spec));
+    }
+  }
+
   void add_export(ExportSpec spec) {
-    if (!on_command_line_.insert(spec.name).second) {
+    if (!settings_.export_places.emplace(spec.name, kCommandLine).second) {
       throw Error(EEXIST, fmt::format("bad export '{}'", printable(spec.name)),
                   "another export has that name");
     }
@@ -123,8 +131,7 @@ class SettingsReader {
     Settings& s = settings_;
     options_
         .list("export", "NAME=TARGET[,OPTION]...",
-              "offer a file, block device or NBD URI; options: ro, shared, direct, allow=RULE, "
-              "id=TEXT, sector-size=N",
+              fmt::format("offer a file, block device or NBD URI; options: {}", kExportOptions),
               [this](const std::string& text) { add_export(ExportSpec::parse(text)); })
         .value(
             "search-path", "FOLDER[,OPTION]...", "offer whatever lies under FOLDER",
@@ -146,8 +153,8 @@ class SettingsReader {
                     s.fixed_keys["listen"] += text + " ";
                   });
     fixed("control", "SOCKET", "the control socket", s.control_socket, std::identity());
-    fixed("state-dir", "DIR", "where claims and sync errors are kept", s.state_folder,
-          std::identity());
+    fixed("state-dir", "DIR", "where claims, sync errors and added exports are kept",
+          s.state_folder, std::identity());
     fixed("metrics", "HOST:PORT", "serve Prometheus metrics", s.metrics, to_metrics_address);
     count("threads", "worker threads (default: one per CPU, up to 8)", s.threads, 256);
     fixed("poll-us", "N", kPollHelp, s.poll_limit, to_poll_limit);
@@ -161,6 +168,7 @@ class SettingsReader {
     fixed("upstream-outage-limit", "SECONDS",
           "how long I/O waits for a lost or silent NBD upstream (default: 600)",
           s.upstream_outage_limit, to_timeout);
+    fixed("slow-request", "SECONDS", kSlowRequestHelp, s.slow_request, to_timeout);
   }
 
   void declare_limits() {
@@ -194,7 +202,7 @@ class SettingsReader {
   }
 
   Settings& settings_;
-  std::set<std::string> on_command_line_;  // The names of exports.
+  std::map<std::string, std::string> places_in_files_;  // By the name of an export.
   Options options_;
 };
 
@@ -254,6 +262,14 @@ std::string Settings::describe_changes(const Settings& earlier) const {
     changes.push_back(fmt::format("'{}' waits for a restart", key));
   }
   return fmt::to_string(fmt::join(changes, "; "));
+}
+
+std::vector<ExportDefinition> Settings::export_definitions() const {
+  std::vector<ExportDefinition> definitions;
+  definitions.reserve(exports.size());
+  for (const ExportSpec& spec : exports)
+    definitions.push_back({.spec = spec, .place = export_places.at(spec.name)});
+  return definitions;
 }
 
 std::string Settings::control_socket_or_default() const {

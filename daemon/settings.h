@@ -7,7 +7,7 @@
 
 #include "core/loop/polling.h"
 #include "core/net/uri.h"
-#include "daemon/export_spec.h"
+#include "daemon/export_entry.h"
 #include "farblk/server.h"
 #include "nbd/server.h"
 
@@ -22,6 +22,7 @@ struct Settings {
   std::vector<std::string> needing_restart(const Settings& earlier) const;
   // Such as "added export a; 'threads' waits for a restart".
   std::string describe_changes(const Settings& earlier) const;
+  std::vector<ExportDefinition> export_definitions() const;
   std::string control_socket_or_default() const;
   std::string state_folder_or_default() const;
 
@@ -30,6 +31,7 @@ struct Settings {
   std::string config_file;
 
   std::vector<ExportSpec> exports;
+  std::map<std::string, std::string> export_places;  // By name: "FILE:LINE" or "the command line".
   std::optional<ExportSpec> search_path;
   TlsOptions tls;
   LogLevel log_level = LogLevel::info;
@@ -41,6 +43,7 @@ struct Settings {
   Duration poll_limit = PollingPolicy::kDefaultLimit;
   Duration claim_grace = std::chrono::seconds(15);
   Duration upstream_outage_limit = std::chrono::seconds(600);
+  Duration slow_request = kDefaultSlowRequest;
   ServerOptions sessions;
   nbd::ServerOptions nbd;
   std::map<std::string, std::string> fixed_keys;  // As they were written.

@@ -138,10 +138,11 @@ bool Transmission::take_request(const Geometry& geometry) {
 }
 
 bool Transmission::has_room(const RequestHeader& header) {
-  // Writes that wait at the gate must not take the buffers that the connection in it needs.
-  const bool would_hoard = header.is(Command::write) &&
-                           buffers_.held() + header.length > Buffers::kAllowance &&
-                           !setup_.disk->may_write();
+  // Writes that wait at the gate must not take the buffers that the connection in it needs, nor
+  // requests that wait for a limit those of other exports.
+  const bool would_hoard =
+      buffers_.held() + header.length > Buffers::kAllowance &&
+      (setup_.disk->is_at_its_limit() || (header.is(Command::write) && !setup_.disk->may_write()));
   const bool waits = header.is(Command::read) && stream_.should_wait_for_room();
   if (!would_hoard && !waits && requests_.in_use() < kMaxRequests &&
       stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {
@@ -154,7 +155,7 @@ bool Transmission::has_room(const RequestHeader& header) {
 bool Transmission::attach_buffer(Request& request, bool one_extent) {
   request.data = nullptr;
   request.extents = {};
-  if (request.kind == IoKind::read || request.kind == IoKind::write) {
+  if (moves_data(request.kind)) {
     request.buffer = buffers_.take(request.length);
     request.data = request.buffer.data();
   } else if (request.kind == IoKind::extents) {
@@ -292,6 +293,7 @@ void Transmission::drop() {
   buffers_.stop_waiting();
   if (receiving_ != nullptr) recycle(*std::exchange(receiving_, nullptr));
   setup_.disk->refuse_writes(ECANCELED);
+  setup_.disk->cancel_unstarted([](const Io&) { return true; });
   while (Request* request = sending_.pop_front()) recycle(*request);
   settle_.schedule();
 }

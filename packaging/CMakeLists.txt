@@ -11,7 +11,7 @@ foreach(program farblkd farblk)
     DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 endforeach()
 
-install(FILES farblkd.conf DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
+install(FILES farblkd.conf alerts.yml DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
 install(FILES 60-farblk.rules DESTINATION lib/udev/rules.d)
 install(FILES systemd/farblkd.socket DESTINATION lib/systemd/system)
 

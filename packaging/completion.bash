@@ -13,23 +13,45 @@ _farblk_attributes() {
     done | sort -u
 }
 
+# The values of one attribute of every export.
+_farblk_exports() {
+    local attribute=$1
+    shift
+    "$@" exports 2>/dev/null | sed -n "s|^exports/[^/]*/$attribute = ||p"
+}
+
 # Prints the choices for `word`, given the words before it.
 _farblk_choices() {
     local word=$1 command=("$2") control=() previous=${*: -1}
     shift
     if [[ ${1##*/} == farblk ]] && (($# > 1)); then command+=("$2"); fi
+    local is_group=false name
+    if [[ ${command[1]:-} == export || ${command[1]:-} == snapshot ]]; then is_group=true; fi
+    if $is_group && (($# > 2)); then command+=("$3"); fi
     if [[ $* =~ --control[\ =]([^\ ]+) ]]; then control=(--control "${BASH_REMATCH[1]}"); fi
 
     if [[ $word == -* ]]; then
         "${command[@]}" --help 2>/dev/null | grep -oE -- '--[a-z][a-z-]+' | sort -u
-    elif [[ ${1##*/} == farblk ]] && (($# == 1)); then
-        "$1" --help 2>/dev/null | sed -nE 's/^  ([a-z]+)  .*/\1/p'
+    elif { [[ ${1##*/} == farblk ]] && (($# == 1)); } || { $is_group && (($# == 2)); }; then
+        "${command[@]}" --help 2>/dev/null | sed -nE 's/^  ([a-z]+)  .*/\1/p'
     else
-        case ${command[1]}:$previous in
+        case ${command[*]:1}:$previous in
         *:--policy) printf '%s\n' round-robin min-inflight min-latency ;;
         *:--rw) printf '%s\n' read write randread randwrite ;;
         *:--device) printf '%s\n' auto ublk && compgen -G '/dev/nbd*' ;;
         *:--control) ;;
+        *:--from | 'export set:set' | 'export remove:'* | freeze:*)
+            [[ " $* " == *' -- '* ]] || _farblk_exports name "$1" tree "${control[@]}"
+            ;;
+        'export set:'*) printf '%s\n' ro rw shared no-shared trim no-trim allow= iops= bps= burst= ;;
+        'snapshot create:create' | 'snapshot delete:delete' | 'snapshot list:'*)
+            _farblk_exports name "$1" tree "${control[@]}" | grep -v @
+            ;;
+        'snapshot delete:'*)
+            _farblk_exports name "$1" tree "${control[@]}" | while IFS= read -r name; do
+                if [[ $name == "$previous"@* ]]; then echo "${name##*@}"; fi
+            done
+            ;;
         unmap:* | resume:*)
             "$1" tree "${control[@]}" 2>/dev/null | sed -n 's|^rnbd-client/.*/rnbd/name = ||p'
             ;;
@@ -47,7 +69,7 @@ _farblk() {
     # A peer chooses some of these names, so the shell must never get to expand one.
     while IFS= read -r choice; do
         [[ $choice == "$word"* ]] || continue
-        if [[ $choice == */ ]]; then compopt -o nospace 2>/dev/null; fi
+        if [[ $choice == *[/=] ]]; then compopt -o nospace 2>/dev/null; fi
         if [[ $word == *:* ]]; then choice=${choice#"${word%:*}:"}; fi
         printf -v choice '%q' "$choice"
         COMPREPLY+=("$choice")

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "block/disk_users.h"
 #include "storage/storage.h"
 
@@ -29,6 +31,13 @@ class ManagedStorage : public Storage {
   // These two run on a helper thread, and throw if the disk cannot do it.
   virtual void grow(std::uint64_t size) = 0;
   virtual void make_writable() = 0;
+
+  // Empty unless the disk is a regular file, which alone can be cloned.
+  struct ImageFile {
+    std::string path;  // Without links.
+    int descriptor = -1;
+  };
+  virtual std::optional<ImageFile> image_file() const { return std::nullopt; }
 
   // What the operator must know although I/O goes on, and what to do. Empty if all is well.
   virtual std::string problem(const std::vector<LoopDevice>& /*loops*/) const { return {}; }

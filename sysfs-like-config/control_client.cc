@@ -38,9 +38,9 @@ Fd connect_to_control(const std::string& socket_path, bool wait_for_reply) {
   throw Error(code, action, {}, code == EACCES ? "run this as its owner or as root" : "");
 }
 
-ControlReply ask(const std::string& socket_path, const ControlRequest& request) {
+ControlReply ask(const Fd& connection, const std::string& socket_path,
+                 const ControlRequest& request) {
   const std::string question = encode_control_request(request);
-  const Fd connection = connect_to_control(socket_path, request.is_write);
   // A failure shows in the reply, which may say why we were turned away.
   send(connection.get(), question.data(), question.size(), MSG_NOSIGNAL);
   std::string bytes;
@@ -64,11 +64,15 @@ ControlReply ask(const std::string& socket_path, const ControlRequest& request) 
 
 std::vector<tree::Entry> read_tree(const std::string& socket_path, std::string_view path,
                                    int depth) {
-  return ask(socket_path, {.path = std::string(path), .depth = depth}).entries;
+  const Fd connection = connect_to_control(socket_path, false);
+  return ask(connection, socket_path, {.path = std::string(path), .depth = depth}).entries;
 }
 
-void write_attribute(const std::string& socket_path, std::string_view path, std::string_view text) {
-  ask(socket_path, {.is_write = true, .path = std::string(path), .text = std::string(text)});
+Fd write_attribute(const std::string& socket_path, std::string_view path, std::string_view text) {
+  Fd connection = connect_to_control(socket_path, true);
+  ask(connection, socket_path,
+      {.is_write = true, .path = std::string(path), .text = std::string(text)});
+  return connection;
 }
 
 }  // namespace farblk

@@ -3,6 +3,8 @@
 //
 //   request:  "read" PATH DEPTH  |  "write" PATH TEXT
 //   reply:    ERRNO MESSAGE (KIND PATH TEXT)... "end"
+//
+// The program then closes the connection, or after a leased action only its own direction.
 #pragma once
 
 #include <optional>

@@ -51,7 +51,7 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   Caller(ControlServer& server, Fd socket)
       : server_(server),
         socket_(std::move(socket)),
-        watcher_(server.loop_, [this](int) { output_.empty() ? receive() : send_reply(); }),
+        watcher_(server.loop_, [this](int) { on_ready(); }),
         deadline_(server.loop_, [this] { end(); }),
         next_slice_(server.loop_, [this] { guard([this] { read_slice(); }); }) {
     deadline_.start(kCallerPatience);
@@ -61,6 +61,11 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   void refuse(int code, std::string message) { reply({code, std::move(message)}); }
 
  private:
+  void on_ready() {
+    if (sent_ < output_.size()) return send_reply();
+    lease_ ? end() : receive();  // After its request, a caller has only its hang-up to send.
+  }
+
   void receive() {
     std::array<char, 4096> block{};
     const ssize_t count = recv(socket_.get(), block.data(), block.size(), 0);
@@ -88,12 +93,12 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
       reader_ = std::make_unique<tree::Reader>(server_.root_, request.path, request.depth);
       return read_slice();
     }
-    tree::write(server_.root_, request.path, request.text,
-                [weak = weak_from_this()](const Error* error) {
-                  const auto self = weak.lock();
-                  if (self)
-                    error != nullptr ? self->refuse(error->code(), error->what()) : self->reply({});
-                });
+    lease_ = tree::write(
+        server_.root_, request.path, request.text, [weak = weak_from_this()](const Error* error) {
+          const auto self = weak.lock();
+          if (self) error != nullptr ? self->refuse(error->code(), error->what()) : self->reply({});
+        });
+    if (lease_) watcher_.watch(socket_.get(), POLLIN);
   }
 
   void read_slice() {
@@ -115,21 +120,28 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
         send(socket_.get(), output_.data() + sent_, output_.size() - sent_, MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN && errno != EINTR) return end();
     if (count > 0) sent_ += count;
-    if (sent_ == output_.size()) return end();
-    deadline_.start(kCallerPatience);
-    watcher_.watch(socket_.get(), POLLOUT);
+    if (sent_ < output_.size()) {
+      deadline_.start(kCallerPatience);
+      return watcher_.watch(socket_.get(), POLLOUT);
+    }
+    if (!lease_) return end();
+    shutdown(socket_.get(), SHUT_WR);
+    deadline_.cancel();
+    watcher_.watch(socket_.get(), POLLIN);
   }
 
   void end() {
     watcher_.cancel();
     deadline_.cancel();
     socket_.reset();
+    lease_.reset();
     if (auto node = server_.callers_.extract(this)) server_.loop_.dispose(std::move(node.mapped()));
   }
 
   ControlServer& server_;
   Fd socket_;
   std::unique_ptr<tree::Reader> reader_;
+  tree::Lease lease_;
   std::string input_, entries_, output_;
   std::size_t sent_ = 0;
   FdWatcher watcher_;

@@ -190,4 +190,10 @@ std::chrono::milliseconds to_duration(std::string_view text) {
   reject_value(text, "seconds, written like 15, 0.5 or 250ms");
 }
 
+std::chrono::milliseconds to_timeout(std::string_view text) {
+  const auto duration = to_duration(text);
+  if (duration.count() > 0) return duration;
+  reject_value(text, "a time above 0");
+}
+
 }  // namespace farblk

@@ -54,7 +54,10 @@ bool to_bool(std::string_view text);  // yes, true, on, 1 and their opposites, i
 std::uint64_t to_number(std::string_view text, std::uint64_t least, std::uint64_t most);
 std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t most);
 std::chrono::milliseconds to_duration(std::string_view text);
+std::chrono::milliseconds to_timeout(std::string_view text);  // The same, but not 0.
 
+inline constexpr const char* kSlowRequestHelp =
+    "log a request that takes longer, with what it waits for (default: 5)";
 // Both programs' --poll-us.
 inline constexpr const char* kPollHelp =
     "microseconds that a busy thread polls before it sleeps; 0 saves CPU (default: 100)";

@@ -13,6 +13,13 @@
 namespace farblk::tree {
 namespace {
 
+LeasedWrite without_lease(SlowWrite write) {
+  return [write = std::move(write)](const std::string& text, Done done) {
+    write(text, std::move(done));
+    return Lease();
+  };
+}
+
 SlowWrite finishing_at_once(Write write) {
   return [write = std::move(write)](const std::string& text, const Done& done) {
     write(text);
@@ -62,7 +69,7 @@ void Directory::value(std::string_view name, std::string_view text) {
 }
 
 void Directory::setting(std::string_view name, std::string_view text, Write write) {
-  add(name, {Kind::setting, printable(text), finishing_at_once(std::move(write))});
+  add(name, {Kind::setting, printable(text), without_lease(finishing_at_once(std::move(write)))});
 }
 
 void Directory::action(std::string_view name, std::string usage, Write write) {
@@ -70,6 +77,10 @@ void Directory::action(std::string_view name, std::string usage, Write write) {
 }
 
 void Directory::slow_action(std::string_view name, std::string usage, SlowWrite write) {
+  leased_action(name, std::move(usage), without_lease(std::move(write)));
+}
+
+void Directory::leased_action(std::string_view name, std::string usage, LeasedWrite write) {
   add(name, {Kind::action, std::move(usage), std::move(write)});
 }
 
@@ -164,12 +175,12 @@ std::vector<Entry> read(const Lister& root, std::string_view path, int depth) {
   return Reader(root, path, depth).next(SIZE_MAX);
 }
 
-void write(const Lister& root, std::string_view path, std::string_view text, Done done) {
+Lease write(const Lister& root, std::string_view path, std::string_view text, Done done) {
   const Located found = locate(root, path);
   const std::string action = "cannot write " + printable(path);
   if (found.node.kind == Kind::directory) throw Error(EISDIR, action, "it is a directory");
   if (!found.node.write) throw Error(EACCES, action, "it is read-only");
-  found.node.write(std::string(trim(text)), std::move(done));
+  return found.node.write(std::string(trim(text)), std::move(done));
 }
 
 }  // namespace farblk::tree

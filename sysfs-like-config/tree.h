@@ -29,6 +29,10 @@ using Done = std::function<void(const Error*)>;
 // Both get the text without surrounding white space, and refuse it by throwing an Error.
 using Write = std::function<void(const std::string& text)>;
 using SlowWrite = std::function<void(const std::string& text, Done done)>;
+// For an effect that must not outlast the writer. What it returns is kept until the writer hangs
+// up.
+using Lease = std::shared_ptr<void>;
+using LeasedWrite = std::function<Lease(const std::string& text, Done done)>;
 
 // Names and values may be any text, a peer's too: both are made printable here.
 class Directory {
@@ -36,7 +40,7 @@ class Directory {
   struct Node {
     Kind kind = Kind::value;
     std::string text;
-    SlowWrite write;
+    LeasedWrite write;
     Lister list;
   };
 
@@ -46,6 +50,7 @@ class Directory {
   // `usage` is our own text, and may have several lines.
   void action(std::string_view name, std::string usage, Write write);
   void slow_action(std::string_view name, std::string usage, SlowWrite write);
+  void leased_action(std::string_view name, std::string usage, LeasedWrite write);
   // An action that takes only "1".
   void trigger(std::string_view name, std::function<void()> act);
   void slow_trigger(std::string_view name, std::function<void(Done)> act);
@@ -87,6 +92,6 @@ class Reader {
 };
 
 // If it throws, `done` is never called.
-void write(const Lister& root, std::string_view path, std::string_view text, Done done);
+Lease write(const Lister& root, std::string_view path, std::string_view text, Done done);
 
 }  // namespace farblk::tree

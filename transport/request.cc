@@ -55,6 +55,10 @@ bool Request::prefers_mapped() const {
   return is_open() && state_->path != nullptr && state_->path->prefers_mapped();
 }
 
+bool Request::is_abandoned() const {
+  return is_open() && (state_->path == nullptr || !state_->path->is_open());
+}
+
 int resp_mapped(Request request, MappedBytes data) {
   if (!request.is_open()) return EALREADY;
   RequestState& state = *request.state_;

@@ -25,6 +25,11 @@ void Session::set_reply_private_data(ConstBytes data) {
 void Session::set_state(std::shared_ptr<void> state) { session_->state = std::move(state); }
 void* Session::raw_state() const { return session_->state.get(); }
 int Session::send(std::span<const ConstBytes> parts) { return session_->send(parts); }
+
+void Session::on_path_closed(std::function<void()> handler) {
+  if (is_open()) session_->path_closed_handler = std::move(handler);
+}
+
 std::vector<PathInfo> Session::paths() const { return session_->path_infos(); }
 
 void Session::disconnect_path(std::uint32_t id) {

@@ -154,6 +154,7 @@ void ServerSession::on_path_closed(ServerPath& path) {
     }
   }
   if (is_open() && std::ranges::none_of(paths_, &ServerPath::is_open)) stage_ = Stage::closing;
+  has_untold_closing_ = true;
   advance_.schedule();
 }
 
@@ -273,6 +274,12 @@ void ServerSession::close() {
 }
 
 void ServerSession::advance() {
+  if (std::exchange(has_untold_closing_, false) && path_closed_handler) {
+    call_service([&] {
+      path_closed_handler();
+      return 0;
+    });
+  }
   for (auto next = parked_.begin(); next != parked_.end();) {
     RequestState& request = *next;
     if (slots_[request.request.slot] != nullptr) {
@@ -317,6 +324,7 @@ void ServerSession::end() {
   stage_ = Stage::ended;
   tick_.cancel();
   advance_.cancel();
+  path_closed_handler = nullptr;
   state.reset();
   slots_ = {};
   while (RequestState* request = spare_.pop_front()) return_request_state(*request);

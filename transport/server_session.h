@@ -39,6 +39,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
   ServerPath* find_path(std::uint32_t id) const;
   std::string reply_private_data;
   std::shared_ptr<void> state;
+  std::function<void()> path_closed_handler;
 
   // For its paths and requests.
   EventLoop& loop() const { return loop_; }
@@ -74,6 +75,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
   Peer peer_;
   Uuid epoch_{};
   Stage stage_ = Stage::starting;
+  bool has_untold_closing_ = false;
   std::optional<Session> handle_;  // Keeps us alive until we end.
 
   std::vector<std::unique_ptr<ServerPath>> paths_;

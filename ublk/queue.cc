@@ -24,8 +24,6 @@ std::optional<IoKind> kind_of(const Descriptor& descriptor) {
   return std::nullopt;
 }
 
-bool moves_data(const Io& io) { return io.kind == IoKind::read || io.kind == IoKind::write; }
-
 }  // namespace
 
 Queue::Tag::Tag(Queue& owner, std::uint16_t index)
@@ -104,7 +102,7 @@ void Queue::serve(Tag& tag) {
   tag.offset = has_range ? descriptor.first_sector * kSectorUnit : 0;
   tag.length = has_range ? std::uint64_t{descriptor.sectors} * kSectorUnit : 0;
   if (const int error = validate(tag, view_->geometry()); error != 0) return answer(tag, error);
-  moves_data(tag) ? buffers_.request(tag) : view_->submit(tag);
+  moves_data(tag.kind) ? buffers_.request(tag) : view_->submit(tag);
 }
 
 void Queue::on_buffer(Tag& tag) {
@@ -131,7 +129,8 @@ void Queue::on_done(Tag& tag) {
 void Queue::answer(Tag& tag, int error) {
   tag.has_request = false;
   if (error == 0)
-    return send(tag, kAnswerAndFetch, moves_data(tag) ? static_cast<std::int32_t>(tag.length) : 0);
+    return send(tag, kAnswerAndFetch,
+                moves_data(tag.kind) ? static_cast<std::int32_t>(tag.length) : 0);
   // Some of the other values would tell the block layer to try again.
   send(tag, kAnswerAndFetch, error == ENOSPC || error == EOPNOTSUPP ? -error : -EIO);
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "client/commands/programs.h"
+#include "client/commands/program_state.h"
 #include "core/log.h"
 #include "core/process/locations.h"
 #include "core/text.h"
@@ -58,6 +58,25 @@ std::string control_socket_in(const std::string& mapping_file) {
     log::warning("{}", error.what());
   }
   return "";
+}
+
+// One that cannot be resumed does not keep the others waiting.
+int resume_all(const Programs& programs) {
+  int status = 0;
+  for (const ProgramState& program : states_of(read_mappings(programs))) {
+    for (const Folder& one : program.mappings()) {
+      if (one.text("rnbd/status") != "blocked") continue;
+      try {
+        write_attribute(program.socket,
+                        fmt::format("rnbd-client/ctl/devices/{}/rnbd/resume", one.name()), "1");
+        print(one.text("rnbd/name") + "\n");
+      } catch (const Error& error) {
+        log::error("mapping {}: {}", one.text("rnbd/name"), error.what());
+        status = 1;
+      }
+    }
+  }
+  return status;
 }
 
 std::string draw_tree(const std::vector<tree::Entry>& entries) {
@@ -158,7 +177,12 @@ int run_unmap(Invocation& call) {
 
 int run_resume(Invocation& call) {
   Programs programs(call.options());
-  const auto [socket, folder] = find_mapping(programs, call.parse(1, 1)[0]);
+  bool all = false;
+  call.options().flag("all", "every mapping that is blocked", all);
+  const auto operands = call.parse(0, 1);
+  if (all == !operands.empty()) call.reject("it needs either a mapping or --all");
+  if (all) return resume_all(programs);
+  const auto [socket, folder] = find_mapping(programs, operands[0]);
   write_attribute(socket, folder + "/resume", "1");
   return 0;
 }

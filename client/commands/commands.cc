@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <span>
 
 #include "core/log.h"
 #include "core/text.h"
@@ -13,6 +14,30 @@ namespace {
 struct Command {
   std::string_view name, operands, summary, example;
   int (*run)(Invocation&);
+  std::span<const Command> subcommands;  // In place of `run`.
+};
+
+constexpr std::array kExportCommands{
+    Command{"add", "NAME TARGET [EXPORT-OPTION]...",
+            "Offer a disk, or create or clone an image and offer that",
+            "vm1 /srv/vm1.img --size 20G allow=192.0.2.0/24 iops=5000", run_export_add},
+    Command{"set", "NAME EXPORT-OPTION...", "Change an export's options while it is in use",
+            "vm1 iops=0 bps=200M no-trim", run_export_set},
+    Command{"remove", "NAME", "Stop offering a disk; its data stays", "vm1", run_export_remove},
+    Command{"list", "", "Show the exports", "--json", run_export_list},
+};
+constexpr std::string_view kExportOptionsHelp =
+    "\nExport options, which farblkd(8) explains:\n"
+    "  ro | rw, shared | no-shared, no-trim | trim, allow=RULE... | allow=anyone,\n"
+    "  iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
+    "  and only when it is added: direct, id=TEXT, sector-size=N\n";
+
+constexpr std::array kSnapshotCommands{
+    Command{"create", "EXPORT NAME", "Keep a disk as it is now, as the export EXPORT@NAME",
+            "vm1 nightly", run_snapshot_create},
+    Command{"delete", "EXPORT NAME", "Delete a snapshot and its file", "vm1 nightly",
+            run_snapshot_delete},
+    Command{"list", "[EXPORT]", "Show the snapshots, oldest first", "vm1", run_snapshot_list},
 };
 
 constexpr std::array kCommands{
@@ -20,13 +45,21 @@ constexpr std::array kCommands{
             "Make a remote disk usable here, until it is unmapped",
             "vm1 --path rdma://192.0.2.1 --path 'tcp://192.0.2.1?standby' --device auto", run_map},
     Command{"unmap", "MAPPING", "Flush a mapping and end it", "vm1", run_unmap},
-    Command{"resume", "MAPPING", "Let a blocked mapping go on with the disk as it is now", "vm1",
-            run_resume},
+    Command{"resume", "(MAPPING | --all)", "Let a blocked mapping go on with the disk as it is now",
+            "vm1", run_resume},
     Command{"agent", "", "Hold several mappings, made by writing to map_device", "", run_agent},
     Command{"list", "URI", "Show a server's exports", "tcp://192.0.2.1", run_list},
     Command{"bench", "(EXPORT --path URI... | NBD-URI | --vhost SOCKET)", "Measure a disk's speed",
             "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64", run_bench},
+    Command{"export", "", "Add, change, remove and list the exports of the daemon here", "",
+            nullptr, kExportCommands},
+    Command{"snapshot", "", "Create, delete and list snapshots of its images", "", nullptr,
+            kSnapshotCommands},
+    Command{"freeze", "EXPORT... -- COMMAND...",
+            "Hold the writes to its exports while a command runs",
+            "vm1 -- lvcreate --snapshot --size 5G --name vm1-nightly vg0/vm1", run_freeze},
     Command{"status", "", "Show exports, sessions, paths and mappings", "--json", run_status},
+    Command{"metrics", "", "Print the mappings' Prometheus metrics", "", run_metrics},
     Command{"top", "", "Watch IOPS, throughput, latency and queues; q quits", "--interval 0.5",
             run_top},
     Command{"tree", "[DIRECTORY]", "Print a program's attributes", "rtrs-client", run_tree},
@@ -40,52 +73,80 @@ constexpr std::array kCommands{
 
 struct HelpWasPrinted : std::exception {};
 
-std::string overview() {
+// `prefix` is the words before the command, such as "farblk export".
+std::string overview(std::span<const Command> commands, std::string_view prefix,
+                     std::string_view summary) {
   std::string text =
-      "Usage: farblk COMMAND [OPTION]...\n\n"
-      "Uses disks that farblkd or Linux's rnbd_server exports.\n\nCommands:\n";
-  for (const Command& command : kCommands) {
-    text += fmt::format("  {:<8}{}\n", command.name, command.summary);
+      fmt::format("Usage: {} COMMAND [OPTION]...\n\n{}.\n\nCommands:\n", prefix, summary);
+  for (const Command& command : commands) {
+    text += fmt::format("  {:<10}{}\n", command.name, command.summary);
   }
-  return text + "\n'farblk COMMAND --help' lists a command's options; see also farblk(8).\n";
+  return text +
+         fmt::format("\n'{} COMMAND --help' lists a command's options; see also farblk(8).\n",
+                     prefix);
 }
 
-std::string help_of(const Command& command) {
-  std::string text =
-      fmt::format("Usage: farblk {} {}{}[OPTION]...\n\n{}.\n", command.name, command.operands,
-                  command.operands.empty() ? "" : " ", command.summary);
+std::string help_of(const Command& command, std::string_view whole_name) {
+  const bool ends_in_a_command = command.operands.find(" -- ") != std::string_view::npos;
+  std::string text = fmt::format(
+      "Usage: farblk {} {}\n\n{}.\n", whole_name,
+      ends_in_a_command ? fmt::format("[OPTION]... {}", command.operands)
+                        : std::string(trim(fmt::format("{} [OPTION]...", command.operands))),
+      command.summary);
+  if (command.operands.find("EXPORT-OPTION") != std::string_view::npos) text += kExportOptionsHelp;
   if (!command.example.empty()) {
-    text += fmt::format("\nExample:\n  farblk {} {}\n", command.name, command.example);
+    text += fmt::format("\nExample:\n  farblk {} {}\n", whole_name, command.example);
   }
   return text;
 }
 
-const Command& find_command(const std::string& name) {
-  const auto* command = std::ranges::find(kCommands, name, &Command::name);
-  if (command != kCommands.end()) return *command;
+const Command& find_command(std::span<const Command> commands, const std::string& name,
+                            std::string_view prefix) {
+  const auto command = std::ranges::find(commands, name, &Command::name);
+  if (command != commands.end()) return *command;
   if (name.starts_with('-')) {
-    throw UsageError(printable(name), "the command must come first", "see 'farblk --help'");
+    throw UsageError(printable(name), "the command must come first",
+                     fmt::format("see '{} --help'", prefix));
   }
   std::vector<std::string> names;
-  names.reserve(kCommands.size());
-  for (const Command& known : kCommands) names.emplace_back(known.name);
+  names.reserve(commands.size());
+  for (const Command& known : commands) names.emplace_back(known.name);
   throw UsageError(printable(name), "unknown command",
                    fmt::format("did you mean '{}'?", nearest(name, names)));
 }
 
-int dispatch(const std::vector<std::string>& words) {
-  const std::string& first = words[0];
-  if (first == "--version") {
+bool asks_for_help(const std::string& word) {
+  return word == "--help" || word == "-h" || word == "help";
+}
+
+int dispatch(std::vector<std::string> words) {
+  if (!words.empty() && words[0] == "--version") {
     print(fmt::format("farblk {}\n", version()));
     return 0;
   }
-  if (first == "--help" || first == "-h" || first == "help") {
-    if (words.size() > 1 && !words[1].starts_with('-')) return dispatch({words[1], "--help"});
-    print(overview());
-    return 0;
+  if (words.size() > 1 && asks_for_help(words[0]) && !words[1].starts_with('-')) {
+    words.erase(words.begin());
+    words.emplace_back("--help");
   }
-  const Command& command = find_command(first);
-  Invocation call(command.name, help_of(command), {words.begin() + 1, words.end()});
+  constexpr std::string_view kProgram = "farblk";
+  std::string prefix(kProgram);
+  Command command{.summary = "Uses disks that farblkd or Linux's rnbd_server exports",
+                  .subcommands = kCommands};
+  for (; command.run == nullptr; words.erase(words.begin())) {
+    const std::string text = overview(command.subcommands, prefix, command.summary);
+    if (words.empty()) {
+      (void)std::fputs(text.c_str(), stderr);
+      return 2;
+    }
+    if (asks_for_help(words[0])) {
+      print(text);
+      return 0;
+    }
+    command = find_command(command.subcommands, words[0], prefix);
+    prefix += " " + words[0];
+  }
+  const std::string name = prefix.substr(kProgram.size() + 1);
+  Invocation call(name, help_of(command, name), std::move(words));
   return command.run(call);
 }
 
@@ -107,6 +168,14 @@ std::vector<std::string> Invocation::parse(std::size_t least, std::size_t most) 
   return operands;
 }
 
+std::vector<std::string> Invocation::take_words_after_dashes() {
+  const auto dashes = std::ranges::find(words_, "--");
+  if (dashes == words_.end()) return {};
+  std::vector<std::string> rest(dashes + 1, words_.end());
+  words_.erase(dashes, words_.end());
+  return rest;
+}
+
 void Invocation::reject(std::string_view why) const {
   throw UsageError(name_, why, fmt::format("see 'farblk {} --help'", name_));
 }
@@ -118,10 +187,6 @@ void print(std::string_view text) {
 }
 
 int run(const std::vector<std::string>& words) {
-  if (words.empty()) {
-    (void)std::fputs(overview().c_str(), stderr);
-    return 2;
-  }
   try {
     return dispatch(words);
   } catch (const HelpWasPrinted&) {

@@ -17,6 +17,8 @@ class Invocation {
   // Once the options are declared: returns the operands, of which there must be `least` to `most`.
   // For --help it prints that and does not return.
   std::vector<std::string> parse(std::size_t least, std::size_t most);
+  // Before parse(): what follows "--", which is then left out of the operands.
+  std::vector<std::string> take_words_after_dashes();
   [[noreturn]] void reject(std::string_view why) const;
 
  private:
@@ -41,6 +43,15 @@ int run_tree(Invocation& call);
 int run_get(Invocation& call);
 int run_set(Invocation& call);
 int run_mount(Invocation& call);
+int run_export_add(Invocation& call);
+int run_export_set(Invocation& call);
+int run_export_remove(Invocation& call);
+int run_export_list(Invocation& call);
+int run_snapshot_create(Invocation& call);
+int run_snapshot_delete(Invocation& call);
+int run_snapshot_list(Invocation& call);
+int run_freeze(Invocation& call);
+int run_metrics(Invocation& call);
 int run_status(Invocation& call);
 int run_top(Invocation& call);
 int run_doctor(Invocation& call);

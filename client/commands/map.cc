@@ -2,26 +2,57 @@
 #include <fmt/format.h>
 
 #include "client/agent.h"
+#include "client/commands/mapping_metrics.h"
 #include "client/commands/session_options.h"
 #include "client/frontend_choice.h"
 #include "client/kernel_syntax.h"
 #include "core/net/uri.h"
 #include "core/process/locations.h"
 #include "core/text.h"
+#include "metrics/server.h"
 
 namespace farblk::cli {
 namespace {
+
+// What `map` and `agent` both take.
+struct ProcessOptions {
+  Duration poll_limit = PollingPolicy::kDefaultLimit;
+  Duration slow_request = kDefaultSlowRequest;
+  std::optional<Uri> metrics;
+};
 
 struct MapRequest {
   MappingOptions mapping;
   bool read_only = false, migration = false;
   std::string control, config;
-  Duration poll_limit = PollingPolicy::kDefaultLimit;
+  ProcessOptions process;
 };
 
-void add_poll_option(Options& options, Duration& limit) {
-  options.value("poll-us", "N", kPollHelp,
-                [&limit](const std::string& text) { limit = to_poll_limit(text); });
+void add_process_options(Options& options, ProcessOptions& process) {
+  options
+      .value("poll-us", "N", kPollHelp,
+             [&process](const std::string& text) { process.poll_limit = to_poll_limit(text); })
+      .value("slow-request", "SECONDS", kSlowRequestHelp,
+             [&process](const std::string& text) { process.slow_request = to_timeout(text); })
+      .value("metrics", "HOST:PORT", "serve Prometheus metrics",
+             [&process](const std::string& text) { process.metrics = to_metrics_address(text); });
+}
+
+int run_process(const ProcessOptions& process, const std::string& control,
+                const ClientOptions& defaults, Agent::Lifetime lifetime,
+                const std::function<void(Agent&)>& start) {
+  // It goes after the agent, whose closed socket then ends a scrape that waits. It is made after it
+  // too, so that its threads inherit the blocked signals.
+  std::optional<MetricsServer> metrics;
+  UringLoop loop;
+  loop.set_poll_limit(process.poll_limit);
+  Agent agent(loop, control, defaults, process.slow_request, lifetime);
+  if (process.metrics) {
+    metrics.emplace(*process.metrics,
+                    [control](MetricSheet& sheet) { describe_mappings_at(control, sheet); });
+  }
+  start(agent);
+  return agent.run();
 }
 
 void add_map_options(Options& options, MapRequest& request) {
@@ -66,7 +97,7 @@ void add_map_options(Options& options, MapRequest& request) {
       .text("control", "SOCKET", "the control socket (default: named after the mapping)",
             request.control);
   add_session_options(options, mapping.session);
-  add_poll_option(options, request.poll_limit);
+  add_process_options(options, request.process);
 }
 
 void read_mapping_file(Options& options, MapRequest& request) {
@@ -127,11 +158,10 @@ int run_map(Invocation& call) {
   if (mapping.name.empty()) mapping.name = mapping.export_name;
   if (request.control.empty()) request.control = default_control_socket("map-" + mapping.name);
 
-  UringLoop loop;
-  loop.set_poll_limit(request.poll_limit);
-  Agent agent(loop, request.control, mapping.session, Agent::Lifetime::while_mapped);
-  agent.map(mapping, [](const Error*) {});  // The agent logs a failure, and it becomes our status.
-  return agent.run();
+  // The agent logs a failure, and it becomes our status.
+  return run_process(request.process, request.control, mapping.session,
+                     Agent::Lifetime::while_mapped,
+                     [&](Agent& agent) { agent.map(mapping, [](const Error*) {}); });
 }
 
 int run_agent(Invocation& call) {
@@ -139,16 +169,13 @@ int run_agent(Invocation& call) {
   std::string control;
   call.options().text("control", "SOCKET", "the control socket (default: agent.sock)", control);
   add_session_options(call.options(), defaults);
-  Duration poll_limit = PollingPolicy::kDefaultLimit;
-  add_poll_option(call.options(), poll_limit);
+  ProcessOptions process;
+  add_process_options(call.options(), process);
   call.parse(0, 0);
   if (control.empty()) control = default_control_socket("agent");
 
-  UringLoop loop;
-  loop.set_poll_limit(poll_limit);
-  Agent agent(loop, control, defaults, Agent::Lifetime::until_signalled);
-  print(control + "\n");
-  return agent.run();
+  return run_process(process, control, defaults, Agent::Lifetime::until_signalled,
+                     [&](Agent&) { print(control + "\n"); });
 }
 
 }  // namespace farblk::cli

@@ -15,21 +15,28 @@ Programs::Programs(Options& options) {
                chosen_);
 }
 
-std::vector<Programs::Answer> Programs::read(std::string_view path, int depth) const {
-  if (!chosen_.empty()) return {{chosen_, read_tree(chosen_, path, depth)}};
-  std::vector<Answer> answers;
-  std::exception_ptr missing;
-  for (const std::string& socket : find_control_sockets()) {
+Programs::Census Programs::take_census(std::string_view path, int depth) const {
+  Census census;
+  for (const std::string& socket : is_chosen() ? std::vector{chosen_} : find_control_sockets()) {
     try {
-      answers.push_back({socket, read_tree(socket, path, depth)});
+      census.answers.push_back({socket, read_tree(socket, path, depth)});
     } catch (const Error& error) {
-      // A killed program leaves its socket behind, which is no news.
-      if (error.code() == ECONNREFUSED) continue;
-      if (error.code() != ENOENT && error.code() != ENOTDIR) log::warning("{}", error.what());
-      missing = std::current_exception();
+      census.silent.push_back({socket, error.code(), error.what(), std::current_exception()});
     }
   }
-  if (!answers.empty()) return answers;
+  return census;
+}
+
+std::vector<Programs::Answer> Programs::read(std::string_view path, int depth) const {
+  Census census = take_census(path, depth);
+  std::exception_ptr missing;
+  for (const Census::Silence& one : census.silent) {
+    if (is_chosen()) std::rethrow_exception(one.error);
+    if (one.code == ECONNREFUSED) continue;  // A killed program has left its socket behind.
+    if (one.code != ENOENT && one.code != ENOTDIR) log::warning("{}", one.message);
+    missing = one.error;
+  }
+  if (!census.answers.empty()) return std::move(census.answers);
   if (missing) std::rethrow_exception(missing);
   throw Error(ECONNREFUSED, "no farblkd or mapping is running",
               "there is no live control socket in " + runtime_folder(),

@@ -22,6 +22,20 @@ class Programs {
   // The same, but also throws if several have it.
   Answer read_one(std::string_view path, int depth = tree::kWholeTree) const;
 
+  // Asks the same programs, but also tells which of them gave no such answer.
+  struct Census {
+    struct Silence {
+      std::string socket;
+      int code = 0;
+      std::string message;
+      std::exception_ptr error;
+    };
+    std::vector<Answer> answers;
+    std::vector<Silence> silent;
+  };
+  Census take_census(std::string_view path = "", int depth = tree::kWholeTree) const;
+  bool is_chosen() const { return !chosen_.empty(); }
+
  private:
   std::string chosen_;
 };

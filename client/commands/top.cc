@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "block/disk_meter.h"
-#include "client/commands/snapshot.h"
+#include "client/commands/program_state.h"
 #include "client/commands/table.h"
 #include "client/commands/terminal.h"
 #include "core/system.h"
@@ -80,14 +80,14 @@ std::string sparkline(const std::deque<double>& history) {
 class TopView {
  public:
   // Compares with the last call.
-  std::string frame(const std::vector<ProgramSnapshot>& programs) {
+  std::string frame(const std::vector<ProgramState>& programs) {
     const auto now = std::chrono::steady_clock::now();
     seconds_ = std::chrono::duration<double>(now - std::exchange(last_time_, now)).count();
     previous_ = std::exchange(series_, {});
     std::vector<Row> exports;
     std::vector<Row> mappings;
     std::vector<Row> sessions;
-    for (const ProgramSnapshot& program : programs) {
+    for (const ProgramState& program : programs) {
       for (const Folder& one : program.exports()) exports.push_back(disk_row(program, one));
       for (const Folder& one : program.mappings())
         mappings.push_back(disk_row(program, one.at("rnbd")));
@@ -122,7 +122,7 @@ class TopView {
     return {name, change, series.iops.empty() ? "" : sparkline(series.iops)};
   }
 
-  Row disk_row(const ProgramSnapshot& program, const Folder& disk) {
+  Row disk_row(const ProgramState& program, const Folder& disk) {
     Row row =
         follow(program.socket + "\ndisk ", disk.text("name"), activity_of_disk(disk.at("stats")));
     const Activity& change = row.change;
@@ -131,11 +131,11 @@ class TopView {
                                                          per_second(change.requests)),
                    format_p99(change), disk.text("stats/in_flight")};
     const std::string& status = disk.text("status");
-    if (!status.empty() && status != "open") row.graph = status;
+    if (!status.empty() && status != "open" && status != "available") row.graph = status;
     return row;
   }
 
-  Row session_row(const ProgramSnapshot& program, const Folder& session) {
+  Row session_row(const ProgramState& program, const Folder& session) {
     const Traffic traffic = traffic_of_session(session);
     Row row = follow(program.socket + "\nsession ", session.name(),
                      {traffic.reads + traffic.writes, traffic.read_bytes, traffic.write_bytes});
@@ -192,13 +192,13 @@ int run_top(Invocation& call) {
   const std::string title = fmt::format("farblk on {}, every {} s\n", printable(local_hostname()),
                                         std::chrono::duration<double>(interval).count());
   TopView view;
-  const std::string first = view.frame(take_snapshots(programs));
+  const std::string first = view.frame(states_of(programs.read("")));
   Terminal terminal(frames != UINT64_MAX);
   if (terminal.is_full_screen()) terminal.show(title + first);
   for (; frames > 0 && terminal.pause(interval); --frames) {
     std::string body;
     try {
-      body = view.frame(take_snapshots(programs));
+      body = view.frame(states_of(programs.read("")));
     } catch (const Error& error) {
       body = "\n" + printable(error.what()) + "\n";  // The program may only be restarting.
     }

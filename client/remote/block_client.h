@@ -40,9 +40,11 @@ class BlockClient {
 
   Client& session() { return client_; }
   Arena& arena() { return arena_; }
+  bool has_members() const { return !members_.empty() || !untold_.empty(); }
   EventLoop& loop() { return loop_; }
   // Whether the server has the session, as far as we know. True during a mere outage.
   bool has_session() const { return has_session_; }
+  bool has_lost_a_path_since(TimePoint time) const { return last_path_loss_ >= time; }
   const ServerDialect& dialect() const { return ServerDialect::of(client_.peer()); }
   std::chrono::milliseconds outage_limit() const { return outage_limit_; }
   std::chrono::milliseconds path_timeout() const { return path_timeout_; }
@@ -90,6 +92,7 @@ class BlockClient {
   EventLoop& loop_;
   std::chrono::milliseconds outage_limit_, path_timeout_;
   bool has_session_ = false;
+  TimePoint last_path_loss_;
   List<Member> members_;
   List<Member> untold_;  // The members that tell_members() has yet to reach.
   bool out_of_slots_ = false, out_of_shares_ = false;

@@ -21,8 +21,7 @@ void Detour::submit(Io& io, TimePoint deadline) {
 }
 
 void Detour::on_arrival(Trip& trip) {
-  const bool moves_data = trip.kind == IoKind::read || trip.kind == IoKind::write;
-  moves_data ? buffers_.request(trip) : first_.submit(trip, trip.deadline);
+  moves_data(trip.kind) ? buffers_.request(trip) : first_.submit(trip, trip.deadline);
 }
 
 void Detour::on_buffer(Trip& trip) {

@@ -17,6 +17,7 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
   Geometry geometry() const override;
   void submit(Io& io) override;
   Arena* arena() override { return &client_.arena(); }
+  std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
 
  private:
   void follow_first_queue();

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "client/remote/failure_record.h"
+
 namespace farblk {
 
 inline constexpr std::size_t kMostMappingQueues = 64;
@@ -17,7 +19,7 @@ inline constexpr std::size_t kMostMappingQueues = 64;
 class QueueAccount {
  public:
   QueueAccount(std::size_t queues, bool inherits_unflushed_writes) : answered_(queues) {
-    if (inherits_unflushed_writes) count_write(0);
+    if (inherits_unflushed_writes) count_write(0, 1);  // Of unknown size.
   }
   std::size_t queues() const { return answered_.size(); }
 
@@ -28,8 +30,8 @@ class QueueAccount {
 
   // The queue must check after this that its round has not ended. Then whoever ends the round and
   // asks has_unflushed_writes() cannot miss a write that gets answered.
-  void count_write(std::size_t queue) { ++answered_[queue].value; }
-  // For a flush to take before it is sent, and to pass to on_flushed() if it succeeds.
+  void count_write(std::size_t queue, std::uint64_t bytes) { answered_[queue].value += bytes; }
+  // In bytes. For a flush to take before it is sent, and to pass to on_flushed() if it succeeds.
   std::uint64_t answered_writes() const {
     std::uint64_t sum = 0;
     for (const Counter& counter : answered_) sum += counter.value;
@@ -40,7 +42,13 @@ class QueueAccount {
     while (before < writes && !flushed_.value.compare_exchange_weak(before, writes)) {
     }
   }
-  bool has_unflushed_writes() const { return flushed_.value != answered_writes(); }
+  std::uint64_t unflushed_bytes() const {
+    const std::uint64_t flushed = flushed_.value;  // First, so that it is never the greater.
+    return answered_writes() - flushed;
+  }
+  bool has_unflushed_writes() const { return unflushed_bytes() != 0; }
+
+  FailureRecord& failures() { return failures_; }
 
   std::uint64_t disk_size() const { return disk_size_; }
   void set_disk_size(std::uint64_t size) { disk_size_ = size; }
@@ -53,6 +61,7 @@ class QueueAccount {
   std::atomic<std::uint64_t> round_ = 0, disk_size_ = 0;
   std::vector<Counter> answered_;
   Counter flushed_;
+  FailureRecord failures_;
 };
 
 }  // namespace farblk

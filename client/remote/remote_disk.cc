@@ -34,6 +34,8 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .preferred_block_size = std::max<std::uint32_t>(evidence().block_size, kPageSize),
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
       account_(options_.queues, !evidence().clean),
+      own_memory_(client.has_members() ? client.session().allocate(client.arena().capacity())
+                                       : Buffer()),
       detour_memory_(options_.queues > 1 ? client.session().allocate(client.arena().capacity())
                                          : Buffer()),
       io_(client, *this, account_, 0,
@@ -79,7 +81,7 @@ void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   if (reason) {
     const bool is_news = !problem_ || std::string_view(problem_->what()) != reason->what();
     if (is_blocked()) log::error("{}", reason->what());
-    if (is_waiting() && is_news && evidence().opened)
+    if (is_waiting() && is_news && (evidence().opened || reason->code() == ENOMEDIUM))
       log::warning("{} (still trying)", reason->what());
     problem_ = std::move(reason);
   }
@@ -215,7 +217,8 @@ void RemoteDisk::on_open_failed(const OpenReply& refusal) {
   }
   const bool is_impatient =
       first_refusal_ && client_.loop().has_passed(kPatienceAtFirst, *first_refusal_);
-  if (evidence().opened || !client_.session().is_connected() || (code == EAGAIN && !is_impatient)) {
+  const bool may_pass = code == ENOMEDIUM || (code == EAGAIN && !is_impatient);
+  if (evidence().opened || !client_.session().is_connected() || may_pass) {
     return handle(MappingEvent::put_off, Error(code, action(), why));
   }
   handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
@@ -242,7 +245,11 @@ void RemoteDisk::record_evidence() {
 
 void RemoteDisk::adopt(const Evidence& fresh) {
   options_.evidence = fresh;
-  if (state_ == MappingState::recording_override) account_.on_flushed(account_.answered_writes());
+  account_.failures().forget_passing_ones();
+  if (state_ == MappingState::recording_override) {
+    account_.on_flushed(account_.answered_writes());
+    account_.failures().clear();
+  }
   geometry_ = granted_.geometry;
   geometry_.block_size = fresh.block_size;
   geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);

@@ -46,6 +46,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
   bool has_geometry() const { return options_.evidence.opened; }
   bool has_unflushed_writes() const { return account_.has_unflushed_writes(); }
+  std::uint64_t unflushed_bytes() const { return account_.unflushed_bytes(); }
 
   // The operator's override: opens the export as it is now.
   void resume(Done done);
@@ -73,7 +74,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
 
   Geometry geometry() const override { return geometry_; }
   void submit(Io& io) override { io_.submit(io); }
-  Arena* arena() override { return &client_.arena(); }
+  Arena* arena() override { return own_memory_.bytes().empty() ? &client_.arena() : &own_arena_; }
+  std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
 
  private:
   // Derives from Io so that the last flush can find its disk again.
@@ -129,6 +131,10 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   Round round_;
   std::vector<std::function<void()>> watchers_;
   QueueAccount account_;
+  // The session's arena is for its first disk. Sharing it would let one that is slow or limited
+  // take the buffers of the others.
+  Buffer own_memory_;
+  Arena own_arena_{own_memory_.bytes()};
   Buffer detour_memory_;
   Arena detour_arena_{detour_memory_.bytes()};
   RemoteIo io_;

@@ -29,8 +29,7 @@ rnbd::Operation operation_for(IoKind kind) {
   return rnbd::kExtents;
 }
 
-bool is_transfer(const Io& io) { return io.kind == IoKind::read || io.kind == IoKind::write; }
-bool is_bulk(const Io& io) { return is_transfer(io) && io.length >= BulkWindow::kSmallestBulk; }
+bool is_bulk(const Io& io) { return moves_data(io.kind) && io.length >= BulkWindow::kSmallestBulk; }
 
 }  // namespace
 
@@ -66,7 +65,7 @@ void RemoteIo::submit(Io& io, TimePoint deadline) {
   if (!next_deadline_.is_running() || job.deadline.at == deadline)
     next_deadline_.start(deadlines_.front().at - client_.loop().now());
   (is_bulk(io) ? uncut_bulk_ : uncut_).push_back(job);
-  if (is_transfer(io) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
+  if (moves_data(io.kind) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
   pump();
 }
 
@@ -108,6 +107,12 @@ void RemoteIo::check_for_outage() {
   const bool can_send = mode_ == Mode::running && client_.session().is_connected();
   clock_.set_outage(!can_send && mode_ != Mode::diverting);
   if (clock_.is_outage()) fail_waiting(true);
+}
+
+std::string_view RemoteIo::holdup(TimePoint since) const {
+  const bool is_path_trouble =
+      !client_.session().is_connected() || client_.has_lost_a_path_since(since);
+  return is_path_trouble ? "the network" : "the server";
 }
 
 void RemoteIo::on_deadline() {
@@ -155,7 +160,7 @@ bool RemoteIo::writes_zeroes_by_hand(const Io& io) const {
 }
 
 std::uint64_t RemoteIo::longest_piece(const Io& io) const {
-  if (is_transfer(io) || writes_zeroes_by_hand(io)) {
+  if (moves_data(io.kind) || writes_zeroes_by_hand(io)) {
     return client_.session().limits().max_io_size;
   }
   return io.kind == IoKind::trim ? device_.max_trim : kMaxRange;
@@ -231,7 +236,7 @@ void RemoteIo::send(Piece& piece, Slot slot) {
   const std::uint64_t offset = io.offset + piece.start;
   IoKind kind = job.flushing ? IoKind::flush : io.kind;
   Bytes data;
-  if (kind == IoKind::read || kind == IoKind::write) {
+  if (moves_data(kind)) {
     data = {io.data + piece.start, piece.length};
   } else if (!job.flushing && writes_zeroes_by_hand(io)) {
     kind = IoKind::write;
@@ -330,7 +335,7 @@ bool RemoteIo::accept_success(const Piece& piece) {
   if (job.flushing) {
     account_.on_flushed(piece.writes_covered);
   } else if (!job.io->fua || job.flush_after) {
-    account_.count_write(queue_);
+    account_.count_write(queue_, piece.length);
   }
   return !account_.has_ended(piece.round);
 }
@@ -347,6 +352,8 @@ void RemoteIo::on_answer(Piece& piece, int status) {
   // The write may still land. Our session fences it before its own next write, but not before those
   // of other queues.
   if (is_from_transport && piece.round != 0 && modifies(piece.job->io->kind)) end_round_of(piece);
+  account_.failures().note(piece.job->flushing ? IoKind::flush : piece.job->io->kind, status,
+                           !is_from_transport, client_.loop().now());
   Io* finished = end_piece(piece, is_from_transport ? EIO : status);
   pump();
   if (finished != nullptr) finished->done(*finished);

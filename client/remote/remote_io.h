@@ -37,6 +37,7 @@ class RemoteIo {
   void refuse();
   void check_for_outage();  // After a path has come or gone.
   bool is_past_outage_limit() const { return clock_.is_past_limit(); }
+  std::string_view holdup(TimePoint since) const;  // See Disk.
   void pump();
 
  private:

@@ -126,7 +126,7 @@ void StateDirectory::save(const std::string& name, const StateRecord& record) {
     throw Error(code, "cannot write the state file " + file, {},
                 "make sure that its folder is writable and has space");
   }
-  sync_folder();
+  sync_folder(path_);
 }
 
 void StateDirectory::remove(const std::string& name) {
@@ -134,14 +134,14 @@ void StateDirectory::remove(const std::string& name) {
   if (unlink(file.c_str()) != 0 && errno != ENOENT) {
     throw Error(errno, "cannot remove the state file " + file);
   }
-  sync_folder();
+  sync_folder(path_);
 }
 
-void StateDirectory::sync_folder() const {
-  const Fd folder(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+void sync_folder(const std::string& path) {
+  const Fd folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some filesystems cannot sync a folder, and say EINVAL.
   if (!folder || (fsync(folder.get()) != 0 && errno != EINVAL)) {
-    throw Error(errno, "cannot sync the folder " + path_);
+    throw Error(errno, "cannot sync the folder " + path);
   }
 }
 

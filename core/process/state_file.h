@@ -61,10 +61,10 @@ class StateDirectory final : public StateStore {
   void remove(const std::string& name) override;
 
  private:
-  void sync_folder() const;
   std::string path_;
 };
 
+void sync_folder(const std::string& path);  // Makes the changes to its names durable, or throws.
 // Creates each missing folder on the way, the last for its owner alone.
 void make_private_folder(const std::string& path);
 // Any text as a file name that stays readable, and differs for different texts.

@@ -26,7 +26,9 @@ BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& c
       loop_(EventLoop::of(session_.loop())),
       control_(control),
       catalog_(catalog),
-      groups_(groups) {}
+      groups_(groups) {
+  session_.on_path_closed([this] { cancel_abandoned(); });
+}
 
 int BlockSession::handle(Request request, bool is_write) {
   const auto header = wire_load<rnbd::Header>(request.header());
@@ -106,6 +108,7 @@ int BlockSession::start_io(Request request, bool is_write) {
 void BlockSession::finish_io(Transfer& transfer) {
   Device& device = *transfer.device;
   if (const auto next = std::exchange(transfer.kind_after_flush, {}); next && transfer.error == 0) {
+    if (transfer.request.is_abandoned()) return transfer.finish(ECANCELED);
     transfer.kind = *next;
     device.disk->submit(transfer);
     return;
@@ -120,6 +123,15 @@ void BlockSession::finish_io(Transfer& transfer) {
     resp_rdma(transfer.request, status_of_disk_error(transfer.error));
   }
   transfers_.give_back(transfer);
+}
+
+// The fence of a path holds up the requests of all the session's exports, so it must not wait for
+// one export's limit or freeze.
+void BlockSession::cancel_abandoned() {
+  for (const auto& [id, device] : devices_) {
+    device.disk->cancel_unstarted(
+        [](const Io& io) { return static_cast<const Transfer&>(io).request.is_abandoned(); });
+  }
 }
 
 // Opening.

@@ -50,6 +50,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
 
   int start_io(Request request, bool is_write);
   void finish_io(Transfer& transfer);
+  void cancel_abandoned();
   int open(Request request, const ClientDialect& dialect);
   void finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
                    const OpenAttempt& attempt, OpenOutcome outcome);

@@ -92,7 +92,9 @@ void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
                  const std::function<void(OpenOutcome)>& done) {
   const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
                                                   const Error* error) {
-    if (error != nullptr) {
+    if (error != nullptr && error->code() == ENOMEDIUM) {
+      done(failed_open(ENOMEDIUM, "its disk is unavailable; see 'farblk status' on the server"));
+    } else if (error != nullptr) {
       done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
                                            errno_text(error->code()))));
     } else if (!offer || !allows_all(catalog, *offer, attempt.peers)) {

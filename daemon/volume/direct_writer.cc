@@ -98,8 +98,10 @@ void DirectWriter::evict() {
     });
   }
   // The next writer must not start while one of theirs is still under way.
-  volume_->gate().quiesce(control(),
-                          [self = shared_from_this()](const Gate::Hold&) { self->let_go(); });
+  eviction_ = volume_->gate().quiesce(control(), [self = shared_from_this()] {
+    self->eviction_.reset();
+    self->let_go();
+  });
 }
 
 void DirectWriter::leave(const SeatRef& seat) {

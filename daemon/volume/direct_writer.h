@@ -45,6 +45,7 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
   State state_ = State::unclaimed;
   std::uint64_t ticket_ = 0;
   std::vector<SeatRef> seats_, asking_;
+  Gate::Hold eviction_;
 };
 
 }  // namespace farblk

@@ -17,7 +17,7 @@ std::optional<Error> disagreement(const ExportSpec& first, const ExportSpec& spe
   if (first.id != spec.id) setting = "id";
   if (first.direct != spec.direct) setting = "direct";
   if (setting.empty()) return std::nullopt;
-  return Error(EINVAL, "cannot open " + printable(spec.target),
+  return Error(EEXIST, "cannot open " + printable(spec.target),
                fmt::format("it is open as '{}' with another setting of '{}'", printable(first.name),
                            setting),
                "make them agree; to change it, remove the export first");
@@ -46,6 +46,14 @@ VolumeSet::~VolumeSet() = default;
 const Volume* VolumeSet::find(const Source& source) const {
   const auto found = members_.find(source.key());
   return found == members_.end() ? nullptr : found->second->volume.get();
+}
+
+std::weak_ptr<const void> VolumeSet::presence_of(Volume& volume) const {
+  return members_by_id_.at(volume.storage().id())->weak_from_this();
+}
+
+std::shared_ptr<const ManagedStorage> VolumeSet::shared_storage_of(Volume& volume) const {
+  return members_by_id_.at(volume.storage().id())->storage;
 }
 
 void VolumeSet::open(const std::shared_ptr<Source>& source, const ExportSpec& spec,

@@ -27,10 +27,15 @@ class VolumeSet {
   VolumeSet(EventLoop& control, std::shared_ptr<StateStore> store, VolumeOptions options);
   ~VolumeSet();
 
-  // `patience` is for the lock that a killed daemon may have left behind.
+  // The error is EEXIST if the spec contradicts that of an open volume. `patience` is for the lock
+  // that a killed daemon may have left behind.
   void open(const std::shared_ptr<Source>& source, const ExportSpec& spec, Duration patience,
             const Opened& done);
   const Volume* find(const Source& source) const;  // Null if it is not open.
+  // Expires when the volume has been closed, and its disk let go.
+  std::weak_ptr<const void> presence_of(Volume& volume) const;
+  // For work on a helper thread, which may outlast the volume.
+  std::shared_ptr<const ManagedStorage> shared_storage_of(Volume& volume) const;
   // Throws if the volume is still busy with an earlier change.
   void grow(const std::shared_ptr<Volume>& volume, std::uint64_t size, Done done);
 

@@ -45,6 +45,9 @@ class FARBLK_API Session {
   // Sends the parts as one message. Returns 0, EMSGSIZE, ENOTCONN, ENOBUFS or EOPNOTSUPP.
   int send(std::span<const ConstBytes> parts);
 
+  // `handler` is called soon after a path has closed, until the session ends.
+  void on_path_closed(std::function<void()> handler);
+
   std::vector<PathInfo> paths() const;
   void disconnect_path(std::uint32_t id);
   void reset_stats(std::uint32_t id);
@@ -71,6 +74,9 @@ class FARBLK_API Request {
   BufferDescriptor target() const;
   // On the session's loop: whether resp_mapped() would spare this read a copy just now.
   bool prefers_mapped() const;
+  // On the session's loop: whether its path has closed. No answer then reaches the client, which
+  // sends the request again once this one has ended.
+  bool is_abandoned() const;
 
  private:
   friend int resp_rdma(Request request, int status);

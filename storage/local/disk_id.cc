@@ -24,18 +24,6 @@ std::string file_handle_text(const std::string& path) {
   return to_hex(ConstBytes(room).subspan(sizeof(file_handle), handle->handle_bytes));
 }
 
-// Unique only within one filesystem.
-std::string inode_id(const std::string& path) {
-  struct statx status{};
-  if (statx(AT_FDCWD, path.c_str(), 0, STATX_INO | STATX_BTIME, &status) != 0) return {};
-  if ((status.stx_mask & STATX_BTIME) != 0) {
-    return fmt::format("file:{}:{}.{:09}", status.stx_ino, status.stx_btime.tv_sec,
-                       status.stx_btime.tv_nsec);
-  }
-  const std::string handle = file_handle_text(path);
-  return handle.empty() ? "" : fmt::format("file:{}:{}", status.stx_ino, handle);
-}
-
 // `id_of_file` names what is behind a loop device.
 std::string device_id(dev_t device,
                       const std::function<std::string(const std::string&)>& id_of_file) {
@@ -101,6 +89,17 @@ std::string first_release_id(const Target& target) {
 }
 
 }  // namespace
+
+std::string inode_id(const std::string& path) {
+  struct statx status{};
+  if (statx(AT_FDCWD, path.c_str(), 0, STATX_INO | STATX_BTIME, &status) != 0) return {};
+  if ((status.stx_mask & STATX_BTIME) != 0) {
+    return fmt::format("file:{}:{}.{:09}", status.stx_ino, status.stx_btime.tv_sec,
+                       status.stx_btime.tv_nsec);
+  }
+  const std::string handle = file_handle_text(path);
+  return handle.empty() ? "" : fmt::format("file:{}:{}", status.stx_ino, handle);
+}
 
 DiskIds identify_disk(const Target& target, int file, const std::string& given_id) {
   constexpr int kDeepestStack = 3;

@@ -17,6 +17,8 @@ struct DiskIds {
 // `file` is the target, opened. Without a `given_id`, it warns if it has to settle for an id that a
 // reboot or a remount changes.
 DiskIds identify_disk(const Target& target, int file, const std::string& given_id);
+// Tells a file from all that were ever in its filesystem. Empty if it is missing, or nothing does.
+std::string inode_id(const std::string& path);
 std::string boot_id();
 
 }  // namespace farblk

@@ -104,6 +104,10 @@ void LocalStorage::refresh_size() {
   size_.set(size);
 }
 
+std::optional<ManagedStorage::ImageFile> LocalStorage::image_file() const {
+  return target_.is_device() ? std::nullopt : std::optional(ImageFile{first_path_, file_});
+}
+
 std::string LocalStorage::how_it_has_vanished() const {
   if (target_.is_device()) {
     return target_.device_attribute("dev").empty() ? "the device has been removed from the system"

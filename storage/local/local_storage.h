@@ -30,6 +30,7 @@ class LocalStorage final : public ManagedStorage {
   void refresh_size() override;
   void grow(std::uint64_t size) override;
   void make_writable() override;
+  std::optional<ImageFile> image_file() const override;
   std::string problem(const std::vector<LoopDevice>& loops) const override;
   void accept_size() override { size_.accept_shrink(); }
 

@@ -14,6 +14,7 @@ os.environ["PATH"] += ":/usr/sbin"
 
 import comparisons  # noqa: E402
 import costs  # noqa: E402
+import fleet  # noqa: E402
 import many_exports  # noqa: E402
 import queues  # noqa: E402
 import stalls  # noqa: E402
@@ -44,6 +45,7 @@ SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "large": comparisons.large, "queues": queues.queues,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
+    "limits": fleet.limits, "snapshots": fleet.snapshots,
     "exports": many_exports.many_exports, "stalls": stalls.stalls, "rdma": rdma,
 }
 

@@ -237,7 +237,7 @@ TEST_P(DiskContract, AHugeTrimFreesSpaceAndSparesItsNeighbours) {
     write(offset, data);
   }
   EXPECT_EQ(run(IoKind::trim, kMiB, kDiskSize - 2 * kMiB), 0);
-  EXPECT_LT(allocated_bytes(), 3 * kMiB);
+  EXPECT_EQ(allocated_bytes() < 3 * kMiB, GetParam().frees_space);
   EXPECT_EQ(run(IoKind::prefetch, 0, 2 * kMiB), 0);
   EXPECT_SAME_BYTES(read(0, kMiB), data);
   EXPECT_SAME_BYTES(read(kDiskSize - kMiB, kMiB), data);

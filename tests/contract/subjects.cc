@@ -30,6 +30,7 @@ class ExportSubject : public Subject {
                     std::move(storage), VolumeRecords(), Duration::zero(), sector_size)},
         disk_(export_.open(setting.loop)) {}
   Disk& disk() override { return *disk_; }
+  const Export& offer() const { return export_; }
 
  private:
   Export export_;
@@ -41,6 +42,16 @@ std::unique_ptr<Subject> make_local(const Setting& setting) {
   const StorageOptions options{.read_only = setting.read_only, .direct = kDirect};
   return std::make_unique<ExportSubject>(
       setting, std::make_shared<LocalStorage>(Target::at(setting.image), options));
+}
+
+// Tight enough that requests queue up, and with every trim ignored.
+std::unique_ptr<Subject> make_limited(const Setting& setting) {
+  auto subject = std::make_unique<ExportSubject>(
+      setting, std::make_shared<LocalStorage>(Target::at(setting.image),
+                                              StorageOptions{.read_only = setting.read_only}));
+  subject->offer().throttle->set({.requests_per_second = 20'000, .burst = {}});
+  *subject->offer().no_trim = true;
+  return subject;
 }
 
 class UpstreamSubject : public Subject {
@@ -163,6 +174,7 @@ std::vector<SubjectKind> subject_kinds() {
   return {{"local", make_local<false>},
           {"tmpfs", make_local<false>, true},
           {"direct", make_local<true>},
+          {.name = "limited", .make = make_limited, .frees_space = false},
           {"upstream", make_upstream, false, false},
           {"limited_upstream", make_limited_upstream, false, false, false},
           {"small_sectors", make_small_sectors, false, false},

@@ -31,6 +31,7 @@ struct SubjectKind {
   bool in_memory = false;  // Whether the image goes in tmpfs.
   bool zeroes_fast = true;
   bool sees_holes = true;
+  bool frees_space = true;
 };
 
 std::vector<SubjectKind> subject_kinds();

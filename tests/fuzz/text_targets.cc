@@ -7,7 +7,7 @@
 #include "core/net/uri.h"
 #include "core/system.h"
 #include "core/text.h"
-#include "daemon/export_spec.h"
+#include "daemon/fleet/command_tree.h"
 #include "daemon/volume/claims.h"
 #include "daemon/volume/sync_queue.h"
 #include "sysfs-like-config/control_protocol.h"
@@ -29,6 +29,13 @@ int accepts(Parse parse) {
   }
 }
 
+void check_survives_storing(const ExportSpec& spec) {
+  const std::string text = ExportStore::to_record({.spec = spec}).serialize();
+  ExportSpec again;
+  accepts([&] { again = ExportStore::from_record(spec.name, StateRecord::parse(text, "f")).spec; });
+  FARBLK_CHECK(again == spec);
+}
+
 bool run_control_socket(ConstBytes input) {
   std::optional<ControlRequest> request;
   accepts([&] { request = parse_control_request(text_of(input)); });
@@ -44,7 +51,12 @@ bool run_config(ConstBytes input) {
   const std::string plain = printable(text);
   FARBLK_CHECK(printable(plain) == plain && plain.find('\x1b') == std::string::npos);
   int accepted = parse_size(text) || parse_seconds(text) ? 1 : 0;
-  accepted += accepts([&] { ExportSpec::parse(text); });
+  accepted += accepts([&] { check_survives_storing(ExportSpec::parse(text)); });
+  accepted += accepts([&] {
+    const ExportSpec spec = parse_add_request(std::string(text)).spec;
+    spec.check();
+    check_survives_storing(spec);
+  });
   accepted += accepts([&] { ExportSpec::parse_search_path(text); });
   accepted += accepts([&] { parse_map_device(text, {}); });
   accepted += accepts([&] { parse_preshared_keys(text, "file"); });
@@ -71,6 +83,7 @@ bool run_state_files(ConstBytes input) {
   const auto record = [&] { return StateRecord::parse(text, "file"); };
   const auto unused = std::make_shared<StateDirectory>("");
   int accepted = accepts([&] { Evidence::for_new_run(record(), {}); });
+  accepted += accepts([&] { ExportStore::from_record("a@b", record()); });
   accepted += accepts([&] { SyncQueue(loop, unused, "d").load_error(record()); });
   accepted += accepts([&] {
     const Claims claims(loop, unused, "d", "boot", {}, record());
@@ -98,6 +111,7 @@ std::vector<Target> text_targets() {
        {"\xef\xbb\xbflisten = tcp://[::1] ; why\r\n[export.vm1]\r\npath = \"/a b\"\r\n",
         "[export.a]\npath=/a\nRead_Only = yes\nallow = 192.0.2.0/24",
         "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow=psk:me",
+        "vm\n/srv/vm.img\n--size=1G\n--from=a@b\nno-trim,iops=10\nbps=1M\nburst=2\nid=a,,b",
         "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},
       {"uri",
@@ -108,6 +122,9 @@ std::vector<Target> text_targets() {
       {"state_files",
        run_state_files,
        {"farblk-state 1\ndisk d\nerrno 5\n",
+        "farblk-state 1\nexport-format 1\ninode file:1:2.3\nname a@b\noption.0 ro\noptions 1\n"
+        "snapshot.export a\nsnapshot.export-target /a\nsnapshot.pause-us 9\n"
+        "snapshot.taken-at 7\ntarget /a@b\n",
         "farblk-state 1\nblock-size 512\ncache-epoch " + id +
             "\nclean 0\ndisk d\ngeneration 1\nopened 1\nowner " + id +
             "\nrun 2\nsize 4096\nwritable 1\n",

@@ -185,8 +185,7 @@ bool run_rnbd(ConstBytes input) {
     accepted = translate_io(*message, (message->device & 1) != 0, data, (message->device & 2) != 0,
                             io) == 0 &&
                validate(io, kFuzzDisk) == 0;
-    const bool moves_data = io.kind == IoKind::read || io.kind == IoKind::write;
-    FARBLK_CHECK(!accepted || !moves_data ||
+    FARBLK_CHECK(!accepted || !moves_data(io.kind) ||
                  (io.length == data.size() && message->sector < kFuzzDisk.size / 512));
   }
   const auto open = wire_load<rnbd::Open>(input);

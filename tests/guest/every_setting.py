@@ -22,6 +22,7 @@ max-io-size = 64K
 claim-grace = 5
 path-timeout = 30
 upstream-outage-limit = 30
+slow-request = 30
 max-sessions = 8
 max-sessions-per-address = 8
 max-paths-per-session = 4
@@ -38,6 +39,10 @@ allow = 127.0.0.0/8, 192.0.2.0/24
 path = {device}
 direct = yes
 sector-size = 4096
+no-trim = yes
+iops = 5000
+bps = 100M
+burst = 2
 [export.sealed]
 path = {home}/sealed
 read-only = yes
@@ -54,6 +59,8 @@ read-only = yes
 nbd = nbd+unix:///?socket={home}/theirs/map
 name = vm1
 session = mine
+metrics = 127.0.0.1:942
+slow-request = 30
 poll-us = 0
 """, """
 path = tls://localhost:935

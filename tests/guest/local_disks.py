@@ -2,6 +2,8 @@
 import os
 import subprocess
 
+from harness import MIB
+
 
 def loop_device(lab, image, *options):
     lab.run("modprobe", "loop")
@@ -27,3 +29,10 @@ def image_in(folder, size):
 def lasting_image(lab, size):
     """One that the daemon can identify, which it cannot on the guest's root, an overlay."""
     return image_in(mount(lab, "-t", "tmpfs", "none"), size)
+
+
+def new_filesystem(lab, kind):
+    backing = lasting_image(lab, 320 * MIB)
+    lab.run("modprobe", kind)
+    lab.run(f"mkfs.{kind}", "-q", backing)
+    return backing

@@ -5,14 +5,7 @@ import pytest
 
 from daemon_tools import error_of, get, serve
 from harness import MIB
-from local_disks import image_in, lasting_image, loop_device, mount
-
-
-def new_filesystem(lab, kind):
-    backing = lasting_image(lab, 320 * MIB)
-    lab.run("modprobe", kind)
-    lab.run(f"mkfs.{kind}", "-q", backing)
-    return backing
+from local_disks import image_in, lasting_image, loop_device, mount, new_filesystem
 
 
 def id_of(lab, image):

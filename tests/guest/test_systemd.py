@@ -15,6 +15,7 @@ import pytest
 from every_setting import EVERY_DAEMON_SETTING, EVERY_MAPPING_SETTING
 from harness import BIN, MIB, read_at, wait_for
 from local_disks import loop_device
+from recipes import blocks_of
 from tls_files import Authority, key_file
 
 UNITS = Path("/etc/systemd/system")
@@ -23,6 +24,7 @@ IMAGE = Path("/srv/vm1.img")
 SERVER, CLIENT = "203.0.113.1", "203.0.113.2"  # The guest's RDMA devices have 192.0.2.1.
 FSTAB = "/dev/farblk/{0} /mnt/{0} ext4 _netdev,x-systemd.device-timeout=10min 0 2\n"
 MAP = "farblk-map@vm1.service"
+INSTALL = f"dpkg --force-unsafe-io --no-triggers -i {BIN.parent}/package/"
 AS_NOBODY = "setpriv --reuid nobody --regid nogroup --clear-groups"
 
 
@@ -68,7 +70,7 @@ def kill_and_await_restart(unit, number):
 @pytest.fixture(scope="module", autouse=True)
 def package():
     """Also gives the server a network namespace of its own, joined to ours by a veth pair."""
-    sh(f"dpkg --force-unsafe-io --no-triggers -i {BIN.parent}/package/farblk_*.deb")
+    sh(f"{INSTALL}farblk_*.deb")
     sh(f"""set -e
         udevadm control --reload
         ip netns add server
@@ -158,6 +160,8 @@ def test_every_documented_setting_works_under_the_units(lab):
         lab.connect(uri).pwrite(b"x", 0, nbd.CMD_FLAG_FUA)
     assert lab.connect(f"nbds://alice@127.0.0.1:810/sealed?tls-psk-file={home}/keys").is_read_only()
 
+    sh(f"farblk export add made {home}/made --size 8M --preallocate --control {home}/control")
+
     texts = [text.format(home=home) for text in EVERY_MAPPING_SETTING]
     assert keys_in("".join(texts)) >= documented("farblk map") - {"config", "verbose"}
     read = "qemu-io -r -f raw -c 'read 0 4k'"
@@ -168,6 +172,9 @@ def test_every_documented_setting_works_under_the_units(lab):
         (MAPS / "vm1.conf").write_text(text)
         sh(f"systemctl start {MAP}")
         sh(use)
+        if "metrics" in text:
+            page = urllib.request.urlopen("http://127.0.0.1:942/metrics").read()
+            assert b"farblk_mappings 1" in page
         sh(f"systemctl stop {MAP}")
         assert show(MAP, "Result") == "success"
     assert not list(Path("/sys/block").glob("nbd*/pid")), "stopping the unit did not unmap"
@@ -275,7 +282,10 @@ def test_two_machines_from_boot_to_shutdown():
         for file in files:
             file.write(data)
             os.fsync(file.fileno())
-    sh(f"systemctl restart {both}")
+    before = {show(unit, "MainPID") for unit in [*maps, "farblkd"]}
+    for block in blocks_of("A rolling upgrade", {"sudo ": "", "dpkg -i ": INSTALL}):
+        sh("set -e\n" + block)
+    assert not before & {show(unit, "MainPID") for unit in [*maps, "farblkd"]}
     for file in files:
         file.write(data)  # Left in the page cache, for the shutdown to write.
         file.close()

@@ -50,16 +50,16 @@ TEST_F(Gating, QuiescingWaitsForStartedWritesAndHoldsNewOnesUntilItLetsGo) {
     far_disk_->hold = true;
     far_.submit(old_write_);
   });
-  Gate::Hold hold;
-  gate_.quiesce(loop_, [&](Gate::Hold given) { hold = std::move(given); });
+  bool is_drained = false;
+  Gate::Hold hold = gate_.quiesce(loop_, [&] { is_drained = true; });
   near_.submit(new_write_);
   near_.submit(flush_);
   run_until([&] { return flush_.has_ended.load(); });
   let_messages_pass();
-  EXPECT_FALSE(hold);
+  EXPECT_FALSE(is_drained);
 
   on_worker([&] { far_disk_->release(); });
-  run_until([&] { return hold != nullptr; });
+  run_until([&] { return is_drained; });
   let_messages_pass();
   EXPECT_EQ(near_disk_->submitted, 1U);
   hold.reset();

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "tests/sim/direct_user.h"
 #include "tests/sim/server.h"
+#include "tests/sim/snapshot_taker.h"
 #include "tests/sim/user.h"
 
 namespace farblk::sim {
@@ -61,12 +62,18 @@ class Scenario {
       const Fault& fault = *faults[world_.below(faults.size())];
       log::info("fault: {}", fault.name);
       (this->*fault.inject)();
+      last_upheaval_ = world_.now();
       if (world_.one_in(2)) repair();
     }
     if (world_.violation().empty()) finish();
-    return {world_.violation(),       world_.fingerprint(), ledger_.reads,
-            ledger_.writes,           ledger_.flushes,      ledger_.blocks,
-            ledger_.on_further_queues};
+    return {world_.violation(),
+            world_.fingerprint(),
+            ledger_.reads,
+            ledger_.writes,
+            ledger_.flushes,
+            ledger_.blocks,
+            ledger_.on_further_queues,
+            ledger_.snapshots};
   }
 
  private:
@@ -76,7 +83,7 @@ class Scenario {
     std::set<Sabotage> exposes;  // Picking such faults only shortens the search.
   };
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
-  static const std::array<Fault, 21> kFaults;
+  static const std::array<Fault, 23> kFaults;
   static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
   static constexpr Duration kPatience = 300s;
   static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
@@ -224,6 +231,29 @@ class Scenario {
   void withdraw_export() {
     if (world_.one_in(2)) kill_daemon();
     server_->withdraw_exports(world_.up_to(12s));
+  }
+
+  void limit_export() {
+    ledger_.disk_may_be_slow = true;
+    const auto& throttle = server_->offer()->throttle;
+    throttle->set({.requests_per_second = 1 + world_.below(40)});
+    world_.after(world_.up_to(12s), nullptr, life_, [throttle] { throttle->set({}); });
+  }
+
+  void take_snapshot() {
+    ledger_.disk_may_be_slow = true;
+    // Otherwise the mapping may not yet have found out that its disk has lost writes.
+    if (owner().state() != MappingState::open || !owner().has_had_an_answer_since(last_upheaval_))
+      return;
+    SnapshotTaker taker(world_, *server_, media_[mounted_], owner(),
+                        {.leaves_gate_open = sabotage_ == Sabotage::gate_of_snapshot,
+                         .passes_sync_queue_by = sabotage_ == Sabotage::flush_of_snapshot});
+    await("the snapshot", [&] { return taker.has_ended(); });
+    if (taker.has_succeeded()) {
+      ++ledger_.snapshots;
+    } else if (!ledger_.errors_are_justified) {
+      world_.report("a snapshot failed for no reason");
+    }
   }
 
   void kill_daemon() {
@@ -380,7 +410,7 @@ class Scenario {
       pass(1s);
     }
     media_[mounted_].lose_power(world_);
-    owner().check_final(media_[mounted_].stable);
+    owner().check_holds("the final disk", media_[mounted_].stable, owner().answered_writes());
   }
 
   World world_;
@@ -398,11 +428,12 @@ class Scenario {
   std::optional<DirectUser> direct_user_;
   std::set<std::size_t> partners_{0};  // The owner, and those who write beside it by consent.
   bool has_had_rival_ = false, has_had_sharing_rival_ = false;
+  TimePoint last_upheaval_;
   Life life_ = new_life();
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 21> Scenario::kFaults{{
+const std::array<Scenario::Fault, 23> Scenario::kFaults{{
     {"a route is held", &Scenario::hold_route, {Sabotage::fence, Sabotage::fence_of_all_queues}},
     {"a connection is held",
      &Scenario::hold_connection,
@@ -418,7 +449,9 @@ const std::array<Scenario::Fault, 21> Scenario::kFaults{{
     {"the server reboots", &Scenario::reboot_server},
     {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues}},
     {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
-    {"a sync fails", &Scenario::fail_sync, {Sabotage::sticky_sync_error}},
+    {"a sync fails",
+     &Scenario::fail_sync,
+     {Sabotage::sticky_sync_error, Sabotage::flush_of_snapshot}},
     {"the disk stalls", &Scenario::stall_disk},
     {"a state store stalls", &Scenario::stall_store},
     {"a state store is full", &Scenario::fill_store},
@@ -431,6 +464,10 @@ const std::array<Scenario::Fault, 21> Scenario::kFaults{{
       Sabotage::generation_of_sharers, Sabotage::stored_claim}},
     {"a partner maps the disk", &Scenario::bring_partner},
     {"an NBD client writes", &Scenario::bring_nbd_client, {Sabotage::gate}},
+    {"the export is limited", &Scenario::limit_export},
+    {"a snapshot is taken",
+     &Scenario::take_snapshot,
+     {Sabotage::gate_of_snapshot, Sabotage::flush_of_snapshot}},
 }};
 
 }  // namespace

@@ -20,6 +20,8 @@ enum class Sabotage : std::uint8_t {
   stored_claim,
   gate,
   deadline,
+  gate_of_snapshot,
+  flush_of_snapshot,
   flush_of_all_queues,
   count_of_all_queues,
   fence_of_all_queues,
@@ -28,7 +30,8 @@ enum class Sabotage : std::uint8_t {
 struct Outcome {
   std::string violation;  // Empty if every promise held.
   std::uint64_t fingerprint = 0;
-  std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0;
+  std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0,
+                snapshots = 0;
 };
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/service/block_service.h"
+#include "daemon/volume/standstill.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"
 
@@ -39,7 +40,9 @@ class SimServer final : ExportCatalog {
 
   Volume& volume() { return *offer_->volume; }
   const std::shared_ptr<Export>& offer() const { return offer_; }
+  SimLoop& control() { return control_; }
   SimLoop& worker() { return first_worker_; }
+  Standstills& standstills() { return standstills_; }
 
   // As when a reload takes the exports away, and a later one brings them back.
   void withdraw_exports(Duration time) {
@@ -91,6 +94,7 @@ class SimServer final : ExportCatalog {
   SimLoop control_, first_worker_, second_worker_;
   TimePoint missing_until_;
   std::shared_ptr<Export> offer_, alias_;
+  Standstills standstills_{control_};
   LastFlush last_flush_;
   std::unique_ptr<Disk> last_view_;
   BlockService service_;

@@ -66,12 +66,14 @@ TEST_F(Simulation, KeepsThePromises) {
     total.flushes += outcome.flushes;
     total.on_further_queues += outcome.on_further_queues;
     total.blocks += outcome.blocks;
+    total.snapshots += outcome.snapshots;
   }
   std::cout << seed - first << " seeds: " << total.reads << " reads, " << total.writes
-            << " writes, " << total.flushes << " flushes, " << total.blocks
-            << " refusals to resume\n";
+            << " writes, " << total.flushes << " flushes, " << total.snapshots << " snapshots, "
+            << total.blocks << " refusals to resume\n";
   EXPECT_GT(total.reads, 10 * (seed - first));
   EXPECT_GT(total.blocks, 0U);
+  EXPECT_GT(total.snapshots, 0U);
   EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
 
@@ -115,6 +117,12 @@ TEST_F(Simulation, FindsCorruptionIfOnlyTheFirstQueueCountsUnflushedWrites) {
 }
 TEST_F(Simulation, FindsCorruptionIfAFailedWriteIsFencedOnlyOnItsOwnQueue) {
   expect_corruption(Sabotage::fence_of_all_queues);
+}
+TEST_F(Simulation, FindsCorruptionIfASnapshotLeavesTheGateOpen) {
+  expect_corruption(Sabotage::gate_of_snapshot);
+}
+TEST_F(Simulation, FindsCorruptionIfASnapshotOverlooksAFailedSync) {
+  expect_corruption(Sabotage::flush_of_snapshot);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

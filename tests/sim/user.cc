@@ -168,6 +168,7 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
 void User::on_done(Request& request) {
   if (request.error == 0) {
     check_success(request);
+    latest_served_ = std::max(latest_served_, request.admitted_at);
     if (request.queue != 0 && process_->further[request.queue - 1].disk.is_joined())
       ++ledger_.on_further_queues;
     QueueAccount& account = process_->disk.account();
@@ -217,9 +218,9 @@ void User::check(std::string_view what, std::size_t block, Stamp found, std::uin
   }
 }
 
-void User::check_final(const Contents& contents) {
+void User::check_holds(std::string_view what, const Contents& contents, const Serials& writes) {
   for (std::size_t block = 0; block < kBlocks; ++block)
-    check("the final disk", block, contents[block], floor_[block]);
+    check(what, block, contents[block], writes[block]);
 }
 
 }  // namespace farblk::sim

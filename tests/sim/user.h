@@ -20,6 +20,7 @@ struct Ledger {
   bool errors_are_justified = false;
   bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
+  std::uint64_t snapshots = 0;
   std::uint64_t on_further_queues = 0;  // Requests that succeeded on one that had joined.
 };
 
@@ -34,6 +35,8 @@ class User {
   MappingState state() const { return process_->disk.state(); }
   MemoryStore& store() { return *store_; }
   bool is_idle() const { return requests_.empty(); }
+  // To a request that it made after that time.
+  bool has_had_an_answer_since(TimePoint time) const { return latest_served_ > time; }
   bool paused = false;
   // The blocks that it uses. Those who write at the same time keep to different ones.
   std::size_t first_block = 0, end_block = kBlocks;
@@ -51,12 +54,11 @@ class User {
   void accept(const Medium& medium, TimePoint time);
   const Medium* medium() const { return medium_; }
   TimePoint accepted_at() const { return accepted_at_; }
-  // Every write that was answered must be there.
-  void check_final(const Contents& contents);
+  using Serials = std::array<std::uint32_t, kBlocks>;
+  const Serials& answered_writes() const { return floor_; }
+  void check_holds(std::string_view what, const Contents& contents, const Serials& writes);
 
  private:
-  using Serials = std::array<std::uint32_t, kBlocks>;
-
   struct Request : Io {
     User* user = nullptr;
     std::size_t queue = 0;
@@ -107,7 +109,7 @@ class User {
   RemoteDiskOptions wanted_;  // The export, the mode and the number of queues.
   std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   const Medium* medium_ = nullptr;
-  TimePoint accepted_at_;
+  TimePoint accepted_at_, latest_served_;
   bool accepting_ = true;
   TimePoint offered_at_;  // When the disk that it is accepting was opened for it.
   std::optional<TimePoint> no_path_since_;

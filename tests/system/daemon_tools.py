@@ -1,4 +1,7 @@
 """Shorthands for the scenarios about farblkd itself."""
+import http.client
+import json
+
 import nbd
 import pytest
 
@@ -23,6 +26,34 @@ def get(lab, server, attribute):
 
 def put(lab, server, attribute, value, **options):
     return lab.farblk("set", attribute, value, "--control", server.control, **options)
+
+
+def ask(lab, server, command, *arguments, **options):
+    """Runs a subcommand of one or two words, such as "export add", against `server`."""
+    return lab.farblk(*command.split(), "--control", server.control, *arguments, **options)
+
+
+def listed(lab, daemon, kind, *arguments):
+    """`farblk export list` or `farblk snapshot list`, by name."""
+    listing = json.loads(ask(lab, daemon, f"{kind} list", "--json", *arguments).output)
+    return {one["name"]: one for one in listing[kind + "s"]}
+
+
+def samples_in(text):
+    return dict(line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
+
+
+def metrics_page(server):
+    port = server.wait_for_log(r"http://127.0.0.1:(\d+)/metrics")[1]
+    connection = http.client.HTTPConnection("127.0.0.1", int(port))
+    connection.request("GET", "/metrics")
+    page = connection.getresponse().read().decode()
+    connection.close()
+    return page
+
+
+def scrape(server):
+    return samples_in(metrics_page(server))
 
 
 def error_of(call, *arguments):

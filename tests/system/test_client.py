@@ -253,11 +253,17 @@ def test_doctor_gives_a_fix_for_each_thing_that_it_misses(lab):
 
 def test_the_manual_has_every_command_and_option(lab):
     manual = (SOURCE / "man/farblk.8").read_text()
-    commands = re.findall(r"^  (\w+) ", lab.farblk("--help").output, re.M)
-    assert "map" in commands
+
+    def commands_in(*group):
+        return re.findall(r"^  (\w+) ", lab.farblk(*group, "--help").output, re.M)
+
+    groups = "export", "snapshot"
+    commands = [[name] for name in commands_in() if name not in groups]
+    commands += [[group, name] for group in groups for name in commands_in(group)]
+    assert ["map"] in commands and ["snapshot", "create"] in commands
     for command in commands:
-        assert f"Cm {command}" in manual
-        usage = lab.farblk(command, "--help").output
+        assert f"Cm {' '.join(command)}" in manual
+        usage = lab.farblk(*command, "--help").output
         options = re.findall(r"^  (?:-\w \[ )?-(-[\w-]+)", usage, re.M)
         assert options and [option for option in options if f"Fl {option}" not in manual] == []
 
@@ -270,6 +276,11 @@ def test_bash_completes_commands_options_mappings_and_attributes(lab, daemon):
 
     control = "--control " + lab.map("disk", daemon.uri, "--session", "s1").control
     assert complete("st") == ["status"]
+    assert complete("snapshot ") == ["create", "delete", "list"]
+    assert complete("export add --pre") == ["--preallocate"]
+    assert complete("export set disk io") == ["iops="]
+    for line in "export set", "export remove", "snapshot create", "freeze", "export add a b --from":
+        assert complete(f"{line} d") == ["disk"]
     assert complete("map --outa") == ["--outage-limit"]
     assert complete("--queue", FARBLKD) == ["--queue-depth"]
     assert complete("map --policy min-l") == ["min-latency"]

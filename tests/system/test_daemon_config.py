@@ -83,10 +83,7 @@ def test_check_runs_beside_the_daemon(lab):
 
 @pytest.mark.parametrize("text, words", [
     (section("a", "one", "id = x") + section("b", "two", "id = x"), "same id"),
-    (section("a", "odd", "direct = yes"), "not a multiple of"),
     (section("a", "one", "direct = yes") + section("b", "one"), "another setting of 'direct'"),
-    (section("a", "nbd+unix:///?socket=nobody"), "cannot connect"),
-    (section("a", "one", "id = spoilt"), "damaged"),
     ("listen = tcp://192.0.2.77:0", "use an address of this machine"),
     ("listen = tcp://127.0.0.1:0?standby", "standby"),
     ("listen = nbd+unix:///?socket=missing/socket", "cannot listen"),
@@ -94,13 +91,26 @@ def test_check_runs_beside_the_daemon(lab):
     ("listen = tcp://127.0.0.1:0\nmetrics = 192.0.2.77:9", "use an address of this machine"),
 ])
 def test_check_refuses_what_a_start_refuses(lab, text, words):
-    for name, size in ("one", MIB), ("two", MIB), ("odd", 1_000_001):
-        lab.image(size, name)
-    (lab.dir / "state").mkdir()
-    (lab.dir / "state/spoilt.claims").write_text("nonsense")
+    for name in "one", "two":
+        lab.image(MIB, name)
     (lab.dir / "config").write_text("state-dir = state\n" + text)
     for mode in ["--check"], []:
         assert words in lab.run(FARBLKD, "--config", "config", *mode, status=1).log
+
+
+@pytest.mark.parametrize("text, words", [
+    (section("a", "odd", "direct = yes"), "not a multiple of"),
+    (section("a", "nbd+unix:///?socket=nobody"), "cannot connect"),
+    (section("a", "odd", "id = spoilt"), "damaged"),
+])
+def test_check_refuses_what_a_start_finds_unavailable(lab, text, words):
+    lab.image(1_000_001, "odd")
+    (lab.dir / "state").mkdir()
+    (lab.dir / "state/spoilt.claims").write_text("nonsense")
+    (lab.dir / "config").write_text(f"listen = {LISTEN}\n{text}")
+    daemon = lab.daemon("--config", "config", "--state-dir", "state")
+    assert words in get(lab, daemon, "exports/a/problem")
+    assert words in lab.run(*daemon.argv, "--check", status=1).log
 
 
 def test_check_leaves_no_trace(lab):

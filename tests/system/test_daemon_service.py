@@ -1,5 +1,4 @@
 """farblkd as a service: systemd's protocols, its listeners, its tree and its metrics."""
-import http.client
 import os
 import re
 import signal
@@ -7,20 +6,11 @@ import socket
 
 import pytest
 
-from daemon_tools import NBD, error_of, get, put, serve
+from daemon_tools import NBD, error_of, get, put, scrape, serve
 from harness import PATIENCE, port_of, wait_for
 
 # The only addresses in it are those that the scenario adds, and nothing leads out of it.
 OWN_NETWORK = ["unshare", "--net", "--map-root-user", "sh", "-c"]
-
-
-def scrape(daemon):
-    port = daemon.wait_for_log(r"http://127.0.0.1:(\d+)/metrics")[1]
-    connection = http.client.HTTPConnection("127.0.0.1", int(port))
-    connection.request("GET", "/metrics")
-    lines = connection.getresponse().read().decode().splitlines()
-    connection.close()
-    return dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
 
 
 def test_systemd_is_told_of_each_stage(lab):

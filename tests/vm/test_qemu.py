@@ -1,7 +1,10 @@
 """A real guest checks its own writes through all that an operator may do. One boot serves all."""
+import os
+import shlex
 import struct
 
 from harness import MIB, read_at, wait_for
+from recipes import blocks_of, run_block
 from virtual_machine import VirtualMachine, boot_files
 
 
@@ -33,7 +36,10 @@ def test_kills_a_resize_and_a_migration(lab):
     mapping.start()
     check_size(128 * MIB)
 
-    other = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--migration")
+    on_destination, on_source = blocks_of("A live migration", {
+        "/run/vm-disks/vm1.sock": lab.path("vhost"), "tcp://192.0.2.1": daemon.uri, "vm1": "disk"})
+    assert on_destination.startswith("farblk map disk ")
+    other = lab.map("disk", [], *shlex.split(on_destination)[3:])
     address = f"unix:{lab.path('migration')}"
     source, machine = machine, VirtualMachine(lab, boot, other.uri, "-S", "-incoming", address)
     source.command("migrate-set-parameters", max_bandwidth=100 * MIB, downtime_limit=500)
@@ -45,7 +51,8 @@ def test_kills_a_resize_and_a_migration(lab):
     assert [page for page, (sent, arrived) in enumerate(pairs) if sent != arrived] == []
     machine.command("cont")
     source.process.stop()
-    lab.farblk("unmap", "disk", "--control", mapping.control)
+    run_block(lab, on_source, FARBLK_RUNTIME_DIR=os.path.dirname(mapping.control))
+    assert mapping.wait() == 0
     machine.wait_for_progress(1000)  # Enough to check every buffer.
     other.restart()
     machine.wait_for_progress()

@@ -1,4 +1,4 @@
-#include "client/commands/snapshot.h"
+#include "client/commands/program_state.h"
 
 #include <algorithm>
 
@@ -44,11 +44,11 @@ std::uint64_t Folder::number(std::string_view path, std::size_t word) const {
   return word < values.size() ? values[word] : 0;
 }
 
-std::vector<ProgramSnapshot> take_snapshots(const Programs& programs) {
-  std::vector<ProgramSnapshot> snapshots;
-  for (const auto& [socket, entries] : programs.read(""))
-    snapshots.push_back({socket, Folder(entries)});
-  return snapshots;
+std::vector<ProgramState> states_of(const std::vector<Programs::Answer>& answers) {
+  std::vector<ProgramState> states;
+  states.reserve(answers.size());
+  for (const auto& [socket, entries] : answers) states.push_back({socket, Folder(entries)});
+  return states;
 }
 
 Traffic traffic_of_path(const Folder& path) {

@@ -1,4 +1,4 @@
-// What the running programs publish, at one moment, arranged for status and top.
+// What the running programs publish, at one moment, arranged for the commands that show it.
 #pragma once
 
 #include "client/commands/programs.h"
@@ -23,7 +23,7 @@ class Folder {
   std::vector<Folder> children_;  // Sorted by name.
 };
 
-struct ProgramSnapshot {
+struct ProgramState {
   std::string socket;
   Folder root;
 
@@ -38,7 +38,7 @@ struct ProgramSnapshot {
   }
 };
 
-std::vector<ProgramSnapshot> take_snapshots(const Programs& programs);
+std::vector<ProgramState> states_of(const std::vector<Programs::Answer>& answers);
 
 // A path's counters, or the sum of a session's.
 struct Traffic {

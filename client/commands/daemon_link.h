@@ -1,0 +1,23 @@
+// How the subcommands that manage exports reach farblkd.
+#pragma once
+
+#include "client/commands/program_state.h"
+
+namespace farblk::cli {
+
+class DaemonLink {
+ public:
+  explicit DaemonLink(Options& options) : programs_(options) {}  // Adds --control.
+
+  // Writes the words to an action in manage/, and returns the connection. See write_attribute().
+  Fd command(std::string_view action, const std::vector<std::string>& words);
+  std::vector<Folder> exports();
+
+ private:
+  const std::string& socket();
+
+  Programs programs_;
+  std::string socket_;
+};
+
+}  // namespace farblk::cli

@@ -1,0 +1,16 @@
+#include "daemon/export.h"
+
+#include "block/trim_guard.h"
+
+namespace farblk {
+
+std::unique_ptr<GatedDisk> Export::open(EventLoop& loop) const {
+  auto guarded = std::make_unique<TrimGuard>(loop, volume->open(loop), no_trim);
+  auto metered = std::make_unique<MeteredDisk>(loop, std::move(guarded), meter);
+  auto view = std::make_unique<GatedDisk>(
+      loop, std::make_shared<ThrottledDisk>(loop, std::move(metered), throttle), volume->gate());
+  view->report_slow_requests(slow_request, "export " + name);
+  return view;
+}
+
+}  // namespace farblk

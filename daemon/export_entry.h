@@ -1,0 +1,52 @@
+// What the daemon knows about an export, beside what its clients get.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <optional>
+
+#include "core/text.h"
+#include "daemon/export.h"
+#include "daemon/export_spec.h"
+
+namespace farblk {
+
+enum class ExportOrigin : std::uint8_t {
+  settings,
+  control_socket,  // The add_export attribute, which lasts until the daemon stops.
+  search_path,
+  store,
+};
+
+inline constexpr std::string_view kCommandLine = "the command line";
+
+struct SnapshotFacts {
+  // It has the access rules of the export with this name, as long as that has this target.
+  std::string export_name, export_target;
+  std::uint64_t taken_at = 0;  // Unix time.
+  std::chrono::microseconds pause{};
+};
+
+struct ExportDefinition {
+  ExportSpec spec;  // Without a target if its record is damaged.
+  ExportOrigin origin = ExportOrigin::settings;
+  std::string place;  // Where it is defined, for messages.
+  std::optional<SnapshotFacts> snapshot;
+  std::string made_inode;  // If the daemon made its file: see inode_id().
+};
+
+struct ExportEntry : ExportDefinition {
+  std::shared_ptr<const Export> offer;  // Null while it is unavailable,
+  std::string obstacle;                 // and then this says why.
+  bool is_being_opened = false;         // For the first time, or in an attempt that takes long.
+  std::string disk_key;                 // Of the Source that the last attempt found, if any.
+};
+
+inline Error defined_twice(const std::string& name, std::string_view place,
+                           std::string_view other_place) {
+  return {EEXIST, fmt::format("{}: export {}", printable(place), printable(name)),
+          fmt::format("another export has that name, from {}", printable(other_place)),
+          "remove or rename one of them"};
+}
+
+}  // namespace farblk

@@ -1,0 +1,159 @@
+#include "daemon/export_tree.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "core/log.h"
+#include "daemon/daemon.h"
+#include "sysfs-like-config/options.h"
+
+namespace farblk {
+namespace {
+
+using tree::Directory;
+
+void list_export_stats(Directory& out, const Export& offer) {
+  const std::shared_ptr<DiskMeter>& meter = offer.meter;
+  out.value("limit_delayed_requests", offer.throttle->delayed_requests());
+  out.value("limit_wait_ns", offer.throttle->total_delay().count());
+  for (const auto& [name, text] : attributes_of(meter->since_reset())) out.value(name, text);
+  out.trigger("reset_all", [meter] { meter->reset(); });
+}
+
+void list_claims(Directory& out, const Claims& claims) {
+  for (const ClaimInfo& claim : claims.holders()) {
+    out.directory(claim.claimant.session, [claim](Directory& one) {
+      one.value("hostname", claim.claimant.hostname);
+      one.value("address", claim.claimant.address);
+      one.value("generation", claim.generation);
+      one.value("state", claim.attached ? "attached" : "grace");
+    });
+  }
+}
+
+std::string sync_error_of(Volume& volume) {
+  std::string fault = VolumeSet::storage_of(volume).fault();
+  return fault.empty() && volume.syncs().error() != 0 ? errno_text(volume.syncs().error()) : fault;
+}
+
+void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entry) {
+  const std::shared_ptr<const Export>& offer = entry.offer;
+  out.slow_trigger("release_claim", [offer](const Done& done) {
+    // The stored claims may then be those of another daemon.
+    if (!offer->volume->claims().keeps_record()) {
+      throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
+    }
+    log::warning("export {}: an operator releases its claims", offer->name);
+    offer->volume->claims().release_all(done);
+  });
+  out.slow_trigger("clear_sync_error", [offer](const Done& done) {
+    log::warning("export {}: an operator clears its sync error", offer->name);
+    VolumeSet::storage_of(*offer->volume).clear_fault();
+    offer->volume->syncs().clear_error(
+        [keep_open = offer, done](const Error* error) { done(error); });
+  });
+  out.slow_action("resize", "Usage: echo <SIZE|auto> > resize",
+                  [&daemon, offer](const std::string& text, const Done& done) {
+                    std::optional<std::uint64_t> size;
+                    if (text != "auto") size = to_size(text, 0, INT64_MAX);
+                    if (size && offer->read_only)
+                      throw Error(EROFS, "cannot resize a read-only export");
+                    daemon.resize(offer->volume, size, done);
+                  });
+}
+
+// What is looked up once for all exports, so that listing them takes linear time.
+struct Surroundings {
+  std::vector<LoopDevice> loops = loop_devices();
+  std::multiset<std::string> opened_over_nbd;
+};
+
+std::string_view origin_name(ExportOrigin origin) {
+  constexpr std::array kNames{"settings", "attribute", "search-path", "stored"};
+  return kNames.at(static_cast<std::size_t>(origin));
+}
+
+std::chrono::milliseconds oldest_request_of(Volume& volume) {
+  const auto since = volume.gate().oldest_request();
+  if (!since) return {};
+  return std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() -
+                                                               *since);
+}
+
+std::string_view status_of(const Daemon& daemon, const ExportEntry& entry) {
+  if (!entry.offer) return "unavailable";
+  if (daemon.exports().rules_of(entry) == nullptr) return "orphaned";
+  Volume& volume = *entry.offer->volume;
+  if (daemon.freezes().is_frozen(volume)) return "frozen";
+  return oldest_request_of(volume) >= entry.offer->slow_request ? "stalled" : "available";
+}
+
+void list_definition(Directory& out, const Daemon& daemon, const ExportEntry& entry) {
+  const ExportSpec& spec = entry.spec;
+  std::vector<std::string_view> rules;
+  if (const auto* in_force = daemon.exports().rules_of(entry)) {
+    for (const AccessRule& rule : *in_force) rules.emplace_back(rule.text());
+  }
+  out.value("name", spec.name);
+  out.value("path", spec.target);
+  out.value("origin", origin_name(entry.origin));
+  out.value("defined_at", entry.place);
+  out.value("options", fmt::to_string(fmt::join(spec.option_words(), ",")));
+  out.value("sector_size", spec.sector_size);
+  out.value("read_only", (entry.offer ? entry.offer->read_only : spec.read_only) ? "1" : "0");
+  out.value("shared", spec.shared ? "1" : "0");
+  out.value("direct", spec.direct ? "1" : "0");
+  out.value("no_trim", spec.no_trim ? "1" : "0");
+  out.value("iops", spec.limits.requests_per_second);
+  out.value("bps", spec.limits.bytes_per_second);
+  out.value("burst_ms", spec.limits.burst.count());
+  out.value("allow", fmt::to_string(fmt::join(rules, " ")));
+  if (!entry.snapshot) return;
+  out.value("snapshot_of", entry.snapshot->export_name);
+  out.value("taken_at", entry.snapshot->taken_at);
+  out.value("pause_us", entry.snapshot->pause.count());
+}
+
+void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
+                 const Surroundings& around) {
+  const std::string& name = entry.spec.name;
+  list_definition(out, daemon, entry);
+  out.value("status", status_of(daemon, entry));
+  out.value("nbd_clients", around.opened_over_nbd.count(name));
+  if (entry.origin != ExportOrigin::search_path && !entry.snapshot) {
+    out.slow_trigger("remove_export",
+                     [&daemon, name](const Done& done) { daemon.commands().withdraw(name, done); });
+  }
+  if (!entry.offer) return out.value("problem", entry.obstacle);
+
+  Volume& volume = *entry.offer->volume;
+  out.value("size_bytes", volume.geometry().size);
+  out.value("block_size", volume.geometry().block_size);
+  out.value("disk_id", volume.storage().id());
+  out.value("sync_error", sync_error_of(volume));
+  out.value("problem", VolumeSet::storage_of(volume).problem(around.loops));
+  out.value("oldest_request_ms", oldest_request_of(volume).count());
+  out.value("connections", entry.offer->meter->view_count());
+  out.directory("claims", [offer = entry.offer](Directory& claims) {
+    list_claims(claims, offer->volume->claims());
+  });
+  out.directory("stats",
+                [offer = entry.offer](Directory& stats) { list_export_stats(stats, *offer); });
+  list_export_actions(out, daemon, entry);
+}
+
+}  // namespace
+
+void list_exports(Directory& out, Daemon& daemon) {
+  const auto around = std::make_shared<Surroundings>();
+  for (const auto& client : daemon.nbd_clients())
+    around->opened_over_nbd.insert(client.export_name);
+  for (const ExportEntry& entry : daemon.exports().entries()) {
+    out.directory(entry.spec.name, [&daemon, entry, around](Directory& one) {
+      list_export(one, daemon, entry, *around);
+    });
+  }
+}
+
+}  // namespace farblk

@@ -1,0 +1,251 @@
+// The part of ExportCommands that says what each command refuses, and which steps it takes.
+#include "daemon/fleet/export_commands.h"
+
+#include <fmt/ranges.h>
+
+#include "core/log.h"
+#include "storage/choice.h"
+#include "storage/local/new_image.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::string_view kForceFix = "unmap it first, or use --force";
+
+// Such a name is safe as a file's, in a URI's path and on a command line.
+void check_new_name(const std::string& name, const std::string& action) {
+  constexpr std::size_t kLongestPart = 100;
+  std::string why;
+  if (name.empty() || name.size() > kLongestPart) {
+    why = fmt::format("a name must have 1 to {} bytes", kLongestPart);
+  } else if (name.find_first_of("/@") != std::string::npos || printable(name) != name) {
+    why = "a name cannot have '/', '@' or a control character in it";
+  } else if (name.starts_with('.') || name.starts_with('-')) {
+    why = "a name cannot start with '.' or '-'";
+  }
+  if (!why.empty()) throw Error(EINVAL, action, why);
+}
+
+void refuse_if_in_settings(const ExportEntry& entry, const std::string& action) {
+  if (entry.origin != ExportOrigin::settings) return;
+  throw Error(EPERM, action, "it comes from " + printable(entry.place),
+              entry.place == kCommandLine
+                  ? "change it there and restart, or make it with 'farblk export add'"
+                  : "change it there, and run 'farblkd --reload'");
+}
+
+void refuse_fixed_options(const ExportEntry& entry, const ExportSpec& wanted, bool has_new_rules,
+                          const std::string& action) {
+  const ExportSpec& present = entry.spec;
+  std::string_view option;
+  if (wanted.direct != present.direct) option = "direct";
+  if (wanted.id != present.id) option = "id";
+  if (wanted.sector_size != present.sector_size) option = "sector-size";
+  if (!option.empty()) {
+    throw Error(EINVAL, action, fmt::format("'{}' cannot change while it is exported", option),
+                "remove the export and add it again, which keeps its data");
+  }
+  ExportSpec but_for_limits = wanted;
+  but_for_limits.limits = present.limits;
+  if (entry.snapshot && (has_new_rules || but_for_limits != present)) {
+    throw Error(EINVAL, action, "only the limits of a snapshot can change",
+                "it is read-only, and has the access rules of its export");
+  }
+}
+
+// Throws if there is none.
+std::string path_to_clone(const ExportEntry& origin, const std::string& action) {
+  const std::string name = printable(origin.spec.name);
+  if (!origin.offer) throw Error(ENOMEDIUM, action, name + " is unavailable", origin.obstacle);
+  if (const auto file = VolumeSet::storage_of(*origin.offer->volume).image_file())
+    return file->path;
+  throw Error(EOPNOTSUPP, action, name + " is not a file, so it has no reflinks",
+              kFixWithoutReflinks);
+}
+
+// With the mark in its record, the next start finishes a deletion that a crash has cut short.
+void delete_file_of(ExportStore& store, const ExportDefinition& snapshot) {
+  try {
+    store.save_tentatively(snapshot);
+  } catch (const Error& error) {
+    log::warning("{}", error.what());  // A full filesystem is just when this has to work.
+  }
+  delete_image(snapshot.spec.target, snapshot.made_inode);
+}
+
+}  // namespace
+
+const ExportEntry& ExportCommands::existing(const std::string& name,
+                                            const std::string& action) const {
+  if (const ExportEntry* entry = table_.named(name)) return *entry;
+  throw Error(ENOENT, action, fmt::format("there is no '{}'", printable(name)),
+              "'farblk export list' shows the names");
+}
+
+void ExportCommands::require_free(const std::string& name, const std::string& action) const {
+  if (const ExportEntry* other = table_.named(name))
+    throw Error(EEXIST, action, "another export has that name, from " + printable(other->place));
+}
+
+std::vector<std::string> ExportCommands::snapshots_of(const std::string& name) const {
+  std::vector<std::string> names;
+  for (const auto& [other, entry] : table_.named()) {
+    if (entry.snapshot && entry.snapshot->export_name == name) names.push_back(printable(other));
+  }
+  return names;
+}
+
+void ExportCommands::add(AddRequest request, const Done& done) {
+  ExportSpec& spec = request.spec;
+  const std::string action = "cannot add the export " + printable(spec.name);
+  check_new_name(spec.name, action);
+  require_free(spec.name, action);
+  spec.check();
+  const bool creates = request.size || !request.origin.empty();
+  if (!spec.target.starts_with('/') && (creates || !is_address(spec.target)))
+    throw Error(EINVAL, action, "its target must be an absolute path");
+  if (request.preallocate && (!request.size || !request.origin.empty()))
+    throw Error(EINVAL, action, "only a new, empty image can be preallocated", "give --size alone");
+  // They would get the access rules of a disk that they have nothing to do with.
+  if (const auto left = snapshots_of(spec.name); creates && !left.empty()) {
+    throw Error(EEXIST, action,
+                fmt::format("an earlier one with that name has left {}", fmt::join(left, ", ")),
+                "delete those snapshots, or choose another name");
+  }
+  spec.no_trim = spec.no_trim || request.preallocate;
+
+  CommandRef command = begin({.spec = spec, .origin = ExportOrigin::store}, action, creates);
+  if (!request.origin.empty()) {
+    const ExportEntry& origin = existing(request.origin, action);
+    path_to_clone(origin, action);
+    command->origin = origin.offer->volume;
+    ExportSpec& clone = command->definition->spec;
+    if (clone.sector_size == 0) clone.sector_size = origin.spec.sector_size;
+    const auto* rules = table_.rules_of(origin);
+    if (!request.has_rules && rules == nullptr)
+      throw Error(EINVAL, action, "its origin has no access rules to pass on", "give allow=");
+    if (!request.has_rules) clone.allow = *rules;
+  }
+  if (creates) {
+    plan_image(*command, request.size, request.preallocate);
+    plan_opening(*command);
+  } else {
+    plan_opening(*command);
+    // Even a write that fails may take effect.
+    command->steps->on_failure_aside([store = store_, name = spec.name] { store->remove(name); });
+  }
+  plan_publishing(*command);
+  run(std::move(command), "added", done);
+}
+
+void ExportCommands::add_until_stop(const ExportSpec& spec, const Done& done) {
+  const std::string action = "cannot add the export " + printable(spec.name);
+  require_free(spec.name, action);
+  CommandRef command = begin(
+      {.spec = spec, .origin = ExportOrigin::control_socket, .place = "the attribute add_export"},
+      action);
+  plan_opening(*command);
+  plan_publishing(*command);
+  run(std::move(command), "added", done);
+}
+
+void ExportCommands::set(const std::string& name, std::span<const std::string> options,
+                         const Done& done) {
+  const std::string action = "cannot change the export " + printable(name);
+  const ExportEntry& entry = existing(name, action);
+  refuse_if_in_settings(entry, action);
+  if (entry.spec.target.empty()) throw Error(EBADMSG, action, entry.obstacle);
+  const ExportDefinition before = entry;
+  ExportDefinition wanted = before;
+  const bool has_new_rules = wanted.spec.apply(options);
+  refuse_fixed_options(entry, wanted.spec, has_new_rules, action);
+
+  CommandRef command = begin(wanted, action);
+  if (wanted.spec.shared != before.spec.shared || (wanted.spec.read_only && !before.spec.read_only))
+    plan_check_for_users(*command, "'ro' and 'shared' change only while nobody uses the export");
+  if (entry.offer && !wanted.spec.is_opened_like(before.spec)) plan_opening(*command);
+  if (before.origin == ExportOrigin::store)
+    command->steps->on_failure_aside([store = store_, before] { store->save(before); });
+  plan_publishing(*command);
+  run(std::move(command), fmt::format("set {}", fmt::join(options, " ")), done);
+}
+
+void ExportCommands::remove(const std::string& name, bool force, const Done& done) {
+  const std::string action = "cannot remove the export " + printable(name);
+  const ExportEntry& entry = existing(name, action);
+  refuse_if_in_settings(entry, action);
+  if (entry.snapshot)
+    throw Error(EINVAL, action, "it is a snapshot", "use 'farblk snapshot delete'");
+  if (table_.has_reserved_name_starting(name + "@")) {
+    throw Error(EBUSY, action, "another command is at work on a snapshot of it",
+                "try again when that has ended");
+  }
+  if (const auto left = snapshots_of(name); !force && !left.empty()) {
+    throw Error(ENOTEMPTY, action, fmt::format("it has the snapshots {}", fmt::join(left, ", ")),
+                "delete them first, or keep them with --force");
+  }
+  CommandRef command = begin(entry, action);
+  if (!force) plan_check_for_users(*command, std::string(kForceFix));
+  plan_removal(*command, nullptr);
+  plan_wait_for_closing(*command);
+  run(std::move(command), "removed", done);
+}
+
+void ExportCommands::withdraw(const std::string& name, const Done& done) {
+  const std::string action = "cannot remove the export " + printable(name);
+  CommandRef command = begin(existing(name, action), action);
+  plan_removal(*command, nullptr);
+  run(std::move(command), "removed", done);
+}
+
+void ExportCommands::create_snapshot(const std::string& export_name, const std::string& name,
+                                     const Done& done) {
+  const std::string whole_name = export_name + "@" + name;
+  const std::string action = "cannot take the snapshot " + printable(whole_name);
+  check_new_name(name, action);
+  const ExportEntry& origin = existing(export_name, action);
+  if (origin.snapshot)
+    throw Error(EINVAL, action, "its export is a snapshot itself", "clone that with --from");
+  if (export_name.find('/') != std::string::npos || whole_name.size() > ExportStore::kLongestName)
+    throw Error(EINVAL, action, "the name of its export is too long, or has a '/' in it");
+  require_free(whole_name, action);
+
+  CommandRef command = begin({.spec = {.name = whole_name,
+                                       .target = path_to_clone(origin, action) + "@" + name,
+                                       .read_only = true,
+                                       .direct = origin.spec.direct,
+                                       .sector_size = origin.spec.sector_size},
+                              .origin = ExportOrigin::store,
+                              .snapshot = SnapshotFacts{export_name, origin.spec.target}},
+                             action, true);
+  command->origin = origin.offer->volume;
+  plan_image(*command, std::nullopt, false);
+  plan_opening(*command);
+  plan_publishing(*command);
+  run(std::move(command), "taken", done);
+}
+
+void ExportCommands::delete_snapshot(const std::string& export_name, const std::string& name,
+                                     bool force, const Done& done) {
+  const std::string whole_name = export_name + "@" + name;
+  const std::string action = "cannot delete the snapshot " + printable(whole_name);
+  const ExportEntry& entry = existing(whole_name, action);
+  if (!entry.snapshot) throw Error(EINVAL, action, "it is an export, and no snapshot");
+  if (!entry.offer && !force) {
+    throw Error(ENOMEDIUM, action, "it is unavailable, so its file might stay behind",
+                "mount its filesystem, or use --force");
+  }
+  if (const std::string other = entry.offer ? other_name_of(*entry.offer) : ""; !other.empty()) {
+    throw Error(EBUSY, action, "its file is also exported as " + printable(other),
+                "remove that export first");
+  }
+  CommandRef command = begin(entry, action);
+  if (!force) plan_check_for_users(*command, std::string(kForceFix));
+  plan_removal(*command, [store = store_, snapshot = command->definition] {
+    delete_file_of(*store, *snapshot);
+  });
+  plan_wait_for_closing(*command);
+  run(std::move(command), "deleted", done);
+}
+
+}  // namespace farblk

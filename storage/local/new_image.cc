@@ -1,0 +1,127 @@
+#include "storage/local/new_image.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+#include <sys/statvfs.h>
+
+#include "core/process/locations.h"
+#include "core/process/state_file.h"
+#include "core/text.h"
+#include "storage/local/disk_id.h"
+
+namespace farblk {
+namespace {
+
+// btrfs clones only between files that agree on this, and images often have it set.
+void copy_no_cow_flag(int from, int to) {
+  int source = 0;
+  int flags = 0;
+  if (ioctl(from, FS_IOC_GETFLAGS, &source) != 0 || ioctl(to, FS_IOC_GETFLAGS, &flags) != 0) return;
+  if (((source ^ flags) & FS_NOCOW_FL) == 0) return;
+  flags ^= FS_NOCOW_FL;
+  ioctl(to, FS_IOC_SETFLAGS, &flags);  // If it fails, the clone says so.
+}
+
+Error path_is_taken(const std::string& action) {
+  return {EEXIST, action, "a file has that name already", "nothing is ever overwritten"};
+}
+
+}  // namespace
+
+std::string NewImage::action() const { return "cannot create " + printable(path_); }
+
+void NewImage::begin() {
+  struct stat status{};
+  if (lstat(path_.c_str(), &status) == 0) throw path_is_taken(action());
+  if (errno != ENOENT) throw Error(errno, action());
+  file_.reset(open(folder_of(path_).c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  if (file_) return;
+  const int code = errno;
+  if (code == ENOENT) throw Error(code, action(), "its folder is missing");
+  if (code != EOPNOTSUPP) throw Error(code, action());
+  throw Error(code, action(), "its filesystem cannot make a file without a name",
+              "make the image with 'truncate', and add it as it is");
+}
+
+void NewImage::clone(int file) {
+  copy_no_cow_flag(file, file_.get());
+  if (ioctl(file_.get(), FICLONE, file) == 0) return;
+  const int code = errno;
+  if (code == EXDEV) {
+    throw Error(code, action(), "it is in another filesystem than its origin",
+                "choose a path beside the origin, or copy that with nbdcopy");
+  }
+  if (code == EOPNOTSUPP || code == ENOTTY) {
+    throw Error(EOPNOTSUPP, action(), "its filesystem has no reflinks, unlike XFS and btrfs",
+                kFixWithoutReflinks);
+  }
+  throw Error(code, action());
+}
+
+std::uint64_t NewImage::size() const {
+  struct stat status{};
+  if (fstat(file_.get(), &status) != 0) throw Error(errno, action());
+  return status.st_size;
+}
+
+void NewImage::grow(std::uint64_t size) {
+  if (const std::uint64_t present = this->size(); size < present) {
+    throw Error(EINVAL, action(), fmt::format("its origin has {} bytes, which do not fit", present),
+                "leave out --size, or give a larger one");
+  }
+  if (ftruncate(file_.get(), static_cast<off_t>(size)) == 0) return;
+  const int code = errno;
+  throw Error(
+      code, action(),
+      code == EFBIG ? fmt::format("{} does not fit into one file there", format_size(size)) : "");
+}
+
+void NewImage::preallocate() {
+  // Asked first, since an attempt that fails leaves other disks without room for a moment.
+  struct statvfs space{};
+  const std::uint64_t wanted = size();
+  if (fstatvfs(file_.get(), &space) == 0 && space.f_blocks != 0 &&
+      wanted > space.f_bavail * space.f_frsize) {
+    throw Error(ENOSPC, action(),
+                fmt::format("{} does not fit into the {} that are free", format_size(wanted),
+                            format_size(space.f_bavail * space.f_frsize)));
+  }
+  if (TEMP_FAILURE_RETRY(fallocate(file_.get(), 0, 0, static_cast<off_t>(wanted))) != 0)
+    throw Error(errno, "cannot preallocate " + printable(path_));
+}
+
+std::string NewImage::finish(bool read_only) {
+  if ((read_only && fchmod(file_.get(), 0400) != 0) || fsync(file_.get()) != 0)
+    throw Error(errno, action());
+  return inode_ = inode_id(pinned_path());
+}
+
+void NewImage::publish() {
+  if (linkat(AT_FDCWD, pinned_path().c_str(), AT_FDCWD, path_.c_str(), AT_SYMLINK_FOLLOW) != 0)
+    throw errno == EEXIST ? path_is_taken(action()) : Error(errno, action());
+  if (fsync(file_.get()) != 0) throw Error(errno, action());  // For its count of links.
+  sync_folder(folder_of(path_));
+  file_.reset();
+}
+
+void NewImage::discard() {
+  file_.reset();
+  delete_image(path_, inode_);
+}
+
+bool is_image(const std::string& path, const std::string& inode) {
+  if (inode.empty()) return false;
+  if (access(path.c_str(), F_OK) == 0) return inode_id(path) == inode;
+  if (errno == ENOENT) return false;
+  throw Error(errno, "cannot look at " + printable(path));
+}
+
+void delete_image(const std::string& path, const std::string& inode) {
+  if (!is_image(path, inode)) return;
+  if (unlink(path.c_str()) != 0) throw Error(errno, "cannot delete " + printable(path));
+  sync_folder(folder_of(path));
+}
+
+}  // namespace farblk

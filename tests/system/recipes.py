@@ -1,0 +1,19 @@
+"""Runs the commands of docs/operations.md, so that what it tells people is what is tested."""
+import re
+
+from harness import BIN, SOURCE
+
+
+def blocks_of(heading, replacements=()):
+    """The section's blocks of shell commands, with each key of `replacements` replaced."""
+    text = (SOURCE / "docs/operations.md").read_text()
+    section = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
+    for old, new in dict(replacements).items():
+        assert old in section
+        section = section.replace(old, str(new))
+    return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+
+
+def run_block(lab, block, **variables):
+    return lab.run("sh", "-ec", block,
+                   env=dict(lab.env, PATH=f"{BIN}:{lab.env['PATH']}", **variables))
