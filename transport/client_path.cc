@@ -122,8 +122,10 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   if (state_ == State::waiting) timer_.start(pause_);
 
   if (had_link) {
+    // Made first, so that it still counts the requests that were in flight.
+    PathEvent event{.kind = PathEvent::Kind::disconnected, .path = info(), .error = error};
     session_.on_path_down(*this);
-    report(PathEvent::Kind::disconnected, error);
+    session_.report(std::move(event));
   } else {
     const auto kind = refusal ? PathEvent::Kind::refused : PathEvent::Kind::failed;
     report(kind, error, std::move(refusal));

@@ -43,6 +43,8 @@ ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) 
           [this, on_path = std::move(on_path)](const PathEvent& event) {
             using enum PathEvent::Kind;
             if (event.kind == disconnected) last_path_loss_ = loop_.now();
+            if (event.kind == disconnected && event.path.stats.in_flight != 0)
+              tell_members(&Member::on_requests_stranded);
             if (event.kind == connected || event.kind == disconnected)
               tell_members(&Member::on_news);
             if (on_path) on_path(event);  // Last, since it may destroy us.

@@ -23,6 +23,7 @@ class BlockClient {
     virtual void on_connected() = 0;
     virtual void on_session_lost() = 0;
     virtual void on_slot_available() = 0;
+    virtual void on_requests_stranded() = 0;  // A path has failed under some, whoever's they are.
     // A path has come or gone, or the server has news. The disk's size may have changed.
     virtual void on_news() = 0;
 

@@ -30,6 +30,7 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
   void on_connected() override { ask_to_join(); }
   void on_session_lost() override { report_trouble(); }
   void on_slot_available() override { io_.pump(); }
+  void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
 
   BlockClient& client_;

@@ -109,6 +109,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void on_connected() override;
   void on_session_lost() override;
   void on_slot_available() override { io_.pump(); }
+  void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
 
   BlockClient& client_;

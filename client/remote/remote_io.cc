@@ -344,8 +344,7 @@ void RemoteIo::on_answer(Piece& piece, int status) {
   on_returned(piece, status);
   if (status == 0 && !accept_success(piece)) status = ENOTCONN;
   if (status != 0 && send_again_later(piece, status)) return;
-  // The network has failed a request, so those in line behind it are not waiting for the disk.
-  if (status == ETIMEDOUT && piece.job->is_overdue()) fail_waiting(true);
+  if (status == ETIMEDOUT && piece.job->is_overdue()) fail_overdue_in_line();
   // The transport's reasons mean nothing to a disk's user, and NBD gives ESHUTDOWN a meaning.
   const bool is_from_transport =
       status == ECONNRESET || status == ETIMEDOUT || status == ESHUTDOWN || status == ENOTCONN;
@@ -365,7 +364,8 @@ Io* RemoteIo::end_piece(Piece& piece, int error) {
   pieces_.give_back(piece);
   --job.pieces;
   if (error != 0) {
-    if (job.error == 0) job.error = error;
+    // A request that has failed here must not start afresh elsewhere.
+    if (job.error == 0 || job.error == kDiverted) job.error = error;
     job.unlink();
   }
   return end_if_complete(job);

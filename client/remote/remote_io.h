@@ -36,6 +36,8 @@ class RemoteIo {
   // Fails what waits, and all that comes until the next start() or hold().
   void refuse();
   void check_for_outage();  // After a path has come or gone.
+  // When the network has held up the slots, so that those in line were not waiting for the disk.
+  void fail_overdue_in_line() { fail_waiting(true); }
   bool is_past_outage_limit() const { return clock_.is_past_limit(); }
   std::string_view holdup(TimePoint since) const;  // See Disk.
   void pump();
