@@ -100,6 +100,10 @@ bool run_state_files(ConstBytes input) {
 
 std::vector<Target> text_targets() {
   const std::string id(32, 'a');
+  const std::string stored_snapshot =
+      "farblk-state 1\nexport-format 1\ninode file:1:2.3\nname a@b\noption.0 ro\noptions 1\n"
+      "snapshot.export a\nsnapshot.export-target /a\nsnapshot.pause-us 9\n"
+      "snapshot.taken-at 7\ntarget /a@b\n";
   return {
       {"control_socket",
        run_control_socket,
@@ -121,10 +125,7 @@ std::vector<Target> text_targets() {
       // Format 1 of each file, which every later release must still read.
       {"state_files",
        run_state_files,
-       {"farblk-state 1\ndisk d\nerrno 5\n",
-        "farblk-state 1\nexport-format 1\ninode file:1:2.3\nname a@b\noption.0 ro\noptions 1\n"
-        "snapshot.export a\nsnapshot.export-target /a\nsnapshot.pause-us 9\n"
-        "snapshot.taken-at 7\ntarget /a@b\n",
+       {"farblk-state 1\ndisk d\nerrno 5\n", stored_snapshot,
         "farblk-state 1\nblock-size 512\ncache-epoch " + id +
             "\nclean 0\ndisk d\ngeneration 1\nopened 1\nowner " + id +
             "\nrun 2\nsize 4096\nwritable 1\n",

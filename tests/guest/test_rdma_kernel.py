@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from harness import KIB, MIB, read_at, wait_for
+from daemon_tools import ask, get
+from harness import FARBLK, KIB, MIB, read_at, wait_for
 from rdma_rig import ADDRESS, PATIENT, check_filesystem, exercise_filesystem, start_kernel_server
 
 KERNEL_SERVER = f"rdma://{ADDRESS}"
@@ -22,6 +23,18 @@ def test_the_kernel_client_runs_a_filesystem_on_farblkd(lab, kernel_client, kern
     lab.run("blkdiscard", "-f", device)
     assert image.stat().st_blocks == 0
     assert "WARNING" not in kernel_log()
+
+
+def test_the_kernel_client_sits_out_a_limit_and_a_freeze(lab, kernel_client):
+    daemon, image = serve(lab), lab.image()
+    ask(lab, daemon, "export add", "disk", image)
+    device = kernel_client.map("disk", daemon.port)
+    ask(lab, daemon, "export set", "disk", "bps=1")
+    writer = lab.spawn("dd", "if=/dev/urandom", f"of={device}", "bs=64K", "count=8", "oflag=direct")
+    wait_for(lambda: get(lab, daemon, "exports/disk/status") == "stalled", "a write to wait")
+    ask(lab, daemon, "freeze", "disk", "--", FARBLK, "export", "set", "disk", "bps=0")
+    assert writer.wait() == 0 and read_at(image, 0, MIB) == read_at(device, 0, MIB)
+    assert "dropped" not in daemon.log
 
 
 def test_the_kernel_client_is_told_what_it_may_not_have(lab, kernel_client):

@@ -77,8 +77,8 @@ TEST_F(Simulation, KeepsThePromises) {
   EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
 
-// Too rare for the seeds above: an overdue request in line behind one on a silent path, and one that
-// fails on a further queue after its round has ended.
+// Too rare for the seeds above: an overdue request in line behind one on a silent path, and one
+// that fails on a further queue after its round has ended.
 TEST_F(Simulation, KeepsDeadlinesInRareCases) {
   for (const std::uint64_t seed : {3388589247U, 440313228U, 2213103802U, 666317162U})
     EXPECT_EQ(run_scenario(seed).violation, "") << "seed " << seed;
