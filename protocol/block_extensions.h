@@ -51,7 +51,8 @@ struct OpenReply {
   std::string disk_id;
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
-  Uuid group{};  // For a JoinRequest. Zero if no queue can join.
+  Uuid group{};                 // For a JoinRequest. Zero if no queue can join.
+  bool is_unavailable = false;  // With EAGAIN: the export is there, but its disk is not.
 
   static void fields(auto& self, auto& codec) {
     constexpr std::size_t kLongestReason = 2048;
@@ -60,6 +61,7 @@ struct OpenReply {
     codec(self.geometry.read_only)(self.geometry.rotational);
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
     if (codec.has_more()) codec(self.group);
+    if (codec.has_more()) codec(self.is_unavailable);
   }
 };
 

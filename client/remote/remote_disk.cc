@@ -210,7 +210,7 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
 }
 
 void RemoteDisk::on_open_failed(const OpenReply& refusal) {
-  const int code = refusal.error;
+  const int code = refusal.error == EAGAIN && refusal.is_unavailable ? ENOMEDIUM : refusal.error;
   const std::string why = printable(refusal.reason);
   if (state_ == MappingState::overriding || (evidence().opened && is_evidence_of_danger(code))) {
     return handle(MappingEvent::danger, danger(code, why));

@@ -93,7 +93,11 @@ void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
   const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
                                                   const Error* error) {
     if (error != nullptr && error->code() == ENOMEDIUM) {
-      done(failed_open(ENOMEDIUM, "its disk is unavailable; see 'farblk status' on the server"));
+      // On any other code, a mapping of release 0.1.0 would block.
+      auto outcome =
+          failed_open(EAGAIN, "its disk is unavailable; see 'farblk status' on the server");
+      outcome.reply.is_unavailable = true;
+      done(std::move(outcome));
     } else if (error != nullptr) {
       done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
                                            errno_text(error->code()))));
