@@ -51,11 +51,11 @@ std::shared_ptr<const Export> ExportTable::make_offer(const ExportSpec& spec,
   return offer;
 }
 
-std::optional<Error> ExportTable::refusal_to_write(Volume& volume) const {
-  const auto file = VolumeSet::storage_of(volume).image_file();
-  if (!file || file->path.find('@') == std::string::npos) return std::nullopt;
+std::optional<Error> ExportTable::refusal_to_open(const ExportSpec& spec,
+                                                  const std::string& path) const {
+  if (spec.read_only || path.find('@') == std::string::npos) return std::nullopt;
   for (const auto& [name, entry] : contents_.named) {
-    if (!entry.snapshot || entry.spec.target != file->path) continue;
+    if (!entry.snapshot || entry.spec.target != path) continue;
     return Error(EROFS, "its file is the snapshot " + printable(name), "that must not change",
                  "make a writable clone with 'farblk export add --from'");
   }
@@ -65,7 +65,9 @@ std::optional<Error> ExportTable::refusal_to_write(Volume& volume) const {
 void ExportTable::open(const ExportDefinition& definition, Duration patience, const Opened& done) {
   const auto opened = [=, this](std::shared_ptr<Volume> volume, const Error* error) {
     if (error != nullptr) return done({definition}, error);
-    if (const auto refusal = definition.spec.read_only ? std::nullopt : refusal_to_write(*volume))
+    // Once more, since the target may be a link.
+    const auto file = VolumeSet::storage_of(*volume).image_file();
+    if (const auto refusal = refusal_to_open(definition.spec, file ? file->path : ""))
       return done({definition}, &*refusal);
     const ExportEntry* earlier = named(definition.spec.name);
     const Export* predecessor = earlier != nullptr ? earlier->offer.get() : nullptr;
@@ -73,6 +75,8 @@ void ExportTable::open(const ExportDefinition& definition, Duration patience, co
   };
   const auto found = [=, this](const std::shared_ptr<Source>& source, const Error* error) {
     if (error != nullptr) return opened(nullptr, error);
+    if (const auto refusal = refusal_to_open(definition.spec, definition.spec.target))
+      return opened(nullptr, &*refusal);
     const auto entry = contents_.named.find(definition.spec.name);
     if (entry != contents_.named.end()) entry->second.disk_key = source->key();
     volumes_.open(source, definition.spec, patience, opened);

@@ -84,7 +84,7 @@ class ExportTable final : public ExportCatalog {
   std::shared_ptr<const Export> make_offer(const ExportSpec& spec, std::shared_ptr<Volume> volume,
                                            const Export* predecessor) const;
   void find_named(Waiter waiter);
-  std::optional<Error> refusal_to_write(Volume& volume) const;
+  std::optional<Error> refusal_to_open(const ExportSpec& spec, const std::string& path) const;
   void complete(ExportEntry& entry) const;
   bool is_for(const ExportEntry& entry, const Peer& peer) const;
   const ExportEntry* named_entry_for(const Volume* volume, const Peer* peer = nullptr) const;

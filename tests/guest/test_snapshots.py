@@ -122,7 +122,9 @@ def test_snapshots_and_clones_have_the_rules_of_their_origin(lab):
     pool.ask("export set", "vm@s", "iops=1000")
     for option in "rw", "allow=anyone":
         assert "only the limits" in pool.ask("export set", "vm@s", option, status=1).log
-    assert "must not change" in pool.ask("export add", "x", pool.folder / "vm@s", status=1).log
+    (lab.dir / "link").symlink_to(pool.folder / "vm@s")
+    for target in [pool.folder / "vm@s"], ["link", "sector-size=4096"]:
+        assert "must not change" in pool.ask("export add", "x", *target, status=1).log
 
     pool.ask("export set", "vm", "allow=192.0.2.1")
     wait_for(lambda: error_of(reader.pread, 4096, 0), "the snapshot's reader to be dropped")

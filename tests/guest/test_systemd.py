@@ -282,6 +282,8 @@ def test_two_machines_from_boot_to_shutdown():
         for file in files:
             file.write(data)
             os.fsync(file.fileno())
+    # The guest's root is a copy of the host's, which in a container forbids restarting services.
+    Path("/usr/sbin/policy-rc.d").unlink(missing_ok=True)
     before = {show(unit, "MainPID") for unit in [*maps, "farblkd"]}
     for block in blocks_of("A rolling upgrade", {"sudo ": "", "dpkg -i ": INSTALL}):
         sh("set -e\n" + block)

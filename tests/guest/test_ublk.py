@@ -98,7 +98,8 @@ def test_a_busy_ext4_sees_no_error_through_kills(lab, machine, kernel_log, queue
     wait_for_progress(worker)
     flood = lab.spawn("fio", "--name=flood", f"--filename={device}", "--readonly", "--direct=1",
                       "--ioengine=libaio", "--iodepth=200", "--rw=randread", "--time_based",
-                      "--runtime=200", "--thread")
+                      "--runtime=200", "--thread",
+                      "--cpus_allowed=0")  # Spread over two queues, it might fill neither.
     wait_for(lambda: requests_in_flight(device) > 20, "the flood")
     network.hold()
     wait_for(lambda: flood.waits_in_kernel("blk_mq_get_tag"), "the tags to run out")
