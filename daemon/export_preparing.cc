@@ -14,9 +14,14 @@ struct ExportTable::Preparation {
   Prepared done;
 };
 
-std::vector<ExportDefinition> in_opening_order(std::vector<ExportDefinition> definitions) {
-  std::ranges::stable_partition(definitions, [](const auto& one) { return !one.spec.read_only; });
-  return definitions;
+std::vector<ExportDefinition> in_opening_order(const std::vector<ExportDefinition>& definitions) {
+  std::vector<ExportDefinition> ordered;
+  for (const bool read_only : {false, true}) {
+    std::ranges::copy_if(
+        definitions, std::back_inserter(ordered),
+        [&](const ExportDefinition& one) { return one.spec.read_only == read_only; });
+  }
+  return ordered;
 }
 
 void ExportTable::prepare(const std::vector<ExportDefinition>& wanted,

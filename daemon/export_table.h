@@ -120,6 +120,6 @@ class ExportTable final : public ExportCatalog {
 inline constexpr std::chrono::milliseconds kLivePatience{100};
 
 // Writable ones first, so that a disk that is also exported read-only is locked before it is read.
-std::vector<ExportDefinition> in_opening_order(std::vector<ExportDefinition> definitions);
+std::vector<ExportDefinition> in_opening_order(const std::vector<ExportDefinition>& definitions);
 
 }  // namespace farblk

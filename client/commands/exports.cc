@@ -144,7 +144,9 @@ int run_snapshot_list(Invocation& call) {
     throw Error(ENOENT, "cannot list the snapshots of " + printable(operands[0]),
                 "there is no such export", "'farblk export list' shows the names");
   }
-  std::ranges::stable_sort(snapshots, {}, [](const Folder& one) { return one.number("taken_at"); });
+  std::ranges::sort(snapshots, {}, [](const Folder& one) {
+    return std::pair(one.number("taken_at"), one.name());
+  });
 
   Table table({"SNAPSHOT", "TAKEN (UTC)", ">SIZE", "STATUS", ">PAUSE", "FILE"});
   std::vector<Record> records;
