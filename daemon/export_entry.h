@@ -42,6 +42,10 @@ struct ExportEntry : ExportDefinition {
   std::string disk_key;                 // Of the Source that the last attempt found, if any.
 };
 
+inline Error of_export(const std::string& name, const Error& error) {
+  return {error.code(), "export " + printable(name), error.what()};
+}
+
 inline Error defined_twice(const std::string& name, std::string_view place,
                            std::string_view other_place) {
   return {EEXIST, fmt::format("{}: export {}", printable(place), printable(name)),

@@ -68,8 +68,7 @@ void ExportTable::prepare_next() {
                                                               const Error* error) {
                   if (current.expired()) return;
                   if (error != nullptr) {
-                    const Error with_name(error->code(), "export " + printable(entry.spec.name),
-                                          error->what());
+                    const Error with_name = of_export(entry.spec.name, *error);
                     return finish_preparing(&with_name);
                   }
                   preparation_->contents.named.emplace(entry.spec.name, entry);

@@ -28,7 +28,7 @@ void ExportRetries::open_at_start(const std::vector<ExportDefinition>& definitio
     const bool is_in_settings = definition.origin == ExportOrigin::settings;
     attempt(definition, StorageOptions().patience, [=](const Error* error) {
       if (error == nullptr) return void(outcome->has_opened_any = true);
-      const Error named(error->code(), "export " + printable(name), error->what());
+      const Error named = of_export(name, *error);
       if (!outcome->first_failure) outcome->first_failure = named;
       if (is_in_settings && error->code() == EEXIST) outcome->contradiction = named;
     });

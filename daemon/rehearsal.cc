@@ -72,7 +72,7 @@ void check_upstreams(const std::vector<ExportDefinition>& exports,
     try {
       find_source(spec.target)->probe();
     } catch (const Error& error) {
-      throw Error(error.code(), "export " + printable(spec.name), error.what());
+      throw of_export(spec.name, error);
     }
   }
 }

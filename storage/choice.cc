@@ -27,11 +27,6 @@ const StorageKind* kind_for(const std::string& address) {
 
 }  // namespace
 
-bool is_address(const std::string& target) {
-  const std::size_t scheme_end = target.find("://");
-  return scheme_end != std::string::npos && scheme_end < target.find('/');
-}
-
 bool has_storage_for_address(const std::string& target) { return kind_for(target) != nullptr; }
 
 std::shared_ptr<Source> find_source(const std::string& target) {

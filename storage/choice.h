@@ -1,12 +1,11 @@
 // Which kind of storage serves an export's target.
 #pragma once
 
+#include "core/net/uri.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {
 
-// Whether the target is a URI, and not a path.
-bool is_address(const std::string& target);
 bool has_storage_for_address(const std::string& target);  // Throws if it is malformed.
 // May block, and throws.
 std::shared_ptr<Source> find_source(const std::string& target);

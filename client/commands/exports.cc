@@ -7,6 +7,7 @@
 #include "client/commands/daemon_link.h"
 #include "client/commands/json.h"
 #include "client/commands/table.h"
+#include "core/net/uri.h"
 #include "core/text.h"
 
 namespace farblk::cli {
@@ -14,9 +15,7 @@ namespace {
 
 // The daemon has another working directory, and will have after a restart.
 std::string absolute_target(const std::string& target) {
-  const std::size_t scheme_end = target.find("://");
-  const bool is_address = scheme_end != std::string::npos && scheme_end < target.find('/');
-  return is_address || target.empty() ? target : std::filesystem::absolute(target).string();
+  return is_address(target) || target.empty() ? target : std::filesystem::absolute(target).string();
 }
 
 bool is_snapshot(const Folder& one) { return !one.text("snapshot_of").empty(); }

@@ -184,4 +184,9 @@ void Uri::allow_only(std::initializer_list<std::string_view> keys) const {
   }
 }
 
+bool is_address(const std::string& target) {
+  const std::size_t scheme_end = target.find("://");
+  return scheme_end != std::string::npos && scheme_end < target.find('/');
+}
+
 }  // namespace farblk

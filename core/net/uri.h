@@ -30,4 +30,7 @@ struct Uri {
   void allow_only(std::initializer_list<std::string_view> keys) const;
 };
 
+// Whether an export's target is a URI, and not a path.
+bool is_address(const std::string& target);
+
 }  // namespace farblk

@@ -80,7 +80,4 @@ class ExportCommands {
   std::list<CommandRef> commands_;
 };
 
-// Who uses the export, or empty if nobody does.
-std::string describe_users(const Export& offer);
-
 }  // namespace farblk

@@ -12,8 +12,7 @@ namespace {
 constexpr std::chrono::milliseconds kLeavingUserPatience{500};
 constexpr std::chrono::seconds kClosingPatience{5};
 
-}  // namespace
-
+// Empty if nobody uses the export.
 std::string describe_users(const Export& offer) {
   const std::vector<ClaimInfo> holders = offer.volume->claims().holders();
   const std::size_t connections = offer.meter->view_count();
@@ -24,6 +23,8 @@ std::string describe_users(const Export& offer) {
   }
   return connections == 0 ? "" : fmt::format("it is open on {} connection(s)", connections);
 }
+
+}  // namespace
 
 ExportCommands::ExportCommands(EventLoop& control, ExportTable& table, VolumeSet& volumes,
                                Standstills& standstills, std::shared_ptr<ExportStore> store,
