@@ -16,6 +16,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
@@ -361,8 +362,20 @@ class Lab:
         for option, value in defaults.items():
             if option not in argv:
                 argv += [option, value]
+        argv = [self._with_own_port(str(word)) if option in ("--listen", "--nbd") else word
+                for option, word in zip([None, *argv], argv)]
         server = self.spawn(*argv, kind=Server, **popen)
         return server.wait_until_ready() if wait else server
+
+    def _with_own_port(self, uri):
+        """Keeps the port ours while its program is down, or another test's server could get it."""
+        if not re.match(r"\w+://127\.0\.0\.1:0(?=$|[/?])", uri):
+            return uri
+        holder = socket.socket()
+        self.defer(holder.close)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return uri.replace(":0", f":{holder.getsockname()[1]}", 1)
 
     def connect(self, uri, strict=True, meta_contexts=()):
         """A libnbd handle. It is closed when the last reference to it goes."""
