@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 
 #include "core/geometry.h"
@@ -64,6 +65,8 @@ struct Io : ListNode {
   // Extents: the room, which the disk shrinks to what it filled. That is at least one extent, from
   // `offset` on, and may cover less than `length` but never more.
   std::span<Extent> extents;
+  // Set by a filter that may delay or repeat the request, so that its deadline does not move.
+  std::optional<std::chrono::steady_clock::time_point> admitted;
 
   void (*done)(Io&) = nullptr;
   int error = 0;  // 0 or an errno value. A read that succeeds has filled the whole buffer.
@@ -92,6 +95,7 @@ struct Relay : Io {
     sink = io.sink;
     mapped = io.mapped;
     extents = io.extents;
+    admitted = io.admitted;
     done = [](Io& ended) {
       auto& relay = static_cast<Derived&>(ended);
       relay.original->extents = relay.extents;

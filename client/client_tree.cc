@@ -146,6 +146,8 @@ void list_health(Directory& out, const Mapping& mapping) {
   out.value("outage_ms", milliseconds(health.outage));
   out.value("all_outages_ms", milliseconds(health.all_outages));
   out.value("unflushed_bytes", mapping.disk().unflushed_bytes());
+  out.value("replay", mapping.disk().replay_state());
+  out.value("replays", mapping.disk().replays());
 }
 
 void list_mapping(Directory& out, Mapping& mapping) {

@@ -56,10 +56,14 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
     options.serial = value;
   } else if (key == "queues") {
     options.queues = parse_queue_count(value);
+  } else if (key == "replay_memory") {
+    options.replay.memory = parse_replay_memory(value);
+  } else if (key == "idle_flush") {
+    options.replay.idle_flush = parse_idle_flush(value);
   } else {
     const std::string known = nearest(
         key, {"sessname", "device_path", "path", "dest_port", "access_mode", "nr_poll_queues",
-              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "serial", "queues"});
+              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "serial", "queues", "replay_memory", "idle_flush"});
     reject_map_line(EINVAL, fmt::format("unknown option '{}'", printable(key)),
                     fmt::format("did you mean '{}'?", known));
   }
@@ -100,6 +104,19 @@ AccessMode parse_access_mode(std::string_view text) {
 
 std::uint32_t parse_queue_count(const std::string& text) {
   return static_cast<std::uint32_t>(to_number(text, 1, kMostMappingQueues));
+}
+
+std::size_t parse_replay_memory(const std::string& text) {
+  const std::uint64_t size = to_size(text, 0, std::uint64_t{16} << 30);
+  if (size == 0 || size >= 64 << 10) return size;
+  throw Error(EINVAL, fmt::format("bad size '{}'", printable(text)),
+              "expected 0, or at least 64K; write a unit, as in 64M");
+}
+
+std::chrono::milliseconds parse_idle_flush(const std::string& text) {
+  const std::chrono::milliseconds time = to_duration(text);
+  if (time <= std::chrono::hours(24)) return time;
+  throw Error(EINVAL, fmt::format("bad time '{}'", printable(text)), "expected at most a day");
 }
 
 mode_t parse_socket_mode(std::string_view text) {

@@ -12,6 +12,8 @@ std::string_view access_mode_name(AccessMode mode);
 AccessMode parse_access_mode(std::string_view text);  // Throws.
 
 std::uint32_t parse_queue_count(const std::string& text);
+std::size_t parse_replay_memory(const std::string& text);
+std::chrono::milliseconds parse_idle_flush(const std::string& text);
 mode_t parse_socket_mode(std::string_view text);  // Throws.
 // Throws unless `name` is one that both farblkd and Linux accept.
 void check_session_name(std::string_view name);

@@ -1,5 +1,6 @@
 #include "client/mapping.h"
 
+#include "block/replay_disk.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -50,11 +51,13 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
                                                  .mode = options_.mode,
                                                  .smallest_request = frontend_->smallest_request(),
                                                  .queues = options_.queues,
+.replay_memory = options_.replay.memory,
+.idle_flush = options_.replay.idle_flush,
                                                  .evidence = std::move(evidence),
                                                  .store_evidence = store,
                                                  .changed = watcher_.changed});
   disk_ = disk.get();
-  metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::move(disk), meter_);
+  metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_store()), meter_);
 }
 
 std::string_view Mapping::status() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "client/replay_options.h"
 #include "core/net/socket.h"
 #include "farblk/client.h"
 #include "protocol/block_access.h"
@@ -14,6 +15,7 @@ struct MappingOptions {
   SocketAccess socket_access;
   std::string serial;
   std::uint32_t queues = 1;
+  ReplayOptions replay;
   bool wait = false;  // For a server that cannot be reached at first.
   std::chrono::nanoseconds slow_request{};
   ClientOptions session;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "block/replay_disk.h"
 #include "core/log.h"
 #include "core/loop/uring_loop.h"
 #include "core/net/tls_credentials.h"
@@ -28,7 +29,7 @@ QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions opti
       queue.uplink->start_logging();
       auto disk = std::make_unique<FurtherQueue>(queue.uplink->block_client(), first, index);
       queue.disk = disk.get();
-      queue.metered_disk = std::make_shared<MeteredDisk>(loop, std::move(disk), meter);
+      queue.metered_disk = std::make_shared<MeteredDisk>(loop, std::make_unique<ReplayDisk>(loop, std::move(disk), first.replay_store()), meter);
     });
   }
   paths_ = options.paths;

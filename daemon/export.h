@@ -16,6 +16,7 @@ struct Export {
   std::string name;
   bool read_only = false;
   bool shared = false;
+  bool sync = false;
   std::shared_ptr<Volume> volume;
   // These three pass on to an export that takes this one's place under its name.
   std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();

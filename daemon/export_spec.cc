@@ -75,6 +75,7 @@ struct Switch {
 constexpr std::array kSwitches{Switch{"ro", "rw", &ExportSpec::read_only},
                                Switch{"shared", "no-shared", &ExportSpec::shared},
                                Switch{"direct", "no-direct", &ExportSpec::direct},
+                               Switch{"sync", "no-sync", &ExportSpec::sync},
                                Switch{"no-trim", "trim", &ExportSpec::no_trim}};
 
 struct ValueOption {
@@ -207,6 +208,7 @@ ExportSpec ExportSpec::from_section(const IniSection& section) {
       .flag("read-only", "", spec.read_only)
       .flag("shared", "", spec.shared)
       .flag("direct", "", spec.direct)
+      .flag("sync", "", spec.sync)
       .flag("no-trim", "", spec.no_trim)
       .list("allow", "", "", [&](const std::string& rules) {
         for (const auto rule : split(rules, ',')) add_rule(spec, trim(rule));

@@ -13,7 +13,7 @@ namespace farblk {
 
 inline constexpr std::string_view kSessionNameMark = "%SESSNAME%";
 inline constexpr std::string_view kExportOptions =
-    "ro, shared, direct, no-trim, allow=RULE, id=TEXT, sector-size=N, iops=N, bps=SIZE and "
+    "ro, shared, direct, sync, no-trim, allow=RULE, id=TEXT, sector-size=N, iops=N, bps=SIZE and "
     "burst=SECONDS";
 
 // The parsers throw an Error that shows the right form.
@@ -28,6 +28,7 @@ struct ExportSpec {
   std::uint32_t sector_size = 0;  // 0: whatever the storage has.
   bool no_trim = false;
   RateLimits limits;
+  bool sync = false;
 
   static ExportSpec parse(std::string_view text);              // NAME=TARGET[,OPTION]...
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...

@@ -16,7 +16,7 @@ constexpr std::chrono::seconds kLongestWaitForOpening{35};  // A start waits 30 
 
 // Whether those who opened `old` may stay now that `current` has taken its place.
 bool continues(const Export& current, const Export& old) {
-  return current.volume == old.volume && current.shared == old.shared &&
+  return current.volume == old.volume && current.shared == old.shared && current.sync == old.sync &&
          (old.read_only || !current.read_only);
 }
 
@@ -45,6 +45,7 @@ std::shared_ptr<const Export> ExportTable::make_offer(const ExportSpec& spec,
   offer->name = spec.name;
   offer->read_only = spec.read_only || volume->storage().geometry().read_only;
   offer->shared = spec.shared;
+  offer->sync = spec.sync;
   offer->volume = std::move(volume);
   offer->slow_request = slow_request_;
   if (predecessor == nullptr) apply_live_options(spec, *offer);

@@ -104,6 +104,7 @@ void list_definition(Directory& out, const Daemon& daemon, const ExportEntry& en
   out.value("read_only", (entry.offer ? entry.offer->read_only : spec.read_only) ? "1" : "0");
   out.value("shared", spec.shared ? "1" : "0");
   out.value("direct", spec.direct ? "1" : "0");
+  out.value("sync", spec.sync ? "1" : "0");
   out.value("no_trim", spec.no_trim ? "1" : "0");
   out.value("iops", spec.limits.requests_per_second);
   out.value("bps", spec.limits.bytes_per_second);

@@ -43,7 +43,9 @@ _farblk_choices() {
         *:--from | 'export set:set' | 'export remove:'* | freeze:*)
             [[ " $* " == *' -- '* ]] || _farblk_exports name "$1" tree "${control[@]}"
             ;;
-        'export set:'*) printf '%s\n' ro rw shared no-shared trim no-trim allow= iops= bps= burst= ;;
+        'export set:'*)
+            printf '%s\n' ro rw shared no-shared sync no-sync trim no-trim allow= iops= bps= burst=
+            ;;
         'snapshot create:create' | 'snapshot delete:delete' | 'snapshot list:'*)
             _farblk_exports name "$1" tree "${control[@]}" | grep -v @
             ;;

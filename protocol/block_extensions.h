@@ -12,6 +12,10 @@ inline constexpr std::size_t kMaxExtentsPerReply = 500;
 // The longest range of one trim, zero, prefetch or extents request.
 inline constexpr std::uint32_t kMaxRange = 1U << 30;
 
+inline constexpr std::string_view kWritesMayBeLost =
+    "writes that were answered but not flushed may be lost, since the server's host has restarted "
+    "or its upstream was lost";
+
 // What a mapping knew of its disk, and needs to be true still.
 struct Expectation {
   std::string disk_id;
@@ -33,6 +37,7 @@ struct OpenRequest {
   // Not 0 if further queues are to join. It counts up with each open, and a new round ends the
   // last.
   std::uint64_t round = 0;
+  bool can_replay = false;  // It has all its unflushed writes, so another cache epoch will do.
 
   static void fields(auto& self, auto& codec) {
     codec(self.header)(self.mode)(self.name, kMaxNameSize)(self.owner)(self.run)(self.resumes);
@@ -40,6 +45,7 @@ struct OpenRequest {
     codec(self.expected.has_unflushed_writes)(self.expected.cache_epoch);
     codec(self.expected.was_writable)(self.expected.generation);
     if (codec.has_more()) codec(self.round);
+    if (codec.has_more()) codec(self.can_replay);
   }
 };
 
@@ -53,6 +59,8 @@ struct OpenReply {
   std::uint64_t generation = 0;
   Uuid group{};                 // For a JoinRequest. Zero if no queue can join.
   bool is_unavailable = false;  // With EAGAIN: the export is there, but its disk is not.
+  bool allows_replay = false;   // The mapping is the only writer, and its old writes can be fenced.
+  bool writes_are_durable = false;  // As soon as they are answered.
 
   static void fields(auto& self, auto& codec) {
     constexpr std::size_t kLongestReason = 2048;
@@ -62,6 +70,7 @@ struct OpenReply {
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
     if (codec.has_more()) codec(self.group);
     if (codec.has_more()) codec(self.is_unavailable);
+    if (codec.has_more()) codec(self.allows_replay)(self.writes_are_durable);
   }
 };
 

@@ -21,6 +21,8 @@ class Storage {
   // Names the cache that holds unflushed writes, and changes whenever they may have been lost:
   // for local storage, the host's boot id.
   virtual std::string cache_id() const = 0;
+  // Whether the writes of an earlier daemon have all ended by the time that this one has it open.
+  virtual bool can_be_fenced() const { return true; }
   virtual Geometry geometry() const = 0;
   // A view for one loop. It must never block that loop. Its flush is one plain sync that covers
   // every view, and it ignores FUA: the volume's sync queue builds durability on top of that.

@@ -28,8 +28,8 @@ constexpr std::array kExportCommands{
 };
 constexpr std::string_view kExportOptionsHelp =
     "\nExport options, which farblkd(8) explains:\n"
-    "  ro | rw, shared | no-shared, no-trim | trim, allow=RULE... | allow=anyone,\n"
-    "  iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
+    "  ro | rw, shared | no-shared, sync | no-sync, no-trim | trim,\n"
+    "  allow=RULE... | allow=anyone, iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
     "  and only when it is added: direct, id=TEXT, sector-size=N\n";
 
 constexpr std::array kSnapshotCommands{

@@ -73,6 +73,11 @@ void describe_mapping(MetricSheet& sheet, const ProgramState& program, const Fol
               labels, seconds_in(one, "oldest_request_ms"));
   sheet.gauge("mapping_unflushed_bytes", "Bytes that were changed and answered but not flushed.",
               labels, one.number("unflushed_bytes"));
+  const std::string& replay = one.text("replay");
+  sheet.gauge("mapping_exposed", "1 while a power cut at the server would block it.", labels,
+              one.number("unflushed_bytes") != 0 && replay != "ready" && replay != "needless");
+  sheet.counter("mapping_replays_total", "Times that it has made up for a server's lost cache.",
+                labels, one.number("replays"));
   sheet.gauge("mapping_size_bytes", "Size of the disk.", labels, one.number("size_bytes"));
   describe_requests(sheet, labels, one.at("stats"));
   describe_paths(sheet, labels,

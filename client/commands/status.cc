@@ -140,13 +140,15 @@ class StatusReport {
     mappings_.table.add({one.text("name"), one.text("status"),
                          format_size(one.number("size_bytes")), one.text("access_mode"),
                          one.text("mapping_path"), one.text("session"), one.text("address"),
-                         age_in(one, "status_age_ms"), age_in(one, "oldest_request_ms")});
+                         age_in(one, "status_age_ms"), age_in(one, "oldest_request_ms"), one.text("replay")});
     mappings_.records.push_back({{"name", one.text("name")},
                                  {"status", one.text("status")},
                                  {"status_since", one.number("status_since")},
                                  {"status_age_ms", one.number("status_age_ms")},
                                  {"oldest_request_ms", one.number("oldest_request_ms")},
                                  {"unflushed_bytes", one.number("unflushed_bytes")},
+{"replay", one.text("replay")},
+{"replays", one.number("replays")},
                                  {"size", one.number("size_bytes")},
                                  {"access_mode", one.text("access_mode")},
                                  {"export", one.text("mapping_path")},
@@ -214,7 +216,7 @@ class StatusReport {
   StatusSection exports_{
       "exports", Table({"EXPORT", ">SIZE", "MODE", ">NBD CLIENTS", "WRITER", "TARGET", "STATUS"})};
   StatusSection mappings_{"mappings", Table({"MAPPING", "STATUS", ">SIZE", "MODE", "EXPORT",
-                                             "SESSION", "AT", ">FOR", ">OLDEST REQUEST"})};
+                                             "SESSION", "AT", ">FOR", ">OLDEST REQUEST", "REPLAY"})};
   StatusSection sessions_{
       "sessions", Table({"SESSION", "ROLE", "PEER", "ADDRESS", ">PATHS UP", ">QUEUE", "POLICY"})};
   StatusSection paths_{"paths", Table({"PATH", "SESSION", "ROLE", "LINK", "STATE", ">LATENCY",

@@ -12,6 +12,9 @@ std::optional<MappingState> next_state(MappingState state, MappingEvent event) {
       if (event == may_ask) return opening;
       break;
     case opening:
+      if (event == cache_lost) return replaying;
+      [[fallthrough]];
+    case replaying:
       if (event == granted) return recording;
       if (event == danger) return blocked;
       if (event == turned_down) return rejected;

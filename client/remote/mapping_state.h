@@ -7,9 +7,10 @@
 namespace farblk {
 
 enum class MappingState : std::uint8_t {
-  // In these four, I/O waits. They are for all that may heal by itself.
+  // In these five, I/O waits. They are for all that may heal by itself.
   waiting,    // For a session, or to ask the server again.
   opening,    // For the server's answer.
+  replaying,  // For the writes that the server has lost to be sent again and flushed.
   recording,  // For the evidence to be stored.
   inquiring,  // For the server to say why it has closed the device.
   open,
@@ -23,7 +24,8 @@ enum class MappingState : std::uint8_t {
 
 enum class MappingEvent : std::uint8_t {
   may_ask,      // There is a session, and any pause is over.
-  granted,      // The server has opened the export.
+  granted,      // The server has opened the export, and has all our writes.
+  cache_lost,   // It has opened the export, and lacks writes that we have kept.
   recorded,     // The evidence is stored.
   put_off,      // A step has failed for a reason that may pass.
   turned_down,  // The first open has failed for good.

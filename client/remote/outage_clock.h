@@ -33,6 +33,7 @@ class OutageClock {
 
   // For a request that is admitted now. It is never earlier than that of an earlier request.
   TimePoint deadline() const { return (is_outage_ ? began_ : loop_.now()) + patience_; }
+  TimePoint latest_deadline(TimePoint admitted) const { return admitted + patience_; }
 
  private:
   static constexpr std::chrono::years kAsGoodAsForever{100};

@@ -10,19 +10,6 @@ namespace {
 
 constexpr Duration kShortestReopenPause = std::chrono::milliseconds(100);
 constexpr Duration kLongestReopenPause = std::chrono::seconds(1);
-// A disk in use waits as in any outage. Whoever maps a new one would sooner hear the reason.
-constexpr std::chrono::seconds kPatienceAtFirst{2};
-
-std::string_view fix_for_first_open(int error) {
-  if (error == ENOENT) return "'farblk list' shows a farblk server's exports";
-  if (error == EBUSY) return "unmap it there first, or map it with --read-only or --migration";
-  return {};
-}
-
-// Another disk or another writer; or an answer so wrong that it cannot be about our disk.
-bool is_evidence_of_danger(int open_error) {
-  return open_error == ESTALE || open_error == EBUSY || open_error == EPROTO;
-}
 
 }  // namespace
 
@@ -41,6 +28,17 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
       io_(client, *this, account_, 0,
           {.device_closed = [this] { handle(MappingEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),
+      inbox_(client.loop()),
+      replay_store_(options_.mode == AccessMode::read_write ? options_.replay_memory : 0,
+                    !evidence().clean,
+                    [this] { inbox_.post([this] { background_flush_.flush_now(); }); }),
+      replay_(client, *this, account_, replay_store_,
+              {.finished = [this] { on_replayed(); },
+               .interrupted = [this] { handle(MappingEvent::put_off); },
+               .failed = [this](int error) { on_replay_failed(error); },
+               .idle = [this] { on_own_request_ended(); }}),
+      background_flush_(client.loop(), io_, account_, replay_store_, options_.idle_flush,
+                        [this] { on_own_request_ended(); }),
       changed_(client.loop(),
                [this] {
                  if (options_.changed) options_.changed();
@@ -64,6 +62,12 @@ Error RemoteDisk::danger(int code, std::string_view why) const {
           "its I/O fails until you have checked the disk and run 'farblk resume'"};
 }
 
+std::string_view RemoteDisk::replay_state() const {
+  if (replay_store_.mode() == ReplayStore::Mode::off) return "off";
+  if (has_unflushed_writes() && !replay_store_.is_complete()) return "exposed";
+  return replay_store_.mode() == ReplayStore::Mode::keeping ? "ready" : "needless";
+}
+
 // The state.
 
 void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
@@ -74,6 +78,8 @@ void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   if (round_.number != 0) set_round({});
   size_queries_due_ = 0;
   pause_.cancel();
+  replay_.stop();
+  background_flush_.set_enabled(state_ == MappingState::open);
   changed_.schedule();
   if (state_ == MappingState::blocked && event == MappingEvent::session_lost) {
     reason = danger(ENOTCONN, "the connection was lost");
@@ -99,6 +105,9 @@ void RemoteDisk::enter_state(MappingEvent event) {
     case MappingState::opening:
     case MappingState::overriding:
       return ask_to_open();
+    case MappingState::replaying:
+      if (device_) replay_.start(*device_);
+      return;
     case MappingState::recording:
     case MappingState::recording_override:
       return record_evidence();
@@ -147,152 +156,20 @@ void RemoteDisk::on_session_lost() {
   handle(MappingEvent::session_lost);
 }
 
+void RemoteDisk::on_slot_available() {
+  io_.pump();
+  replay_.io().pump();
+}
+
 void RemoteDisk::on_news() {
   io_.check_for_outage();
   changed_.schedule();
-  if (state_ == MappingState::recording || state_ == MappingState::recording_override)
+  if (state_ == MappingState::replaying || state_ == MappingState::recording ||
+      state_ == MappingState::recording_override) {
     has_unseen_news_ = true;
+  }
   // A notice may have been lost with a path, so we ask at each change.
   if (state_ == MappingState::open && client_.session().is_connected()) query_size();
-}
-
-// Opening.
-
-void RemoteDisk::ask_to_open() {
-  OpenRequest request{.mode = promised_mode_.value_or(options_.mode),
-                      .name = options_.export_name,
-                      .owner = evidence().owner,
-                      .run = evidence().run,
-                      .resumes = evidence().opened && state_ != MappingState::overriding,
-                      .round = options_.queues > 1 ? ++rounds_asked_for_ : 0};
-  request.expected = {.disk_id = evidence().disk_id,
-                      .size = evidence().size,
-                      .has_unflushed_writes = has_unflushed_writes(),
-                      .cache_epoch = evidence().cache_epoch,
-                      .was_writable = evidence().writable,
-                      .generation = evidence().generation};
-  const ServerDialect& dialect = client_.dialect();
-  client_.call(request.name, dialect.open(request),
-               [this, &client = client_, &dialect, request, stay = std::weak_ptr(stay_)](
-                   int error, ConstBytes bytes) {
-                 OpenAnswer answer = dialect.read_open_answer(request, error, bytes);
-                 if (!stay.expired()) return on_open_answer(std::move(answer));
-                 if (!answer.device || !client.has_session()) return;
-                 client.call(request.name, dialect.close(answer.device->id, false),
-                             [](int, ConstBytes) {});
-               });
-}
-
-void RemoteDisk::on_open_answer(OpenAnswer answer) {
-  if (answer.device) device_ = answer.device;
-  if (answer.reply.error != 0) return on_open_failed(answer.reply);
-  const Geometry& offered = answer.reply.geometry;
-  if (!is_plausible(offered) || offered.block_size > client_.session().limits().max_io_size) {
-    return on_open_failed(
-        {.error = EPROTO, .reason = "the server describes it with impossible sizes"});
-  }
-  // Its users keep the sector size that they were told, so not even the operator can accept this.
-  const std::uint32_t told = std::max(evidence().block_size, options_.smallest_request);
-  if (evidence().opened && offered.block_size > told) {
-    return handle(
-        MappingEvent::danger,
-        Error(ESTALE, action(),
-              fmt::format(
-                  "its sectors have grown from {} to {} bytes, so smaller requests would fail",
-                  told, offered.block_size),
-              "export it as before, or with sector-size=, and run 'farblk resume'; or unmap it and "
-              "map "
-              "it again"));
-  }
-  granted_ = std::move(answer.reply);
-  if (options_.queues == 1) granted_.group = {};  // We have not asked for one.
-  handle(MappingEvent::granted);
-}
-
-void RemoteDisk::on_open_failed(const OpenReply& refusal) {
-  const int code = refusal.error == EAGAIN && refusal.is_unavailable ? ENOMEDIUM : refusal.error;
-  const std::string why = printable(refusal.reason);
-  if (state_ == MappingState::overriding || (evidence().opened && is_evidence_of_danger(code))) {
-    return handle(MappingEvent::danger, danger(code, why));
-  }
-  const bool is_impatient =
-      first_refusal_ && client_.loop().has_passed(kPatienceAtFirst, *first_refusal_);
-  const bool may_pass = code == ENOMEDIUM || (code == EAGAIN && !is_impatient);
-  if (evidence().opened || !client_.session().is_connected() || may_pass) {
-    return handle(MappingEvent::put_off, Error(code, action(), why));
-  }
-  handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
-}
-
-void RemoteDisk::record_evidence() {
-  Evidence fresh = evidence();
-  fresh.opened = true;
-  fresh.disk_id = granted_.disk_id;
-  fresh.size = granted_.geometry.size;
-  fresh.block_size =
-      std::max(granted_.geometry.block_size, evidence().opened ? fresh.block_size : 1);
-  fresh.writable = !granted_.geometry.read_only && options_.mode != AccessMode::read_only;
-  fresh.cache_epoch = granted_.cache_epoch;
-  fresh.generation = granted_.generation;
-  // Not clean from now on, so that a successor assumes the worst if we crash.
-  fresh.clean = !fresh.writable && (is_blocked() || !has_unflushed_writes());
-  store(fresh, [this, fresh, stay = std::weak_ptr(stay_)](const Error* error) {
-    if (stay.expired()) return;
-    if (error == nullptr) return adopt(fresh);
-    handle(evidence().opened ? MappingEvent::put_off : MappingEvent::turned_down, *error);
-  });
-}
-
-void RemoteDisk::adopt(const Evidence& fresh) {
-  options_.evidence = fresh;
-  account_.failures().forget_passing_ones();
-  if (state_ == MappingState::recording_override) {
-    account_.on_flushed(account_.answered_writes());
-    account_.failures().clear();
-  }
-  geometry_ = granted_.geometry;
-  geometry_.block_size = fresh.block_size;
-  geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
-  geometry_.read_only = !fresh.writable;
-  account_.set_disk_size(geometry_.size);
-  if (promised_mode_) {
-    log::info("export {}: resumed", options_.export_name);
-  } else if (geometry_.read_only && options_.mode != AccessMode::read_only) {
-    log::warning("export {}: the server offers it read-only", options_.export_name);
-  }
-  promised_mode_ = geometry_.read_only ? AccessMode::read_only : options_.mode;
-  handle(MappingEvent::recorded);
-}
-
-void RemoteDisk::store(const Evidence& fresh, const Done& done) {
-  if (!options_.store_evidence) return done(nullptr);
-  options_.store_evidence(fresh, [alive = std::weak_ptr(alive_), done](const Error* error) {
-    if (!alive.expired()) done(error);
-  });
-}
-
-void RemoteDisk::resume(Done done) {
-  std::optional<Error> obstacle;
-  if (state_ != MappingState::blocked) {
-    obstacle.emplace(EALREADY, "nothing to resume",
-                     is_blocked()   ? "the mapping is resuming already"
-                     : is_waiting() ? "the mapping is waiting for its server"
-                                    : "the mapping is not blocked");
-  } else if (!client_.session().is_connected()) {
-    obstacle.emplace(ENOTCONN, action(), "no path is up", "try again when the server is back");
-  }
-  if (obstacle) {
-    client_.loop().post([done = std::move(done), error = *obstacle] { done(&error); });
-    return;
-  }
-  resumed_ = std::move(done);
-  handle(MappingEvent::overridden);
-}
-
-void RemoteDisk::answer_resume(const std::optional<Error>& error) {
-  if (!resumed_) return;
-  client_.loop().post(
-      [done = std::exchange(resumed_, nullptr), error] { done(error ? &*error : nullptr); });
 }
 
 // The size. The same question tells why the server has closed a device.
@@ -364,6 +241,7 @@ void RemoteDisk::close_device(bool keep_claim, BlockClient::Reply done) {
 }
 
 void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
+  background_flush_.set_enabled(false);
   closing_.disk = this;
   closing_.keep_claim = keep_claim;
   closing_.closed = std::move(done);
@@ -381,7 +259,15 @@ void RemoteDisk::store_last_evidence(int flush_error) {
   });
 }
 
+void RemoteDisk::on_own_request_ended() {
+  if (const auto flush_error = std::exchange(closing_.deferred, {})) finish_closing(*flush_error);
+}
+
 void RemoteDisk::finish_closing(int flush_error) {
+  if (!replay_.is_idle() || !background_flush_.is_idle()) {
+    closing_.deferred = flush_error;  // The session may outlive us, and must not call back then.
+    return;
+  }
   // Posted, so that the caller may destroy the disk and the session from it.
   const auto report = [&loop = client_.loop(), done = std::move(closing_.closed), flush_error] {
     loop.post([done, flush_error] { done(flush_error); });

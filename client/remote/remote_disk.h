@@ -6,10 +6,13 @@
 #include <functional>
 #include <memory>
 
+#include "client/remote/background_flush.h"
 #include "client/remote/block_client.h"
 #include "client/remote/evidence.h"
 #include "client/remote/mapping_state.h"
 #include "client/remote/remote_io.h"
+#include "client/remote/replay.h"
+#include "core/loop/inbox.h"
 #include "core/loop/offload.h"
 
 namespace farblk {
@@ -19,6 +22,9 @@ struct RemoteDiskOptions {
   AccessMode mode = AccessMode::read_write;
   std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
   std::size_t queues = 1;
+  // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_store().
+  std::size_t replay_memory = 0;
+  Duration idle_flush{};  // Zero for none.
   // The owner must have stored it before the disk is made, so that `run` never repeats.
   Evidence evidence;
   // Stores the evidence durably. I/O that depends on it waits for `stored`, which may run inside
@@ -47,6 +53,9 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   bool has_geometry() const { return options_.evidence.opened; }
   bool has_unflushed_writes() const { return account_.has_unflushed_writes(); }
   std::uint64_t unflushed_bytes() const { return account_.unflushed_bytes(); }
+  ReplayStore& replay_store() { return replay_store_; }
+  std::string_view replay_state() const;  // "off", "ready", "exposed" or "needless".
+  std::uint64_t replays() const { return replays_; }
 
   // The operator's override: opens the export as it is now.
   void resume(Done done);
@@ -83,6 +92,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
     RemoteDisk* disk = nullptr;
     bool keep_claim = false;
     std::function<void(int)> closed;
+    std::optional<int> deferred;  // The flush's result, while another request of ours is out.
   };
 
   // The only way in which the state changes.
@@ -95,6 +105,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void ask_to_open();
   void on_open_answer(OpenAnswer answer);
   void on_open_failed(const OpenReply& refusal);
+  void on_replayed();
+  void on_replay_failed(int error);
   void record_evidence();
   void adopt(const Evidence& fresh);
   void store(const Evidence& fresh, const Done& done);
@@ -104,11 +116,12 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void on_size(int error, ConstBytes reply);
   void resize(std::uint64_t size);
   void store_last_evidence(int flush_error);
+  void on_own_request_ended();
   void finish_closing(int flush_error);
 
   void on_connected() override;
   void on_session_lost() override;
-  void on_slot_available() override { io_.pump(); }
+  void on_slot_available() override;
   void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
 
@@ -139,6 +152,11 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   Buffer detour_memory_;
   Arena detour_arena_{detour_memory_.bytes()};
   RemoteIo io_;
+  LoopInbox inbox_;
+  ReplayStore replay_store_;
+  Replay replay_;
+  std::uint64_t replays_ = 0;
+  BackgroundFlush background_flush_;
   Task changed_;
   Timer pause_;
 };

@@ -50,7 +50,10 @@ RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccoun
       completer_(client.loop()) {}
 
 void RemoteIo::submit(Io& io, TimePoint deadline) {
-  if (mode_ == Mode::refusing || clock_.is_past_limit()) {
+  if (io.admitted) deadline = std::min(deadline, clock_.latest_deadline(*io.admitted));
+  // A filter has kept it in line behind another, and that one was not just waiting for the disk.
+  const bool was_held_up = io.admitted && client_.has_lost_a_path_since(deadline);
+  if (mode_ == Mode::refusing || clock_.is_past_limit() || was_held_up) {
     completer_.finish_later(io, EIO);
     return;
   }
@@ -62,7 +65,7 @@ void RemoteIo::submit(Io& io, TimePoint deadline) {
   job.error = 0;
   job.deadline.at = std::min(deadline, clock_.deadline());
   deadlines_.insert_sorted(job.deadline, [](auto& one, auto& other) { return one.at < other.at; });
-  if (!next_deadline_.is_running() || job.deadline.at == deadline)
+  if (!next_deadline_.is_running() || job.deadline.at < clock_.deadline())
     next_deadline_.start(deadlines_.front().at - client_.loop().now());
   (is_bulk(io) ? uncut_bulk_ : uncut_).push_back(job);
   if (moves_data(io.kind) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
@@ -113,6 +116,12 @@ std::string_view RemoteIo::holdup(TimePoint since) const {
   const bool is_path_trouble =
       !client_.session().is_connected() || client_.has_lost_a_path_since(since);
   return is_path_trouble ? "the network" : "the server";
+}
+
+void RemoteIo::pass_on_flush_error(int error) {
+  const bool server_may_forget =
+      device_.dialect != nullptr && !device_.dialect->remembers_failed_flush();
+  owed_flush_error_ = server_may_forget ? error : 0;
 }
 
 void RemoteIo::on_deadline() {
@@ -205,8 +214,7 @@ RemoteIo::Piece& RemoteIo::cut_piece(Job& job) {
   piece.start = job.cut;
   piece.length = job.flushing ? 0 : std::min(io.length - job.cut, longest_piece(io));
   if (job.cut == 0 && !job.flushing) {
-    job.flush_after =
-        io.fua && modifies(io.kind) && (io.kind != IoKind::write || piece.length < io.length);
+    job.flush_after = io.fua && modifies(io.kind) && (io.kind != IoKind::write || piece.length < io.length);
   }
   job.cut += piece.length;
   ++job.pieces;
@@ -261,6 +269,7 @@ void RemoteIo::send(Piece& piece, Slot slot) {
   Client& session = client_.session();
   piece.opening = openings_;
   piece.round = round_;
+  piece.is_durable = device_.writes_are_durable || (io.fua && !job.flush_after);
   piece.slot = slot;
   piece.call = 0;
   is_bulks_turn_ = job.flushing || !is_bulk(io);
@@ -334,7 +343,7 @@ bool RemoteIo::accept_success(const Piece& piece) {
   if (account_.has_ended(piece.round)) return false;
   if (job.flushing) {
     account_.on_flushed(piece.writes_covered);
-  } else if (!job.io->fua || job.flush_after) {
+  } else if (!piece.is_durable) {
     account_.count_write(queue_, piece.length);
   }
   return !account_.has_ended(piece.round);
@@ -342,6 +351,7 @@ bool RemoteIo::accept_success(const Piece& piece) {
 
 void RemoteIo::on_answer(Piece& piece, int status) {
   on_returned(piece, status);
+  if (status == 0 && piece.job->flushing) status = std::exchange(owed_flush_error_, 0);
   if (status == 0 && !accept_success(piece)) status = ENOTCONN;
   if (status != 0 && send_again_later(piece, status)) return;
   if (status == ETIMEDOUT && piece.job->is_overdue()) fail_overdue_in_line();
@@ -353,6 +363,7 @@ void RemoteIo::on_answer(Piece& piece, int status) {
   if (is_from_transport && piece.round != 0 && modifies(piece.job->io->kind)) end_round_of(piece);
   account_.failures().note(piece.job->flushing ? IoKind::flush : piece.job->io->kind, status,
                            !is_from_transport, client_.loop().now());
+  if (status != 0 && !is_from_transport && events_.disk_failed) events_.disk_failed(status);
   Io* finished = end_piece(piece, is_from_transport ? EIO : status);
   pump();
   if (finished != nullptr) finished->done(*finished);

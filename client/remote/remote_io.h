@@ -24,6 +24,7 @@ class RemoteIo {
     std::function<void()> outage_expired;
     // After divert(): a request that has to be carried out elsewhere, from its start.
     std::function<void(Io&, TimePoint deadline)> diverted;
+    std::function<void(int error)> disk_failed;  // Optional. It comes before the request ends.
   };
   RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
            std::size_t queue, Events events);
@@ -40,6 +41,10 @@ class RemoteIo {
   void fail_overdue_in_line() { fail_waiting(true); }
   bool is_past_outage_limit() const { return clock_.is_past_limit(); }
   std::string_view holdup(TimePoint since) const;  // See Disk.
+  bool is_quiet() const { return in_flight_.empty(); }
+  // For a flush whose failure no application has seen. If the server may not fail the next flush
+  // as well, we do.
+  void pass_on_flush_error(int error);
   void pump();
 
  private:
@@ -70,6 +75,7 @@ class RemoteIo {
     std::uint64_t writes_covered = 0;  // For a flush.
     std::uint64_t opening = 0;         // The value of openings_ when it was sent.
     std::uint64_t round = 0;
+    bool is_durable = false;  // Once it is answered.
     Slot slot;
     std::uint64_t call = 0;  // In place of the slot, for extents.
     std::optional<BulkWindow::Transfer> bulk;
@@ -105,6 +111,7 @@ class RemoteIo {
   RemoteDevice device_;
   std::uint64_t openings_ = 0;  // Counts the calls of start().
   std::uint64_t round_ = 0;
+  int owed_flush_error_ = 0;
   Buffer zeroes_;
   Pool<Job> jobs_;
   Pool<Piece> pieces_;

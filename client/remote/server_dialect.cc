@@ -27,7 +27,10 @@ class FarblkServer final : public ServerDialect {
                               ConstBytes bytes) const override {
     if (error != 0) return {refused_open(error)};
     OpenAnswer answer{decode<OpenReply>(bytes).value_or(refused_open(EPROTO))};
-    if (answer.reply.error == 0) answer.device = RemoteDevice{this, answer.reply.device};
+    if (answer.reply.error != 0) return answer;
+    answer.device = RemoteDevice{.dialect = this,
+                                 .id = answer.reply.device,
+                                 .writes_are_durable = answer.reply.writes_are_durable};
     return answer;
   }
 
@@ -50,6 +53,7 @@ class FarblkServer final : public ServerDialect {
     return std::nullopt;
   }
   bool needs_zeroes_as_data() const override { return false; }
+  bool remembers_failed_flush() const override { return true; }
 };
 
 class KernelServer final : public ServerDialect {
@@ -119,6 +123,7 @@ class KernelServer final : public ServerDialect {
   }
   // Some kernels report success for WRITE_ZEROES and do nothing, or run it as a read.
   bool needs_zeroes_as_data() const override { return true; }
+  bool remembers_failed_flush() const override { return false; }
 };
 
 }  // namespace

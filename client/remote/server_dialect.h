@@ -13,6 +13,7 @@ struct RemoteDevice {
   const ServerDialect* dialect = nullptr;
   std::uint32_t id = 0;
   std::uint32_t max_trim = kMaxRange;  // 0 if the server cannot trim.
+  bool writes_are_durable = false;
 };
 
 // A message other than I/O.
@@ -46,6 +47,7 @@ class ServerDialect {
   virtual std::optional<int> result_without_server(const Io& io,
                                                    const RemoteDevice& device) const = 0;
   virtual bool needs_zeroes_as_data() const = 0;
+  virtual bool remembers_failed_flush() const = 0;  // And fails all later ones.
 
  protected:
   ~ServerDialect() = default;

@@ -161,8 +161,11 @@ void ExportCommands::set(const std::string& name, std::span<const std::string> o
   refuse_fixed_options(entry, wanted.spec, has_new_rules, action);
 
   CommandRef command = begin(wanted, action);
-  if (wanted.spec.shared != before.spec.shared || (wanted.spec.read_only && !before.spec.read_only))
-    plan_check_for_users(*command, "'ro' and 'shared' change only while nobody uses the export");
+  if (wanted.spec.shared != before.spec.shared || wanted.spec.sync != before.spec.sync ||
+      (wanted.spec.read_only && !before.spec.read_only)) {
+    plan_check_for_users(*command,
+                         "'ro', 'shared' and 'sync' change only while nobody uses the export");
+  }
   if (entry.offer && !wanted.spec.is_opened_like(before.spec)) plan_opening(*command);
   if (before.origin == ExportOrigin::store)
     command->steps->on_failure_aside([store = store_, before] { store->save(before); });

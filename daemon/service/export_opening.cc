@@ -13,9 +13,15 @@ OpenOutcome failed_open(int error, std::string reason) {
   return {.reply = {.error = static_cast<std::uint16_t>(error), .reason = std::move(reason)}};
 }
 
-// Empty if the disk is as the mapping left it, other writers aside.
-std::string why_not_resumable(const Expectation& expected, const OpenReply& now,
+bool has_lost_writes(const OpenRequest& request, const OpenReply& now) {
+  return request.resumes && request.expected.has_unflushed_writes &&
+         request.expected.cache_epoch != now.cache_epoch;
+}
+
+// Empty if the disk is as the mapping left it, or can be made so. Other writers aside.
+std::string why_not_resumable(const OpenRequest& request, const OpenReply& now,
                               const Storage& storage) {
+  const Expectation& expected = request.expected;
   if (expected.disk_id != now.disk_id &&
       std::ranges::count(storage.former_ids(), expected.disk_id) == 0) {
     return fmt::format("it is another disk now ({}, not {})", now.disk_id, expected.disk_id);
@@ -23,14 +29,13 @@ std::string why_not_resumable(const Expectation& expected, const OpenReply& now,
   if (now.geometry.size < expected.size) {
     return fmt::format("it has shrunk from {} to {} bytes", expected.size, now.geometry.size);
   }
-  if (expected.has_unflushed_writes && expected.cache_epoch != now.cache_epoch) {
-    return "writes that were answered but not flushed may be lost, since the server's host has "
-           "restarted or its upstream was lost";
-  }
-  return expected.was_writable && now.geometry.read_only ? "it is read-only now" : "";
+  if (has_lost_writes(request, now) && !(request.can_replay && now.allows_replay))
+    return std::string(kWritesMayBeLost);
+  const bool goes_on_writing = expected.was_writable && request.mode != AccessMode::read_only;
+  return goes_on_writing && now.geometry.read_only ? "it is read-only now" : "";
 }
 
-ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer) {
+ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const OpenReply& reply) {
   const OpenRequest& request = attempt.request;
   ClaimRequest claim{.claimant = {.owner = request.owner,
                                   .run = request.run,
@@ -41,6 +46,7 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer) {
                      .migration = request.mode == AccessMode::migration,
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
+                     .replays = has_lost_writes(request, reply),
                      .evict = attempt.evict};
   if (request.resumes && request.expected.was_writable) {
     claim.generation = request.expected.generation;
@@ -56,16 +62,17 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
   OpenReply& reply = outcome.reply;
   reply = {.geometry = volume.geometry(),
            .disk_id = volume.storage().id(),
-           .cache_epoch = volume.claims().cache_epoch()};
+           .cache_epoch = volume.claims().cache_epoch(),
+           .writes_are_durable = outcome.offer->sync};
   const bool wants_to_write = request.mode != AccessMode::read_only;
   reply.geometry.read_only |= outcome.offer->read_only || !wants_to_write;
   if (!attempt.accepts_read_only && wants_to_write && reply.geometry.read_only) {
     done(failed_open(EROFS, "it is read-only, so map it with access_mode=ro"));
     return;
   }
-  Expectation expected = request.expected;
-  expected.was_writable &= wants_to_write;
-  if (auto why = request.resumes ? why_not_resumable(expected, reply, volume.storage()) : "";
+  reply.allows_replay = request.mode == AccessMode::read_write && !reply.geometry.read_only &&
+                        !outcome.offer->shared && volume.storage().can_be_fenced();
+  if (auto why = request.resumes ? why_not_resumable(request, reply, volume.storage()) : "";
       !why.empty()) {
     done(failed_open(ESTALE, std::move(why)));
     return;
@@ -75,9 +82,10 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     return;
   }
   volume.claims().acquire(
-      claim_for(attempt, *outcome.offer), [outcome, done](const ClaimResult& claim) mutable {
+      claim_for(attempt, *outcome.offer, reply), [outcome, done](const ClaimResult& claim) mutable {
         outcome.ticket = claim.ticket;
         outcome.reply.generation = claim.generation;
+        outcome.reply.allows_replay &= claim.is_sole_writer;
         done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
       });
 }

@@ -51,6 +51,11 @@ std::optional<ClaimResult> ClaimBook::objection(const ClaimRequest& request) con
             ? "it has had another writer meanwhile (" + describe_claimant(rival->claimant) + ")"
             : "it has had another writer meanwhile, or its claim was released"};
   }
+  if (request.replays && !is_sole_writer(own)) {
+    return ClaimResult{ESTALE,
+                       "writes that were not flushed may be lost, and are not sent again, since "
+                       "another writer has joined for a migration"};
+  }
   if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
   std::string reason =
       fmt::format("it is held by {} ({})",
@@ -81,6 +86,11 @@ bool ClaimBook::may_resume(const ClaimRequest& request, std::uint64_t generation
   // A migration expects writes from its source, which is older than it. Any newer writer would have
   // taken it out of the book.
   return holds(*own) || rival == nullptr || (request.migration && rival->generation < generation);
+}
+
+bool ClaimBook::is_sole_writer(const Writer* own) const {
+  return own != nullptr && !own->shared && own->generation == last_generation_ &&
+         rival_of(own, false) == nullptr;
 }
 
 bool ClaimBook::may_join(const ClaimRequest& request, const Writer* own,
@@ -144,7 +154,7 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request) {
   own->claimant = request.claimant;
   own->ticket = ++last_ticket_;
   own->evict = request.evict;
-  return {.ticket = own->ticket, .generation = own->generation};
+  return {.ticket = own->ticket, .generation = own->generation, .is_sole_writer = is_sole_writer(own)};
 }
 
 bool ClaimBook::detach(std::uint64_t ticket, bool given_up) {

@@ -27,6 +27,7 @@ struct ClaimRequest {
   bool migration = false;
   bool has_written = false;  // This is not the mapping's first open.
   bool shared = false;       // May join any number of writers that also share, and no others.
+  bool replays = false;      // Its old writes would bury those of any other writer.
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
@@ -43,6 +44,7 @@ struct ClaimResult {
   std::string reason;
   std::uint64_t ticket = 0;  // For detach.
   std::uint64_t generation = 0;
+  bool is_sole_writer = false;  // No other may write now, and none has come since this one did.
 };
 
 struct ClaimInfo {
@@ -92,6 +94,7 @@ class ClaimBook {
   const Writer* find(const Uuid& owner) const;
   const Writer* rival_of(const Writer* own, bool shared) const;
   bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
+  bool is_sole_writer(const Writer* own) const;
   bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
   void dismiss(const Writer& writer);
   void dismiss_where(const std::function<bool(const Writer&)>& condition);

@@ -76,6 +76,7 @@ class UpstreamStorage final : public ManagedStorage {
   const std::string& id() const override { return id_; }
   // Nobody knows what became of the server's cache while no daemon was connected.
   std::string cache_id() const override { return cache_id_; }
+  bool can_be_fenced() const override { return false; }
   Geometry geometry() const override { return link_->geometry(); }
   std::unique_ptr<Disk> open(EventLoop& loop) override {
     return std::make_unique<UpstreamDisk>(loop, *link_);

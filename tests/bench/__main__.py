@@ -42,7 +42,7 @@ def devices(report: Report, settings: Settings) -> None:
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "vhost": virtual_machines.vhost, "devices": devices,
     "fio": comparisons.from_fio, "small": comparisons.small, "medium": comparisons.medium,
-    "large": comparisons.large, "queues": queues.queues,
+    "large": comparisons.large, "queues": queues.queues, "replay": comparisons.replay,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
     "limits": fleet.limits, "snapshots": fleet.snapshots,

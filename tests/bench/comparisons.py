@@ -99,6 +99,20 @@ def large(report: Report, settings: Settings) -> None:
     at_sizes(report, settings, [(MIB, 8)])
 
 
+def replay(report: Report, settings: Settings) -> None:
+    """What replay costs"""
+    report.add("In tmpfs a flush takes no time, so every write is copied. On real storage, a load "
+               "that outruns the disk fills the store, and is then not copied.")
+    without = mapping(flags=("--replay-memory", "0"))
+    for folder in settings.memory_dir, settings.storage_dir:
+        with settings.image(folder) as image:
+            for client, (pattern, size, depth) in product(
+                    (farblk_bench, fio), (("randwrite", 4 * KIB, 64), ("write", MIB, 8))):
+                load = Load(client, pattern, size, depth, remark=f", on {filesystem_of(folder)}")
+                compare(report, settings, image, load, [mapping(), without], baseline=without,
+                        cached=True if folder == settings.storage_dir else None)
+
+
 def storage(report: Report, settings: Settings) -> None:
     """Real storage"""
     report.add(f"The file is on {filesystem_of(settings.storage_dir)}. Of the peers, only qemu-nbd "

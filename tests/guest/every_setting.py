@@ -40,6 +40,7 @@ path = {device}
 direct = yes
 sector-size = 4096
 no-trim = yes
+sync = yes
 iops = 5000
 bps = 100M
 burst = 2
@@ -77,6 +78,8 @@ socket-group = nogroup
 socket-mode = 660
 serial = one
 queues = 2
+replay-memory = 16M
+idle-flush = 2
 """, """
 path = verbs://192.0.2.1:1236
 path = rdma://192.0.2.1

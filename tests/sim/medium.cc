@@ -25,7 +25,7 @@ class MediumView final : public Disk {
     if (validate(io, geometry()) != 0) world_.report("the storage got a request that it cannot do");
     const Duration stall = std::max(hardware_.stalled_until, world_.now()) - world_.now();
     const Duration delay = stall + world_.up_to(hardware_.stalls && world_.one_in(40) ? 5s : 2ms);
-    if (io.kind == IoKind::write) {
+    if (modifies(io.kind)) {
       write(io, delay);
     } else if (io.kind == IoKind::flush) {
       sync(io, delay);
@@ -43,7 +43,8 @@ class MediumView final : public Disk {
   void write(Io& io, Duration delay) {
     std::vector<Stamp> stamps(io.length / kBlockSize);
     for (std::size_t i = 0; i < stamps.size(); ++i) {
-      std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
+      stamps[i] = hardware_.zeroes[io.offset / kBlockSize + i];
+      if (io.kind == IoKind::write) std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
       writers_[io.offset / kBlockSize + i] = &loop_;
     }
     const auto land = [&world = world_, &hardware = hardware_, &medium = medium_, stamps,
@@ -55,6 +56,7 @@ class MediumView final : public Disk {
         const bool is_new =
             hardware.smallest_write == kBlockSize || stamp.serial != medium.cached[block].serial;
         if (is_new) hardware.on_write(medium, stamp);
+        if (is_new) medium.is_from_earlier_boot[block] = false;
         medium.cached[block] = stamp;
         medium.dirty[block] = true;
       }
@@ -78,7 +80,7 @@ class MediumView final : public Disk {
                      if (!dirty[block]) continue;
                      if (hardware_.syncs_only_own_writes && writers_[block] != &loop_) continue;
                      if (!fails) medium_.stable[block] = contents[block];
-                     medium_.dirty[block] = medium_.cached[block].serial != contents[block].serial;
+                     medium_.dirty[block] = !medium_.cached[block].is_same_write(contents[block]);
                    }
                    io.finish(fails ? EIO : 0);
                  });
@@ -147,6 +149,7 @@ void Medium::lose_power(World& world) {
   }
   dirty = {};
   cached = stable;
+  is_from_earlier_boot.fill(true);
 }
 
 void Medium::drop_clean_pages() {

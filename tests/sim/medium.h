@@ -18,6 +18,11 @@ struct Stamp {
   std::uint32_t serial = 0;
   std::uint16_t block = 0;
   std::uint16_t writer = 0;
+  bool is_twin = false;  // Of two writes that overlap in flight, and so have the same serial.
+
+  bool is_same_write(const Stamp& other) const {
+    return serial == other.serial && is_twin == other.is_twin;
+  }
 };
 using Contents = std::array<Stamp, kBlocks>;
 
@@ -25,6 +30,7 @@ struct Medium {
   std::string id;
   Contents cached{}, stable{};
   std::array<bool, kBlocks> dirty{};
+  std::array<bool, kBlocks> is_from_earlier_boot{};
 
   void lose_power(World& world);
   void drop_clean_pages();
@@ -41,6 +47,8 @@ struct Hardware {
   bool fail_next_sync = false;
   bool sync_has_failed = false;
   unsigned boots = 0;
+  // A zero or trim carries no data. So it leaves the stamp of the latest one made for that block.
+  Contents zeroes{};
   // Each lands its write, or only some blocks of it. A successor of the daemon waits for them, as
   // it does for the file lock.
   std::list<std::function<void(bool is_torn)>> writes_in_flight;

@@ -30,12 +30,22 @@ namespace {
 
 std::vector<std::byte> copy_of(ConstBytes bytes) { return {bytes.begin(), bytes.end()}; }
 
-void falsify_open(Packet& packet, const SimNetwork& network) {
+// Returns whether it is an open.
+bool falsify_open(Packet& packet, const SimNetwork& network) {
   auto open = decode<OpenRequest>(packet.body);
-  if (!open || open->header != rnbd::kOpenWithEvidence) return;
+  if (!open || open->header != rnbd::kOpenWithEvidence) return false;
+  if (network.vouches_for_replay) open->expected.has_unflushed_writes = false;
   if (network.hides_earlier_writes) open->expected.was_writable = false;
   open->round = network.fixed_round.value_or(open->round);
   packet.body = encode(*open);
+  return true;
+}
+
+void allow_replay(Packet& response) {
+  auto reply = decode<OpenReply>(response.data);
+  if (!reply) return;
+  reply->allows_replay = true;
+  std::ranges::copy(encode(*reply), response.data.begin());
 }
 
 enum Side : std::uint8_t { kClient, kServer };
@@ -274,7 +284,9 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
   void submit(const LinkRequest& request) override {
     buffers_[request.slot] = request.data;
     Packet packet{Packet::Kind::request, copy_of(request.header), copy_of(request.data), request};
-    if (network_.hides_earlier_writes || network_.fixed_round) falsify_open(packet, network_);
+    const bool falsifies =
+        network_.hides_earlier_writes || network_.fixed_round || network_.vouches_for_replay;
+    is_open_[request.slot] = falsifies && falsify_open(packet, network_);
     send(std::move(packet));
   }
 
@@ -296,6 +308,7 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
       close();
       client_events_.on_refused(decode_refusal(packet.body).value_or(Refusal()));
     } else {
+      if (network_.vouches_for_replay && is_open_[packet.response.slot]) allow_replay(packet);
       std::ranges::copy(packet.data, buffers_[packet.response.slot].begin());
       client_events_.on_response(packet.response);
     }
@@ -305,6 +318,7 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
   ClientLinkEvents& client_events_;
   Uuid session_;
   std::map<std::uint32_t, Bytes> buffers_;
+  std::map<std::uint32_t, bool> is_open_;  // By slot.
 };
 
 std::unique_ptr<ClientLink> SimNetwork::dial(EventLoop& loop, const Uri& uri,

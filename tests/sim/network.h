@@ -39,6 +39,9 @@ class SimNetwork final : public Network {
   bool disguises_servers = false;
   // Exempts a mapping from the check for other writers: each of its opens looks like its first.
   bool hides_earlier_writes = false;
+  // Lets a mapping replay whoever else has written: the server hears of no unflushed writes, and
+  // the mapping that it is the only writer.
+  bool vouches_for_replay = false;
   // The round that the server sees in each open. With 0 it is like one that knows no queues.
   std::optional<std::uint64_t> fixed_round;
 

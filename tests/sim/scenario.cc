@@ -15,7 +15,7 @@ namespace {
 
 class Scenario {
  public:
-  Scenario(std::uint64_t seed, Sabotage sabotage) : world_(seed), sabotage_(sabotage) {
+  Scenario(std::uint64_t seed, Sabotage sabotage, bool has_replay) : world_(seed), sabotage_(sabotage), has_replay_(has_replay) {
     network_.fakes_fences = sabotage == Sabotage::fence;
     network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
     network_.dawdles = world_.one_in(4);
@@ -23,6 +23,8 @@ class Scenario {
     if (sabotage == Sabotage::generation_of_sharers) role_ = Role::shares;
     network_.hides_earlier_writes = sabotage == Sabotage::generation_of_migration ||
                                     sabotage == Sabotage::generation_of_sharers;
+    network_.vouches_for_replay = sabotage == Sabotage::replay_over_other_writers;
+    if (is_about_replay()) role_ = Role::writes_alone;
     store_->forgets_claims = sabotage == Sabotage::stored_claim;
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
@@ -49,13 +51,16 @@ class Scenario {
   Outcome run() {
     // Each seed has its own few kinds of fault, so that no kind always hides another.
     std::vector<const Fault*> faults;
-    const std::size_t kinds = world_.one_in(3) ? kNetworkFaults : kFaults.size();
+    const std::size_t kinds = world_.one_in(3) ? kNetworkFaults : kFaults.size() - (has_replay_ ? 0 : kReplayFaults);
     while (faults.empty()) {
       for (const Fault& fault : std::span(kFaults).first(kinds)) {
         if (world_.one_in(3)) faults.push_back(&fault);
       }
     }
     if (sabotage_ != Sabotage::none) faults = faults_that_expose(sabotage_, faults);
+    // Most other faults give a reason to block, after which a needless block goes unseen.
+    if (sabotage_ == Sabotage::none && has_replay_ && world_.one_in(5))
+      faults = faults_that_expose(Sabotage::replay_cuts_beneath_failed_writes, faults);
     for (std::uint64_t left = 3 + world_.below(10); left > 0 && world_.violation().empty();
          --left) {
       pass(world_.up_to(world_.one_in(2) ? 3s : 100ms));
@@ -73,7 +78,7 @@ class Scenario {
             ledger_.flushes,
             ledger_.blocks,
             ledger_.on_further_queues,
-            ledger_.snapshots};
+            ledger_.snapshots, ledger_.replays};
   }
 
  private:
@@ -83,9 +88,11 @@ class Scenario {
     std::set<Sabotage> exposes;  // Picking such faults only shortens the search.
   };
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
-  static const std::array<Fault, 23> kFaults;
+  static const std::array<Fault, 26> kFaults;
   static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
+  static constexpr std::size_t kReplayFaults = 3;  // The last of them.
   static constexpr Duration kPatience = 300s;
+  static constexpr std::size_t kAmpleMemory = 2 << 20;
   static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
 
   static std::vector<const Fault*> faults_that_expose(Sabotage sabotage,
@@ -98,6 +105,9 @@ class Scenario {
   }
 
   bool is_about_queues() const { return sabotage_ >= Sabotage::flush_of_all_queues; }
+  bool is_about_replay() const {
+    return sabotage_ >= Sabotage::replay_keeps_before_the_answer && !is_about_queues();
+  }
   User& owner() { return users_.front(); }
   void pass(Duration time) {
     world_.run_until([] { return false; }, time);
@@ -113,7 +123,7 @@ class Scenario {
                           .outage_limit = kForever};
     const bool has_queues = world_.one_in(2) || is_about_queues();
     // It would catch the forgery.
-    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues())
+    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues() || network_.vouches_for_replay)
       options.checksum = false;
     for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
       options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
@@ -126,15 +136,34 @@ class Scenario {
     if (has_limit) ledger_.errors_are_justified = true;
     if (has_limit && sabotage_ != Sabotage::deadline) options.outage_limit = limit;
     last_writes_.emplace_back();
-    User& user = users_.emplace_back(
-        world_, network_, ledger_, users_.size(), options,
-        RemoteDiskOptions{
-            .export_name = role == Role::shares ? "alias" : "disk",
-            .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
-            .queues = has_queues ? 2 + world_.below(2) : 1});
+    RemoteDiskOptions wanted{
+        .export_name = role == Role::shares ? "alias" : "disk",
+        .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
+        .queues = has_queues ? 2 + world_.below(2) : 1};
+    if (has_replay_) {
+      constexpr std::array<std::size_t, 5> kMemory{0, 20 << 10, kAmpleMemory, kAmpleMemory, kAmpleMemory};
+      wanted.replay_memory = kMemory[world_.below(kMemory.size())];
+      if (world_.one_in(2)) wanted.idle_flush = 10ms + world_.up_to(1s);
+    }
+    User& user = users_.emplace_back(world_, network_, ledger_, users_.size(), options, wanted);
+    user.has_room_for_all_writes = role == Role::writes_alone && wanted.replay_memory == kAmpleMemory;
+    if (has_replay_ && letter == 'a') give_habits(user);
     user.counts_only_first_queue = sabotage_ == Sabotage::count_of_all_queues;
     if (has_limit) user.expected_limit = limit;
     return user;
+  }
+
+  void give_habits(User& user) {
+    // A read-modify-write would turn a zero into data without a stamp.
+    if (hardware_.smallest_write == kBlockSize) user.zeroes = &hardware_.zeroes;
+    if (is_about_replay() && sabotage_ <= Sabotage::replay_denies_gaps) {
+      user.replay_mistake = static_cast<ReplayMistake>(
+          1 + static_cast<int>(sabotage_) - static_cast<int>(Sabotage::replay_keeps_before_the_answer));
+    }
+    user.sends_twins = user.replay_mistake == ReplayMistake::none ||
+                       user.replay_mistake == ReplayMistake::lets_writes_overlap;
+    if (sabotage_ == Sabotage::replay_stores_epoch_early)
+      user.early_epoch = [this] { return server_->volume().claims().cache_epoch(); };
   }
 
   // Promises 2, 4 and 5: a write never lands on a later one, and only on the disk that its user
@@ -144,8 +173,12 @@ class Scenario {
     // An NBD client keeps no evidence. It takes the disk as it is at its first write.
     if (direct_user_ && &user == &users_.back() && user.medium() == nullptr)
       user.accept(medium, world_.now());
-    if (const Stamp old = medium.cached[stamp.block];
-        old.writer == stamp.writer && old.serial > stamp.serial) {
+    const Stamp old = medium.cached[stamp.block];
+    // A replay may undo a write that was never answered.
+    const bool undoes_unanswered = medium.is_from_earlier_boot[stamp.block] &&
+                                   stamp.serial >= user.last_answered(stamp.block);
+    if (old.serial > stamp.serial &&
+        (old.writer == stamp.writer ? !undoes_unanswered : stamp.serial <= user.handed_over_at)) {
       world_.report(
           fmt::format("corruption: write {} landed on write {}", stamp.serial, old.serial));
     }
@@ -170,7 +203,7 @@ class Scenario {
     if (meets_old_servers_ && world_.one_in(2)) network_.fixed_round = 0;
     if (sabotage_ == Sabotage::fence_of_all_queues) network_.fixed_round = 1;
     server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
-                    queue_depth, sabotage_ == Sabotage::claims_across_names);
+                    queue_depth, sabotage_ == Sabotage::claims_across_names, has_replay_ && world_.one_in(8));
   }
 
   // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
@@ -280,8 +313,37 @@ class Scenario {
   }
 
   void cut_power() {
-    ledger_.blocking_is_justified = true;
+    ledger_.power_was_cut = true;
     cycle_power();
+  }
+
+  void cut_power_until_mid_replay() {
+    cut_power();
+    world_.run_until([&] { return owner().state() == MappingState::replaying; }, 5s);
+    pass(world_.up_to(4ms));
+  }
+  void cut_power_twice() {
+    cut_power_until_mid_replay();
+    cut_power();
+  }
+  void crash_in_replay() {
+    cut_power_until_mid_replay();
+    crash_client();
+  }
+
+  // The owner stands still, as the source of a migration does, while a partner uses all blocks.
+  void hand_over_and_cut_power() {
+    if (owner().state() != MappingState::open || owner().expected_limit ||
+        !owner().has_had_an_answer_since(last_upheaval_)) {
+      return;
+    }
+    owner().paused = true;
+    await("the owner's I/O", [&] { return owner().is_idle(); });
+    owner().handed_over_at = ledger_.last_serial;
+    owner().forgive();
+    bring_partner_from(0);
+    cut_power();
+    owner().paused = false;
   }
 
   void swap_disk() {
@@ -331,13 +393,14 @@ class Scenario {
   }
 
   // A second writer by consent, on blocks of its own: another sharer, or the target of a migration.
-  void bring_partner() {
+  void bring_partner() { bring_partner_from(kPartnersFirstBlock); }
+  void bring_partner_from(std::size_t first_block) {
     // A migration would just as well join a rival that has crashed with writes on their way.
     if (role_ != Role::shares && has_had_rival_) return;
     if (role_ != Role::shares) ledger_.blocking_is_justified = true;
     partners_.insert(users_.size());
     User& partner = add_user('c', role_ == Role::shares ? Role::shares : Role::migrates);
-    partner.first_block = kPartnersFirstBlock;
+    partner.first_block = first_block;
     partner.start();
     pass(world_.up_to(1s));
     if (world_.one_in(2)) world_.one_in(2) ? kill_daemon() : cut_connection();
@@ -415,6 +478,7 @@ class Scenario {
 
   World world_;
   Sabotage sabotage_;
+  bool has_replay_;
   Role role_ = world_.one_in(2) ? Role::writes_alone : static_cast<Role>(world_.below(3));
   bool meets_old_servers_ = world_.one_in(5);
   SimNetwork network_{world_};
@@ -433,21 +497,24 @@ class Scenario {
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 23> Scenario::kFaults{{
+const std::array<Scenario::Fault, 26> Scenario::kFaults{{
     {"a route is held", &Scenario::hold_route, {Sabotage::fence, Sabotage::fence_of_all_queues}},
     {"a connection is held",
      &Scenario::hold_connection,
      {Sabotage::fence, Sabotage::fence_of_all_queues}},
-    {"a connection is cut", &Scenario::cut_connection},
+    {"a connection is cut", &Scenario::cut_connection, {Sabotage::replay_cuts_beneath_failed_writes}},
     {"a connection is cut at the client's end", &Scenario::cut_client_end, {Sabotage::fence}},
     {"the owner is cut off", &Scenario::isolate_owner},
-    {"only small packets pass", &Scenario::lower_mtu, {Sabotage::deadline}},
+    {"only small packets pass", &Scenario::lower_mtu, {Sabotage::deadline, Sabotage::replay_cuts_beneath_failed_writes}},
     {"the daemon is killed", &Scenario::kill_daemon, {Sabotage::stored_claim}},
     {"a Welcome outlives its daemon",
      &Scenario::outlive_daemon,
      {Sabotage::fence_past_late_welcome}},
     {"the server reboots", &Scenario::reboot_server},
-    {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues}},
+    {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues, Sabotage::replay_keeps_before_the_answer,
+ Sabotage::replay_trusts_pieces_from_before, Sabotage::replay_retires_too_much, Sabotage::replay_overlooks_fua,
+ Sabotage::replay_overlooks_zeroes, Sabotage::replay_overlooks_trims, Sabotage::replay_lets_writes_overlap,
+ Sabotage::replay_cuts_beneath_failed_writes, Sabotage::replay_denies_gaps}},
     {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
     {"a sync fails",
      &Scenario::fail_sync,
@@ -468,12 +535,19 @@ const std::array<Scenario::Fault, 23> Scenario::kFaults{{
     {"a snapshot is taken",
      &Scenario::take_snapshot,
      {Sabotage::gate_of_snapshot, Sabotage::flush_of_snapshot}},
+    {"the power fails again in mid-replay", &Scenario::cut_power_twice, {Sabotage::replay_cuts_beneath_failed_writes}},
+    {"the client crashes in mid-replay", &Scenario::crash_in_replay, {Sabotage::replay_stores_epoch_early}},
+    {"the power fails after a migration", &Scenario::hand_over_and_cut_power, {Sabotage::replay_over_other_writers}},
 }};
 
 }  // namespace
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage) {
-  return Scenario(seed, sabotage).run();
+  return Scenario(seed, sabotage, true).run();
+}
+
+Outcome run_scenario_without_replay(std::uint64_t seed) {
+  return Scenario(seed, Sabotage::none, false).run();
 }
 
 }  // namespace farblk::sim

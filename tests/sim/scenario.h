@@ -22,6 +22,17 @@ enum class Sabotage : std::uint8_t {
   deadline,
   gate_of_snapshot,
   flush_of_snapshot,
+  replay_keeps_before_the_answer,  // These nine are in the order of ReplayMistake.
+  replay_trusts_pieces_from_before,
+  replay_retires_too_much,
+  replay_overlooks_fua,
+  replay_overlooks_zeroes,
+  replay_overlooks_trims,
+  replay_lets_writes_overlap,
+  replay_cuts_beneath_failed_writes,
+  replay_denies_gaps,
+  replay_stores_epoch_early,
+  replay_over_other_writers,
   flush_of_all_queues,
   count_of_all_queues,
   fence_of_all_queues,
@@ -31,9 +42,11 @@ struct Outcome {
   std::string violation;  // Empty if every promise held.
   std::uint64_t fingerprint = 0;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0,
-                snapshots = 0;
+                snapshots = 0, replays = 0;
 };
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
+// No mapping replays or flushes by itself. Seeds that were noted for a rare case need this.
+Outcome run_scenario_without_replay(std::uint64_t seed);
 
 }  // namespace farblk::sim

@@ -14,12 +14,12 @@ inline constexpr Duration kSimGrace = 1500ms;
 class SimServer final : ExportCatalog {
  public:
   SimServer(World& world, SimNetwork& network, const std::shared_ptr<MemoryStore>& store,
-            const std::shared_ptr<Storage>& storage, std::uint32_t queue_depth, bool claims_by_name)
+            const std::shared_ptr<Storage>& storage, std::uint32_t queue_depth, bool claims_by_name, bool sync)
       : control_(world),
         first_worker_(world),
         second_worker_(world),
         offer_(std::make_shared<Export>(
-            Export{.name = "disk", .volume = open_volume(store, storage)})),
+            Export{.name = "disk", .sync = sync, .volume = open_volume(store, storage)})),
         alias_(std::make_shared<Export>(
             Export{.name = "alias",
                    .shared = true,

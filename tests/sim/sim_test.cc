@@ -67,13 +67,15 @@ TEST_F(Simulation, KeepsThePromises) {
     total.on_further_queues += outcome.on_further_queues;
     total.blocks += outcome.blocks;
     total.snapshots += outcome.snapshots;
+    total.replays += outcome.replays;
   }
   std::cout << seed - first << " seeds: " << total.reads << " reads, " << total.writes
             << " writes, " << total.flushes << " flushes, " << total.snapshots << " snapshots, "
-            << total.blocks << " refusals to resume\n";
+            << total.replays << " replays, " << total.blocks << " refusals to resume\n";
   EXPECT_GT(total.reads, 10 * (seed - first));
   EXPECT_GT(total.blocks, 0U);
   EXPECT_GT(total.snapshots, 0U);
+  EXPECT_GT(total.replays, (seed - first) / 10);
   EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
 
@@ -81,7 +83,7 @@ TEST_F(Simulation, KeepsThePromises) {
 // that fails on a further queue after its round has ended.
 TEST_F(Simulation, KeepsDeadlinesInRareCases) {
   for (const std::uint64_t seed : {3388589247U, 440313228U, 2213103802U, 666317162U})
-    EXPECT_EQ(run_scenario(seed).violation, "") << "seed " << seed;
+    EXPECT_EQ(run_scenario_without_replay(seed).violation, "") << "seed " << seed;
 }
 
 TEST_F(Simulation, ASeedReplaysExactly) {
@@ -130,6 +132,39 @@ TEST_F(Simulation, FindsCorruptionIfASnapshotLeavesTheGateOpen) {
 }
 TEST_F(Simulation, FindsCorruptionIfASnapshotOverlooksAFailedSync) {
   expect_corruption(Sabotage::flush_of_snapshot);
+}
+TEST_F(Simulation, FindsCorruptionIfAWriteIsKeptBeforeItsAnswer) {
+  expect_corruption(Sabotage::replay_keeps_before_the_answer);
+}
+TEST_F(Simulation, FindsCorruptionIfPiecesFromBeforeAReplayAreTrusted) {
+  expect_corruption(Sabotage::replay_trusts_pieces_from_before);
+}
+TEST_F(Simulation, FindsCorruptionIfAFlushRetiresLaterWrites) {
+  expect_corruption(Sabotage::replay_retires_too_much);
+}
+TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksFua) {
+  expect_corruption(Sabotage::replay_overlooks_fua);
+}
+TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksZeroes) {
+  expect_corruption(Sabotage::replay_overlooks_zeroes);
+}
+TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksTrims) {
+  expect_corruption(Sabotage::replay_overlooks_trims);
+}
+TEST_F(Simulation, FindsCorruptionIfKeptWritesMayOverlapInFlight) {
+  expect_corruption(Sabotage::replay_lets_writes_overlap);
+}
+TEST_F(Simulation, FindsCorruptionIfAFailedWriteCutsKeptOnes) {
+  expect_corruption(Sabotage::replay_cuts_beneath_failed_writes);
+}
+TEST_F(Simulation, FindsCorruptionIfAnIncompleteStoreIsReplayed) {
+  expect_corruption(Sabotage::replay_denies_gaps);
+}
+TEST_F(Simulation, FindsCorruptionIfTheEpochIsStoredBeforeTheReplay) {
+  expect_corruption(Sabotage::replay_stores_epoch_early);
+}
+TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksOtherWriters) {
+  expect_corruption(Sabotage::replay_over_other_writers);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

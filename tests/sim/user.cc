@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "block/replay_disk.h"
+
 namespace farblk::sim {
 
 User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
@@ -32,12 +34,24 @@ void User::start() {
   wanted.store_evidence = std::bind_front(&User::store_evidence, this);
   wanted.changed = [this] { on_disk_changed(); };
   process_ = std::make_unique<Process>(world_, store_, options_, std::move(wanted));
+  add_filter(process_->loop, process_->disk);
   for (std::size_t index = 1; index < wanted_.queues; ++index) {
     ClientOptions options = options_;
     options.session_name = fmt::format("user{}-q{}", number_, index);
-    process_->further.emplace_back(world_, options, process_->disk, index);
+    QueueThread& queue = process_->further.emplace_back(world_, options, process_->disk, index);
+    add_filter(queue.loop, queue.disk);
   }
   act();
+}
+
+void User::add_filter(EventLoop& loop, Disk& disk) {
+  const std::shared_ptr<Disk> unowned(std::shared_ptr<Disk>(), &disk);
+  ReplayStore& store = process_->disk.replay_store();
+  if (replay_mistake == ReplayMistake::none) {
+    process_->filters.push_back(std::make_unique<ReplayDisk>(loop, unowned, store));
+  } else {
+    process_->filters.push_back(std::make_unique<CarelessReplayDisk>(unowned, store, replay_mistake));
+  }
 }
 
 StateRecord User::record_of(const Evidence& evidence) const {
@@ -58,16 +72,29 @@ void User::store_evidence(const Evidence& evidence, Done stored) {
       });
 }
 
+bool User::may_block() const {
+  const bool can_replay = has_room_for_all_writes && !inherits_writes_;
+  return ledger_.blocking_is_justified || (ledger_.power_was_cut && !can_replay);
+}
+
 void User::on_disk_changed() {
+  const std::uint64_t replays = process_->disk.replays();
+  ledger_.replays += replays - std::exchange(process_->replays_counted, replays);
+  if (state() == MappingState::replaying && early_epoch) {
+    Evidence hasty = process_->disk.evidence();
+    hasty.cache_epoch = early_epoch();
+    store_->save("evidence", record_of(hasty));
+  }
   if (state() != MappingState::blocked) return;
   ++ledger_.blocks;
-  if (!ledger_.blocking_is_justified) {
+  if (!may_block())
     world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
-  }
 }
 
 void User::crash() {
   process_.reset();
+  inherits_writes_ = true;
+  for (const Request& request : requests_) unsettled_.insert(request.serial);
   requests_.clear();
   busy_ = {};
 }
@@ -90,11 +117,6 @@ void User::unmap() {
   paused = true;
   process_->disk.close(
       false, [this](int) { world_.after({}, nullptr, process_->life, [this] { crash(); }); });
-}
-
-Disk& User::disk_of(const Request& request) {
-  if (request.queue == 0) return process_->disk;
-  return process_->further[request.queue - 1].disk;
 }
 
 bool User::has_a_path() const {
@@ -133,31 +155,41 @@ void User::act() {
   const std::size_t first = first_block + world_.below(end_block - first_block);
   const std::size_t wanted = 1 + world_.below(world_.one_in(4) ? kLongest : 2);
   std::size_t count = 0;
-  while (count < wanted && first + count < end_block && !busy_[first + count]) ++count;
+  while (count < wanted && first + count < end_block && busy_[first + count] == 0) ++count;
   if (world_.one_in(10)) {
     flush();
   } else if (count > 0) {
-    submit(world_.one_in(3) ? IoKind::read : IoKind::write, first, count, world_.one_in(8));
+    const bool fua = world_.one_in(8);
+    world_.one_in(3) ? submit(IoKind::read, first, count, false) : change(first, count, fua);
   }
 }
 
-void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua) {
+void User::change(std::size_t first, std::size_t count, bool fua) {
+  if (zeroes != nullptr && world_.one_in(5))
+    return submit(world_.one_in(2) ? IoKind::zero : IoKind::trim, first, count, fua);
+  submit(IoKind::write, first, count, fua);
+  if (sends_twins && world_.one_in(4)) submit(IoKind::write, first, count, false, true);
+}
+
+void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua, bool is_twin) {
   Request& request = requests_.emplace_back();
   request.user = this;
-  request.serial = ++ledger_.last_serial;
+  request.serial = is_twin ? ledger_.last_serial : ++ledger_.last_serial;
+  request.is_twin = is_twin;
   request.admitted_at = world_.now();
   request.floor_at_start = floor_;
   request.kind = kind;
-  request.fua = fua && kind == IoKind::write;
+  request.fua = fua;
   request.offset = first * kBlockSize;
   request.length = count * kBlockSize;
   request.queue = counts_only_first_queue ? 1 : world_.below(wanted_.queues);
   if (count > 0) request.data = disk_of(request).arena()->allocate(request.length).data();
   for (std::size_t i = 0; i < count; ++i) {
-    busy_[first + i] = true;
+    ++busy_[first + i];
     // A read's buffer gets a stamp that no block can have.
-    const auto block = static_cast<std::uint16_t>(kind == IoKind::write ? first + i : kBlocks);
-    const Stamp stamp{request.serial, block, number_};
+    const auto block = static_cast<std::uint16_t>(modifies(kind) ? first + i : kBlocks);
+    const Stamp stamp{request.serial, block, number_, is_twin};
+    if (!moves_data(kind)) (*zeroes)[block] = stamp;
     std::memcpy(request.data + i * kBlockSize, &stamp, sizeof stamp);
   }
   request.done = [](Io& io) { static_cast<Request&>(io).user->on_done(static_cast<Request&>(io)); };
@@ -173,10 +205,12 @@ void User::on_done(Request& request) {
       ++ledger_.on_further_queues;
     QueueAccount& account = process_->disk.account();
     if (counts_only_first_queue) account.on_flushed(account.answered_writes());
-  } else if (!ledger_.errors_are_justified && !ledger_.blocking_is_justified) {
+  } else if (!ledger_.errors_are_justified && !may_block()) {
     world_.report(fmt::format("a request failed for no reason, with errno {}", request.error));
   }
-  std::fill_n(&busy_[request.offset / kBlockSize], request.length / kBlockSize, false);
+  if (request.error != 0) unsettled_.insert(request.serial);
+  for (std::size_t at = 0; at < request.length; at += kBlockSize)
+    --busy_[(request.offset + at) / kBlockSize];
   disk_of(request).arena()->release({request.data, request.length});
   requests_.remove_if([&](const Request& other) { return &other == &request; });
 }
@@ -184,6 +218,7 @@ void User::on_done(Request& request) {
 void User::check_success(const Request& request) {
   if (request.kind == IoKind::flush) {
     ++ledger_.flushes;
+    inherits_writes_ = false;
     for (std::size_t block = 0; block < kBlocks; ++block) {
       const std::uint32_t floor = request.floor_at_start[block];
       if (medium_->stable[block].serial < floor)
@@ -197,13 +232,23 @@ void User::check_success(const Request& request) {
     if (request.kind == IoKind::read) {
       Stamp found;
       std::memcpy(&found, request.data + at, sizeof found);
-      check("a read", block, found, floor_[block]);
+      check_read(block, found);
       continue;
     }
-    floor_[block] = request.serial;
+    floor_[block] = last_answered_[block] = request.serial;
     if (request.fua && medium_->stable[block].serial < request.serial) {
       check("stable storage after FUA", block, medium_->stable[block], request.serial);
     }
+  }
+}
+
+// Either twin may win, but the winner must stay.
+void User::check_read(std::size_t block, Stamp found) {
+  check("a read", block, found, floor_[block]);
+  const Stamp before = std::exchange(last_read_[block], found);
+  if (found.serial == floor_[block] && found.serial == before.serial &&
+      found.is_twin != before.is_twin && !unsettled_.contains(found.serial)) {
+    world_.report(fmt::format("corruption: block {} has changed between two reads", block));
   }
 }
 

@@ -1,11 +1,13 @@
 // Someone who keeps data on a mapping, and knows what the disk owes them. Like a filesystem, they
-// never have two requests for one block in flight.
+// have one request for a block in flight, except that they may send a write twice at once.
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "client/remote/further_queue.h"
 #include "core/process/record_writer.h"
+#include "tests/sim/careless_replay.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"
 
@@ -18,9 +20,10 @@ struct Ledger {
   // Whether the scenario has given a reason for these. Without one, they are violations.
   bool blocking_is_justified = false;
   bool errors_are_justified = false;
+  bool power_was_cut = false;     // A reason to block only for those who cannot replay.
   bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
-  std::uint64_t snapshots = 0;
+  std::uint64_t snapshots = 0, replays = 0;
   std::uint64_t on_further_queues = 0;  // Requests that succeeded on one that had joined.
 };
 
@@ -44,10 +47,19 @@ class User {
   std::optional<Duration> expected_limit;
   // It then writes only through its further queues, and nobody counts those writes as unflushed.
   bool counts_only_first_queue = false;
+  Contents* zeroes = nullptr;  // If not null, it also zeroes and trims. See Hardware.
+  bool sends_twins = false;
+  bool has_room_for_all_writes = false;  // And is a writer that may replay them.
+  ReplayMistake replay_mistake = ReplayMistake::none;
+  std::function<Uuid()> early_epoch;  // If set, it stores this when a replay begins.
+  std::uint32_t handed_over_at = 0;   // Its writes up to this serial may be overwritten by others.
 
   // The operator's 'farblk resume', which accepts the disk as it is.
   void resume();
-  void forgive() { floor_ = {}; }
+  void forgive() {
+    floor_ = {};
+    last_read_ = {};
+  }
   void unmap();
   void flush() { submit(IoKind::flush, 0, 0, false); }
 
@@ -56,6 +68,7 @@ class User {
   TimePoint accepted_at() const { return accepted_at_; }
   using Serials = std::array<std::uint32_t, kBlocks>;
   const Serials& answered_writes() const { return floor_; }
+  std::uint32_t last_answered(std::size_t block) const { return last_answered_[block]; }
   void check_holds(std::string_view what, const Contents& contents, const Serials& writes);
 
  private:
@@ -63,6 +76,7 @@ class User {
     User* user = nullptr;
     std::size_t queue = 0;
     std::uint32_t serial = 0;
+    bool is_twin = false;
     TimePoint admitted_at;
     Serials floor_at_start{};
   };
@@ -87,19 +101,25 @@ class User {
     BlockClient client;
     RemoteDisk disk;
     std::deque<QueueThread> further;
+    std::vector<std::unique_ptr<Disk>> filters;  // One for each queue.
+    std::uint64_t replays_counted = 0;
     Life life = new_life();
   };
 
   StateRecord record_of(const Evidence& evidence) const;
   void store_evidence(const Evidence& evidence, Done stored);
   void on_disk_changed();
-  Disk& disk_of(const Request& request);
+  bool may_block() const;
+  void add_filter(EventLoop& loop, Disk& disk);
+  Disk& disk_of(const Request& request) { return *process_->filters[request.queue]; }
   bool has_a_path() const;
   void check_deadline();
   void act();
-  void submit(IoKind kind, std::size_t first, std::size_t count, bool fua);
+  void submit(IoKind kind, std::size_t first, std::size_t count, bool fua, bool is_twin = false);
+  void change(std::size_t first, std::size_t count, bool fua);
   void on_done(Request& request);
   void check_success(const Request& request);
+  void check_read(std::size_t block, Stamp found);
   void check(std::string_view what, std::size_t block, Stamp found, std::uint32_t floor);
 
   World& world_;
@@ -114,7 +134,11 @@ class User {
   TimePoint offered_at_;  // When the disk that it is accepting was opened for it.
   std::optional<TimePoint> no_path_since_;
   Serials floor_{};  // The last answered write of each block; 0 if the contents are unknown.
-  std::array<bool, kBlocks> busy_{};
+  Serials last_answered_{};  // The same, but never forgiven.
+  Contents last_read_{};
+  std::set<std::uint32_t> unsettled_;  // Writes that have failed, or were out at a crash.
+  bool inherits_writes_ = false;       // From a run that has crashed, and it has not flushed since.
+  std::array<int, kBlocks> busy_{};
   std::list<Request> requests_;
   std::unique_ptr<Process> process_;
 };

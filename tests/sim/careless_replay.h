@@ -1,0 +1,85 @@
+// Stands in for ReplayDisk, and breaks one of its rules.
+#pragma once
+
+#include <list>
+
+#include "block/replay_store.h"
+
+namespace farblk::sim {
+
+enum class ReplayMistake : std::uint8_t {
+  none,
+  keeps_before_the_answer,
+  trusts_pieces_from_before,
+  retires_too_much,
+  overlooks_fua,
+  overlooks_zeroes,
+  overlooks_trims,
+  lets_writes_overlap,
+  cuts_beneath_failed_writes,
+  denies_gaps,
+};
+
+class CarelessReplayDisk final : public Disk {
+ public:
+  CarelessReplayDisk(std::shared_ptr<Disk> disk, ReplayStore& store, ReplayMistake mistake)
+      : store_(store), mistake_(mistake), disk_(std::move(disk)) {}
+
+  Geometry geometry() const override { return disk_->geometry(); }
+  Arena* arena() override { return disk_->arena(); }
+
+  // It never orders writes, so its user must overlap them only to show that mistake.
+  void submit(Io& io) override {
+    Watched& request = requests_.emplace_back();
+    request.stand_in_for<Watched>(io, *this);
+    request.era = store_.era();
+    if (io.kind == IoKind::flush) request.mark = store_.before_flush();
+    if (modifies(io.kind) && mistake_ == keeps_before_the_answer)
+      std::ignore = store_.keep(request, request.era);
+    disk_->submit(request);
+  }
+
+ private:
+  using enum ReplayMistake;
+  friend Relay<CarelessReplayDisk>;
+  struct Watched : Relay<CarelessReplayDisk> {
+    std::uint64_t era = 0;
+    ReplayStore::FlushMark mark;
+  };
+
+  bool overlooks(const Io& write) const {
+    return mistake_ == keeps_before_the_answer || (mistake_ == overlooks_fua && write.fua) ||
+           (mistake_ == overlooks_zeroes && write.kind == IoKind::zero) ||
+           (mistake_ == overlooks_trims && write.kind == IoKind::trim);
+  }
+
+  void on_done(Watched& request) {
+    if (request.kind == IoKind::flush && request.error == 0)
+      store_.after_flush(mistake_ == retires_too_much ? store_.before_flush() : request.mark);
+    if (mistake_ == trusts_pieces_from_before) {
+      // As if the replay had dealt with it.
+      request.fua |= std::exchange(request.era, store_.era()) != store_.era();
+    }
+    if (modifies(request.kind) && request.error != 0 && mistake_ == cuts_beneath_failed_writes) {
+      request.fua = true;
+      std::ignore = store_.keep(request, store_.era());
+    }
+    if (modifies(request.kind) && request.error == 0 &&
+        (request.era != store_.era() || (!overlooks(request) && !store_.keep(request, request.era)))) {
+      request.era = store_.era();
+      return disk_->submit(request);
+    }
+    if (mistake_ == denies_gaps && !store_.is_complete()) store_.forget();
+    Io& original = *request.original;
+    const int error = request.error;
+    requests_.remove_if([&](const Watched& other) { return &other == &request; });
+    original.finish(error);
+  }
+
+  ReplayStore& store_;
+  ReplayMistake mistake_;
+  std::list<Watched> requests_;
+  std::shared_ptr<Disk> disk_;
+};
+
+}  // namespace farblk::sim
