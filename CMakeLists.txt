@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(farblk VERSION 0.4.0 LANGUAGES CXX)
+project(farblk VERSION 0.5.0 LANGUAGES CXX)
 
 option(FARBLK_TESTS "Build the tests" ON)
 option(FARBLK_WERROR "Fail the build at any warning: for developers and CI" OFF)
@@ -46,10 +46,11 @@ if(CMAKE_BUILD_TYPE MATCHES "^Rel")
 endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
-# A static library of every source in the current folder and below, except a program's main.cc.
+# A static library of every source in the current folder and below, except a program's main.cc
+# and what is loaded on demand.
 function(farblk_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$|/module/[^/]+$")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()

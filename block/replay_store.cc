@@ -35,6 +35,11 @@ bool ReplayStore::is_complete() const {
   return gaps_ == flushed_gaps_;
 }
 
+TimePoint ReplayStore::filling_since() const {
+  const std::lock_guard lock(mutex_);
+  return filling_since_;
+}
+
 std::uint64_t ReplayStore::bytes_from(std::uint64_t number) const {
   return number == next_ ? 0 : next_position_ - entry(number).position;
 }
@@ -49,7 +54,10 @@ std::pair<Bytes, Bytes> ReplayStore::ring_at(std::uint64_t position, std::size_t
 // Null if there is no room.
 ReplayStore::Entry* ReplayStore::append(const Io& write, bool is_durable) {
   while (first_ < first_unflushed_ && entry(first_).state != Entry::State::being_copied) ++first_;
-  if (first_ == next_) next_position_ = 0;  // A light load then stays within a few warm pages.
+  if (first_ == next_) {
+    next_position_ = 0;  // A light load then stays within a few warm pages.
+    filling_since_ = write.admitted.value_or(TimePoint());
+  }
   const std::uint64_t size = write.kind == IoKind::write && !is_durable ? write.length : 0;
   if (next_ - first_ == entries_.size() || size > capacity_ - bytes_from(first_)) return nullptr;
   Entry& added = entry(next_++);

@@ -33,6 +33,7 @@ class ReplayStore {
   Mode mode() const { return mode_; }
   void set_mode(Mode mode);
   bool is_complete() const;  // Whether it has every answered write that is not flushed.
+  TimePoint filling_since() const;  // When it was last empty.
 
   // Changes when an answer may have lost its meaning: with each replay, and with the mode.
   std::uint64_t era() const { return era_; }
@@ -81,6 +82,7 @@ class ReplayStore {
   // those from `first_unflushed_` on count.
   std::uint64_t first_ = 0, first_unflushed_ = 0, next_ = 0;
   std::uint64_t next_position_ = 0;
+  TimePoint filling_since_;
   std::uint64_t gaps_ = 0, flushed_gaps_ = 0;  // Writes that were not kept.
   bool awaits_flush_ = false;                  // After a gap, copies are of no use before one.
   bool has_reported_half_full_ = false;

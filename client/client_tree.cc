@@ -64,7 +64,9 @@ void list_client_path(Directory& out, Uplink& uplink, const PathInfo& path) {
   out.value("uri", path.uri);
   out.value("link", path.link);
   out.value("standby", path.standby ? "1" : "0");
-  out.value("last_error", path.last_error);
+  out.value("spare", uplink.is_spare(path.id) ? "1" : "0");
+  const Error* refusal = uplink.refusal_of(path.id);
+  out.value("last_error", refusal != nullptr ? refusal->what() : path.last_error);
   const std::uint32_t id = path.id;
   out.slow_action("reconnect", "Usage: echo 1 > reconnect",
                   [&uplink, id](const std::string& text, tree::Done done) {

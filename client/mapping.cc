@@ -58,6 +58,7 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
                                                  .changed = watcher_.changed});
   disk_ = disk.get();
   metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_store()), meter_);
+  spares_.emplace(*uplink_, *disk_, options_.export_name, options_.session, path_keys_, watcher_.changed);
 }
 
 std::string_view Mapping::status() const {
@@ -92,8 +93,8 @@ MappingHealth Mapping::health() const {
 
 std::string Mapping::problem() const {
   if (disk_->problem()) return disk_->problem()->what();
-  const std::string of_frontend = frontend_->problem();
-  return of_frontend.empty() ? queue_problem_ : of_frontend;
+  if (std::string of_frontend = frontend_->problem(); !of_frontend.empty()) return of_frontend;
+  return queue_problem_.empty() && spares_ ? spares_->doubt() : queue_problem_;
 }
 
 std::vector<QueueThreads::Info> Mapping::queues() const {
@@ -115,6 +116,7 @@ void Mapping::review() {
   status_clock_.observe(status(), loop_.now());
   events_.changed();
   if (phase_ < Phase::draining) review_queues();
+  if (spares_) spares_->review();
   if (phase_ == Phase::serving && disk_->geometry().size != announced_size_) {
     announced_size_ = disk_->geometry().size;
     frontend_->resized(disk_->geometry());
@@ -134,7 +136,9 @@ void Mapping::review() {
     }
   } else if (disk_->state() == MappingState::rejected || !disk_->has_geometry()) {
     fail_start(*disk_->problem());
-  } else {
+  } else if (const auto mismatch = is_fresh_ ? spares_->mismatch() : std::nullopt) {
+    fail_start(*mismatch);  // Nothing tells which of the two disks was meant.
+  } else if (!is_fresh_ || spares_->is_settled()) {
     attach();
   }
 }
@@ -299,6 +303,7 @@ void Mapping::stop(Ending ending, bool keep_evidence) {
   ending_ = ending;
   keep_evidence_ = keep_evidence;
   open_deadline_.cancel();
+  spares_.reset();
   stop_deadline_.start(ending == Ending::forced_unmap ? kForcedStopPatience : kStopPatience);
   frontend_->stop(ending, [this] { on_drained(); });
 }

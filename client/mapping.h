@@ -5,6 +5,7 @@
 #include "client/mapping_health.h"
 #include "client/mapping_start.h"
 #include "client/queue_threads.h"
+#include "client/spare_servers.h"
 
 namespace farblk {
 
@@ -100,6 +101,7 @@ class Mapping {
   RemoteDisk* disk_ = nullptr;                    // Inside it.
   std::unique_ptr<QueueThreads> further_queues_;  // Null with one queue.
   std::string queue_problem_;
+  std::optional<SpareServers> spares_;
   std::unique_ptr<Frontend> frontend_;
   Uplink::Watcher watcher_;
   Task review_;

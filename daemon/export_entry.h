@@ -32,7 +32,7 @@ struct ExportDefinition {
   ExportOrigin origin = ExportOrigin::settings;
   std::string place;  // Where it is defined, for messages.
   std::optional<SnapshotFacts> snapshot;
-  std::string made_inode;  // If the daemon made its file: see inode_id().
+  std::string made_inode;  // If the daemon made it: see inode_id() and OwnSnapshots.
 };
 
 struct ExportEntry : ExportDefinition {

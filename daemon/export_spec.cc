@@ -145,7 +145,7 @@ void ExportSpec::check() const {
   if (target.empty()) reject_export(name, "it has no path");
   if (!is_address(target)) return;
   if (!has_storage_for_address(target)) {
-    reject_export(name, "its target is neither a file, a block device nor an NBD address");
+    reject_export(name, "its target is neither a file, a block device, an NBD address nor rbd://");
   }
   if (direct) reject_export(name, "'direct' is only for files and block devices");
 }

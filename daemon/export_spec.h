@@ -19,7 +19,7 @@ inline constexpr std::string_view kExportOptions =
 // The parsers throw an Error that shows the right form.
 struct ExportSpec {
   std::string name;
-  std::string target;  // A path or an NBD URI; for a search path, the folder.
+  std::string target;  // A path or a URI; for a search path, the folder.
   bool read_only = false;
   bool shared = false;
   bool direct = false;

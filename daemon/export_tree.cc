@@ -21,13 +21,14 @@ void list_export_stats(Directory& out, const Export& offer) {
   out.trigger("reset_all", [meter] { meter->reset(); });
 }
 
-void list_claims(Directory& out, const Claims& claims) {
-  for (const ClaimInfo& claim : claims.holders()) {
-    out.directory(claim.claimant.session, [claim](Directory& one) {
+void list_claims(Directory& out, Volume& volume) {
+  const bool is_standby = volume.gateway() != nullptr && !volume.gateway()->is_serving();
+  for (const ClaimInfo& claim : volume.claims().holders()) {
+    out.directory(claim.claimant.session, [claim, is_standby](Directory& one) {
       one.value("hostname", claim.claimant.hostname);
       one.value("address", claim.claimant.address);
       one.value("generation", claim.generation);
-      one.value("state", claim.attached ? "attached" : "grace");
+      one.value("state", is_standby ? "elsewhere" : claim.attached ? "attached" : "grace");
     });
   }
 }
@@ -42,7 +43,10 @@ void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entr
   out.slow_trigger("release_claim", [offer](const Done& done) {
     // The stored claims may then be those of another daemon.
     if (!offer->volume->claims().keeps_record()) {
-      throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
+      if (offer->volume->gateway() == nullptr)
+        throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
+      throw Error(EROFS, "cannot release the claim", "this gateway only stands by",
+                  "do it on the one that serves; if that is dead, wait for the grace period");
     }
     log::warning("export {}: an operator releases its claims", offer->name);
     offer->volume->claims().release_all(done);
@@ -133,11 +137,15 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
   out.value("block_size", volume.geometry().block_size);
   out.value("disk_id", volume.storage().id());
   out.value("sync_error", sync_error_of(volume));
-  out.value("problem", VolumeSet::storage_of(volume).problem(around.loops));
+  out.value("problem", VolumeSet::problem_of(volume, around.loops));
+  if (const Gateway* gateway = volume.gateway()) {
+    out.value("gateway_role", gateway->is_serving() ? "serving" : "standby");
+    out.value("gateway_host", gateway->latest_host());
+  }
   out.value("oldest_request_ms", oldest_request_of(volume).count());
   out.value("connections", entry.offer->meter->view_count());
   out.directory("claims", [offer = entry.offer](Directory& claims) {
-    list_claims(claims, offer->volume->claims());
+    list_claims(claims, *offer->volume);
   });
   out.directory("stats",
                 [offer = entry.offer](Directory& stats) { list_export_stats(stats, *offer); });

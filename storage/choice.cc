@@ -5,6 +5,7 @@
 
 #include "storage/local/local_storage.h"
 #include "storage/nbd/upstream_storage.h"
+#include "storage/rbd/rbd_storage.h"
 
 namespace farblk {
 namespace {
@@ -16,6 +17,7 @@ struct StorageKind {
 
 // A new kind of storage is one more line here.
 constexpr std::array kKindsWithAddresses{
+    StorageKind{is_rbd_address, find_rbd_image},
     StorageKind{is_upstream_address, find_upstream},
 };
 

@@ -17,6 +17,23 @@ struct StorageOptions {
   Duration outage_limit{};        // How long requests wait for a remote disk that is out of reach.
 };
 
+// For a disk that makes snapshots by itself, each with all the writes that it has answered.
+class OwnSnapshots {
+ public:
+  struct Taken {
+    std::string id;
+    Duration pause{};  // Writes were held for no longer than this.
+  };
+
+  virtual std::string target_of(const std::string& name) const = 0;
+  // These two may block, and throw. They also work through a snapshot's own storage.
+  virtual Taken take(const std::string& name) const = 0;
+  virtual void remove(const std::string& id) const = 0;
+
+ protected:
+  ~OwnSnapshots() = default;
+};
+
 // Storage as the daemon looks after it. Unless it says otherwise, a call comes from the control
 // thread and must not block. It is made and destroyed on a helper thread.
 class ManagedStorage : public Storage {
@@ -38,6 +55,7 @@ class ManagedStorage : public Storage {
     int descriptor = -1;
   };
   virtual std::optional<ImageFile> image_file() const { return std::nullopt; }
+  virtual const OwnSnapshots* own_snapshots() const { return nullptr; }
 
   // What the operator must know although I/O goes on, and what to do. Empty if all is well.
   virtual std::string problem(const std::vector<LoopDevice>& /*loops*/) const { return {}; }

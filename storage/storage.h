@@ -9,7 +9,9 @@
 
 namespace farblk {
 
-// A file, a block device or an NBD upstream, opened once and shared by all threads.
+class Arbiter;
+
+// A file, a block device, an NBD upstream or an RBD image, opened once and shared by all threads.
 class Storage {
  public:
   virtual ~Storage() = default;
@@ -21,6 +23,8 @@ class Storage {
   // Names the cache that holds unflushed writes, and changes whenever they may have been lost:
   // for local storage, the host's boot id.
   virtual std::string cache_id() const = 0;
+  virtual bool has_cache() const { return true; }  // Otherwise an answered write is durable.
+  virtual Arbiter* arbiter() { return nullptr; }   // For a disk that several daemons may offer.
   // Whether the writes of an earlier daemon have all ended by the time that this one has it open.
   virtual bool can_be_fenced() const { return true; }
   virtual Geometry geometry() const = 0;

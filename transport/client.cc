@@ -87,6 +87,7 @@ void Client::reconnect_path(std::uint32_t id) {
   session_->path(id).start();
 }
 
+bool Client::try_another_server() { return session_->try_another_server(); }
 void Client::reset_stats(std::uint32_t id) { reset(session_->path(id).stats()); }
 Policy Client::policy() const { return session_->chooser().policy; }
 void Client::set_policy(Policy policy) { session_->chooser().policy = policy; }

@@ -48,11 +48,19 @@ void ClientPath::stop(std::string_view why) {
   const bool had_link = is_up();
   drop_link();
   state_ = State::stopped;
+  leads_elsewhere_ = false;
   timer_.cancel();
   if (!had_link) return;
   info_.last_error = why;
   session_.on_path_down(*this);
   report(PathEvent::Kind::disconnected, ESHUTDOWN);
+}
+
+void ClientPath::retry_after(Duration pause) {
+  if (state_ == State::stopped) return;
+  stop("the session is trying another server");
+  state_ = State::waiting;
+  timer_.start(pause);
 }
 
 void ClientPath::on_timer() {
@@ -102,6 +110,8 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   const bool had_link = is_up();
   drop_link();
   addresses_failed_ = 0;
+  leads_elsewhere_ = refusal && refusal->code == RefusalCode::unknown_session && session_.is_connected();
+  if (leads_elsewhere_) why = "it leads to another server than the one in use";
   if (!had_link) {
     ++failed_attempts_;
     if (was_up_) ++info_.stats.failed_reconnects;
@@ -171,6 +181,7 @@ void ClientPath::on_connected(const Welcome& welcome) {
   }
   timer_.cancel();
   state_ = State::up;
+  leads_elsewhere_ = false;
   failed_attempts_ = 0;
   copy_link_info(link_->info(), info_);
   info_.peer.hostname = welcome.hostname;

@@ -17,6 +17,7 @@ class ClientPath final : ClientLinkEvents {
 
   void start();
   void stop(std::string_view why);  // Until start().
+  void retry_after(Duration pause);  // Closes it if it is up. Nothing happens if it is stopped.
   void tick(bool is_only_path);
   void fail_checksum();
 
@@ -24,6 +25,8 @@ class ClientPath final : ClientLinkEvents {
   // It has been silent for a while, so new requests should go elsewhere.
   bool is_suspect() const { return silent_ticks_ > 0; }
   bool awaits_heartbeat() const { return heartbeat_sent_.has_value(); }
+  // Its last attempt reached a server, but not the one that has the session.
+  bool leads_elsewhere() const { return leads_elsewhere_; }
   bool is_standby() const { return info_.standby; }
   Duration latency() const { return info_.latency; }
   std::uint32_t id() const { return info_.id; }
@@ -61,7 +64,7 @@ class ClientPath final : ClientLinkEvents {
   std::unique_ptr<ClientLink> link_;
   Timer timer_;  // The pause before an attempt, or the attempt's timeout.
   bool timeout_extended_ = false;
-  bool was_up_ = false;
+  bool was_up_ = false, leads_elsewhere_ = false;
   int failed_attempts_ = 0;
   std::size_t first_address_ = 0;     // Of the host's. It stays on the one that worked.
   std::size_t addresses_failed_ = 0;  // In this attempt.

@@ -252,6 +252,17 @@ void ClientSession::remove_path(std::uint32_t id) {
   paths_.erase(found);
 }
 
+// The servers get their turns in the order of the paths, so that two bad ones cannot starve a third.
+bool ClientSession::try_another_server() {
+  const auto current = std::ranges::find_if(paths_, &ClientPath::is_up);
+  auto next = std::ranges::find_if(current, paths_.end(), &ClientPath::leads_elsewhere);
+  if (next == paths_.end()) next = std::ranges::find_if(paths_, &ClientPath::leads_elsewhere);
+  if (current == paths_.end() || next == paths_.end()) return false;
+  for (const auto& path : paths_)
+    path->retry_after(path == *next ? Duration::zero() : options_.reconnect_delay);
+  return true;
+}
+
 std::vector<PathInfo> ClientSession::path_infos() const {
   std::vector<PathInfo> infos;
   infos.reserve(paths_.size());

@@ -24,6 +24,7 @@ class ClientSession {
   std::uint32_t add_path(const std::string& uri);
   void remove_path(std::uint32_t id);
   ClientPath& path(std::uint32_t id);
+  bool try_another_server();
   std::vector<PathInfo> path_infos() const;
   void close();
   void silence() { silenced_ = true; }  // The application is gone.

@@ -115,7 +115,7 @@ class StatusReport {
                         read_only ? "ro"
                         : shared  ? "shared"
                                   : "rw",
-                        one.text("nbd_clients"), writers, one.text("path"), status});
+                        one.text("nbd_clients"), writers, one.text("path"), status == "available" && one.text("gateway_role") == "standby" ? "standby" : status});
     exports_.records.push_back({{"name", one.text("name")},
                                 {"path", one.text("path")},
                                 {"size", one.number("size_bytes")},
@@ -124,6 +124,7 @@ class StatusReport {
                                 {"nbd_clients", one.number("nbd_clients")},
                                 {"status", status},
                                 {"claims", claims},
+{"gateway_role", one.text("gateway_role")},
                                 {"sync_error", sync_error},
                                 {"problem", one.text("problem")},
                                 {"control", program.socket}});
@@ -184,9 +185,10 @@ class StatusReport {
     const std::uint64_t latency = one.number("cur_latency");
     const bool standby = one.number("standby") != 0;
     const bool connected = one.text("state") == "connected";
+    const bool spare = one.number("spare") != 0;
     paths_.table.add(
         {one.name(), session.name(), role_of(program), one.text("link"),
-         connected && standby ? "standby" : one.text("state"),
+         connected && standby ? "standby" : spare ? "spare" : one.text("state"),
          latency == 0 || !connected ? "" : format_latency(static_cast<double>(latency)),
          format_size(traffic.read_bytes), format_size(traffic.write_bytes)});
     paths_.records.push_back({{"name", one.name()},
@@ -196,6 +198,7 @@ class StatusReport {
                               {"uri", one.text("uri")},
                               {"state", one.text("state")},
                               {"standby", standby},
+{"spare", spare},
                               {"latency_ns", latency},
                               {"reads", traffic.reads},
                               {"read_bytes", traffic.read_bytes},
@@ -206,7 +209,7 @@ class StatusReport {
                               {"reconnects", one.number("stats/reconnects")},
                               {"last_error", one.text("last_error")},
                               {"control", program.socket}});
-    if (connected) return;
+    if (connected || spare) return;
     const std::string& why = one.text("last_error");
     note_problem(
         "path", one.text("uri"),

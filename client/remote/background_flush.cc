@@ -1,11 +1,18 @@
 #include "client/remote/background_flush.h"
 
+#include <algorithm>
+
 namespace farblk {
 namespace {
 
-// The queues only count their writes, so we have to look.
-constexpr int kLooksPerIdleTime = 2;
-constexpr std::chrono::seconds kPauseAfterFailure{10};
+using namespace std::chrono_literals;
+
+constexpr Duration kLongestLookInterval = 500ms;  // The queues only count, so we have to look.
+constexpr Duration kPauseAfterFailure = 10s;
+constexpr Duration kPauseAfterOverflow = 10s;
+// At most ten storefuls a second are then copied. With the default size, that is a tenth of a core.
+constexpr Duration kLeastPauseUnderLoad = 100ms;
+constexpr int kPausePerTimeLost = 19;  // So syncs take a twentieth of the load's time at most.
 
 }  // namespace
 
@@ -18,42 +25,75 @@ BackgroundFlush::BackgroundFlush(EventLoop& loop, RemoteIo& io, QueueAccount& ac
       store_(store),
       idle_time_(idle_time),
       ended_(std::move(ended)),
-      look_(loop, [this] { look(); }) {
+      look_(loop, [this] { look(); }),
+      make_room_(loop, [this] {
+        if (!store_has_gaps()) flush();
+      }) {
   kind = IoKind::flush;
-  done = [](Io& flush) { static_cast<BackgroundFlush&>(flush).on_done(); };
+  done = [](Io& self) { static_cast<BackgroundFlush&>(self).on_done(); };
 }
 
 void BackgroundFlush::set_enabled(bool enabled) {
   is_enabled_ = enabled;
-  if (!enabled || idle_time_ == Duration::zero()) return look_.cancel();
-  last_write_ = next_try_ = loop_.now();
-  look_.start(idle_time_ / kLooksPerIdleTime);
+  look_.cancel();
+  if (!enabled || (idle_time_ == Duration::zero() && store_.capacity() == 0)) return;
+  last_write_ = next_after_failure_ = loop_.now();
+  undisturbed_since_ = read_meter();
+  look();
+}
+
+bool BackgroundFlush::store_has_gaps() const {
+  return store_.mode() == ReplayStore::Mode::keeping && !store_.is_complete();
+}
+
+void BackgroundFlush::on_store_half_full() {
+  if (const TimePoint since = store_.filling_since(); since > undisturbed_since_.time)
+    undisturbed_since_ = {since, account_.answered_writes() - account_.unflushed_bytes()};
+  const TimePoint earliest = undisturbed_since_.time + kLeastPauseUnderLoad;
+  make_room_.start(std::max({earliest, next_under_load_, loop_.now()}) - loop_.now());
 }
 
 void BackgroundFlush::look() {
-  look_.start(idle_time_ / kLooksPerIdleTime);
+  const bool flushes_when_idle = idle_time_ != Duration::zero();
+  look_.start(flushes_when_idle ? std::min(idle_time_ / 2, kLongestLookInterval)
+                                : kLongestLookInterval);
+  const TimePoint now = loop_.now();
   const std::uint64_t before = std::exchange(writes_seen_, account_.answered_writes());
-  if (writes_seen_ != before) last_write_ = loop_.now();
-  if (!account_.has_unflushed_writes() || loop_.now() < next_try_) return;
-  // A flush would only slow down a load that has outrun the store, so we wait until it eases.
-  const bool may_catch_up = store_.mode() == ReplayStore::Mode::keeping && !store_.is_complete() &&
-                            writes_seen_ - before < store_.capacity() / 4;
-  if (may_catch_up || loop_.now() - last_write_ >= idle_time_) flush_now();
+  if (writes_seen_ != before) last_write_ = now;
+  if (!account_.has_unflushed_writes() || now < next_after_failure_) return;
+  if (flushes_when_idle && now - last_write_ >= idle_time_) return flush();
+  const bool has_eased = writes_seen_ != before && writes_seen_ - before < store_.capacity() / 4;
+  const bool is_worth_a_try = writes_seen_ != before && now > std::max(next_under_load_, undisturbed_since_.time + kPauseAfterOverflow);
+  if (store_has_gaps() && (has_eased || is_worth_a_try)) flush();
 }
 
-void BackgroundFlush::flush_now() {
+void BackgroundFlush::flush() {
   if (!is_enabled_ || std::exchange(is_flushing_, true)) return;
+  began_ = read_meter();
   mark_ = store_.before_flush();
   io_.submit(*this);
 }
 
+// How much sooner the writes during the flush would have ended at the speed from before it. If
+// there were none, the load has ended.
+Duration BackgroundFlush::time_lost_until(const Reading& end) const {
+  const auto before = static_cast<double>(began_.writes - undisturbed_since_.writes);
+  const auto during = static_cast<double>(end.writes - began_.writes);
+  const Duration taken = end.time - began_.time;
+  const auto needed = (began_.time - undisturbed_since_.time) * (during / std::max(before, 1.0));
+  return during != 0 && needed < taken ? std::chrono::duration_cast<Duration>(taken - needed) : Duration();
+}
+
 void BackgroundFlush::on_done() {
   is_flushing_ = false;
+  const Reading end = read_meter();
+  next_under_load_ = end.time + kPausePerTimeLost * time_lost_until(end);
+  undisturbed_since_ = end;
   if (error == 0) {
     store_.after_flush(mark_);
   } else {
     io_.pass_on_flush_error(error);
-    next_try_ = loop_.now() + kPauseAfterFailure;
+    next_after_failure_ = end.time + kPauseAfterFailure;
   }
   ended_();
 }

@@ -1,5 +1,6 @@
-// The flushes that a mapping sends of its own accord, so that its writes do not stay at the mercy
-// of the server's power supply for longer than they must.
+// The flushes that a mapping sends of its own accord: when it is idle, and to make room in its
+// replay store. Speed comes first with the latter. A load for which they would cost too much
+// overflows the store instead.
 #pragma once
 
 #include "block/replay_store.h"
@@ -14,12 +15,21 @@ class BackgroundFlush : Io {
                   Duration idle_time, std::function<void()> ended);
 
   void set_enabled(bool enabled);
-  void flush_now();  // Unless it is disabled, or one is under way.
+  void on_store_half_full();
   bool is_idle() const { return !is_flushing_; }
 
  private:
+  struct Reading {
+    TimePoint time;
+    std::uint64_t writes = 0;
+  };
+
+  Reading read_meter() const { return {loop_.now(), account_.answered_writes()}; }
+  bool store_has_gaps() const;
   void look();
+  void flush();
   void on_done();
+  Duration time_lost_until(const Reading& end) const;
 
   EventLoop& loop_;
   RemoteIo& io_;
@@ -29,9 +39,12 @@ class BackgroundFlush : Io {
   std::function<void()> ended_;
   bool is_enabled_ = false, is_flushing_ = false;
   std::uint64_t writes_seen_ = 0;
-  TimePoint last_write_, next_try_;
+  TimePoint last_write_;
+  Reading began_;
+  Reading undisturbed_since_;  // The end of our last flush, or the start of the load.
+  TimePoint next_under_load_, next_after_failure_;
   ReplayStore::FlushMark mark_;
-  Timer look_;
+  Timer look_, make_room_;
 };
 
 }  // namespace farblk

@@ -8,6 +8,7 @@ namespace {
 
 constexpr std::size_t kMaxListedExports = 100'000;  // So that a server cannot list for ever.
 constexpr std::size_t kMostRunningCalls = 16;
+constexpr std::chrono::seconds kLeastStayWithServer{1};
 
 ClientOptions for_block_service(ClientOptions options) {
   options.service = kBlockService;
@@ -79,6 +80,16 @@ void BlockClient::tell_members(void (Member::*event)()) {
     members_.push_back(member);
     (member.*event)();
   }
+}
+
+void BlockClient::try_another_server() {
+  for (List<Member>* list : {&members_, &untold_}) {
+    for (const Member& member : *list) {
+      if (member.is_served()) return;
+    }
+  }
+  if (loop_.has_passed(kLeastStayWithServer, last_change_of_server_) && client_.try_another_server())
+    last_change_of_server_ = loop_.now();
 }
 
 // Slots.

@@ -26,6 +26,7 @@ class BlockClient {
     virtual void on_requests_stranded() = 0;  // A path has failed under some, whoever's they are.
     // A path has come or gone, or the server has news. The disk's size may have changed.
     virtual void on_news() = 0;
+    virtual bool is_served() const { return false; }  // So that it would lose by a change of server.
 
    protected:
     ~Member() = default;
@@ -53,6 +54,9 @@ class BlockClient {
   // Once there is a session. The error is EOPNOTSUPP for a kernel server.
   using ListDone = std::function<void(int error, std::vector<ExportListing>)>;
   void list(ListDone done) { list_from({}, std::move(done)); }
+
+  // For a member that this server has put off. It does nothing while another one is served.
+  void try_another_server();
 
   void join(Member& member) { members_.push_back(member); }
   // After a failure, every member gets on_slot_available. Call on_slot_freed for each success.
@@ -93,7 +97,7 @@ class BlockClient {
   EventLoop& loop_;
   std::chrono::milliseconds outage_limit_, path_timeout_;
   bool has_session_ = false;
-  TimePoint last_path_loss_;
+  TimePoint last_path_loss_, last_change_of_server_;
   List<Member> members_;
   List<Member> untold_;  // The members that tell_members() has yet to reach.
   bool out_of_slots_ = false, out_of_shares_ = false;

@@ -67,6 +67,7 @@ void FurtherQueue::ask_to_join() {
 }
 
 void FurtherQueue::on_join_answer(const OpenAnswer& answer) {
+  if (answer.reply.error == ENOTCONN) client_.try_another_server();  // The first queue's, we hope.
   if (!answer.device || geometry_.block_size > client_.session().limits().max_io_size)
     return ask_again_.start(std::chrono::seconds(1));
   is_joined_ = true;

@@ -31,7 +31,7 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
       inbox_(client.loop()),
       replay_store_(options_.mode == AccessMode::read_write ? options_.replay_memory : 0,
                     !evidence().clean,
-                    [this] { inbox_.post([this] { background_flush_.flush_now(); }); }),
+                    [this] { inbox_.post([this] { background_flush_.on_store_half_full(); }); }),
       replay_(client, *this, account_, replay_store_,
               {.finished = [this] { on_replayed(); },
                .interrupted = [this] { handle(MappingEvent::put_off); },

@@ -110,7 +110,8 @@ void RemoteDisk::on_open_failed(const OpenReply& refusal) {
       first_refusal_ && client_.loop().has_passed(kPatienceAtFirst, *first_refusal_);
   const bool may_pass = code == ENOMEDIUM || (code == EAGAIN && !is_impatient);
   if (evidence().opened || !client_.session().is_connected() || may_pass) {
-    return handle(MappingEvent::put_off, Error(code, action(), why));
+    handle(MappingEvent::put_off, Error(code, action(), why));
+    return client_.try_another_server();
   }
   handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
 }

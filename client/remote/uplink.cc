@@ -76,7 +76,7 @@ void Uplink::add_path_now(const std::string& uri, Done done) {
 void Uplink::reconnect_path(std::uint32_t id, Done done) {
   if (paths_[id].waiting) throw Error(EBUSY, "cannot reconnect the path", "it is connecting now");
   session().reconnect_path(id);
-  paths_[id].is_held_down = false;
+  paths_[id].is_held_down = paths_[id].is_refused = false;
   paths_[id].waiting = [done = std::move(done)](const Error* error) {
     if (error == nullptr) return done(nullptr);
     const Error failure(ENOTCONN, "cannot reconnect", error->what());
@@ -87,6 +87,8 @@ void Uplink::reconnect_path(std::uint32_t id, Done done) {
 void Uplink::disconnect_path(std::uint32_t id) {
   session().disconnect_path(id);
   paths_[id].is_held_down = true;
+  paths_[id].is_refused = false;
+  paths_[id].times_elsewhere = 0;
   tell_watchers_.schedule();
   paths_[id].failure = Error(ENOTCONN, "a path", "it was disconnected on request");
   cancel_wait(id);
@@ -97,6 +99,45 @@ void Uplink::remove_path(std::uint32_t id) {
   cancel_wait(id);
   paths_.erase(id);
   tell_watchers_.schedule();
+}
+
+void Uplink::refuse_path(std::uint32_t id, const Error& why) {
+  disconnect_path(id);
+  paths_[id].is_refused = true;
+  paths_[id].failure = why;
+  if (logging_) log::error("session {}: {}", session().session_name(), why.what());
+  paths_[id].logged = why.what();
+}
+
+void Uplink::admit_path(std::uint32_t id) {
+  if (refusal_of(id) == nullptr) return;
+  paths_[id].is_held_down = paths_[id].is_refused = false;
+  tell_watchers_.schedule();
+  try {
+    session().reconnect_path(id);
+  } catch (const Error& error) {
+    log::debug("{}", error.what());  // The session has been closed.
+  }
+}
+
+const Uplink::PathState* Uplink::state_of(std::uint32_t id) const {
+  const auto found = paths_.find(id);
+  return found != paths_.end() ? &found->second : nullptr;
+}
+
+const Error* Uplink::refusal_of(std::uint32_t id) const {
+  const PathState* state = state_of(id);
+  return state != nullptr && state->is_refused && state->failure ? &*state->failure : nullptr;
+}
+
+bool Uplink::is_spare(std::uint32_t id) const {
+  const PathState* state = state_of(id);
+  return state != nullptr && state->times_elsewhere > 1;
+}
+
+bool Uplink::has_failed(std::uint32_t id) const {
+  const PathState* state = state_of(id);
+  return state != nullptr && state->failure;
 }
 
 void Uplink::set_policy(Policy policy) {
@@ -127,7 +168,13 @@ void Uplink::on_path(const PathEvent& event) {
   // A server that still holds the path's last connection will soon let it in.
   const bool passing = event.refusal && (event.refusal->code == RefusalCode::path_in_use ||
                                          event.refusal->code == RefusalCode::unknown_session);
-  if (event.kind != disconnected && !passing) {
+  const bool leads_elsewhere = event.refusal && event.refusal->code == RefusalCode::unknown_session &&
+                               session().is_connected() && !state.is_held_down;
+  state.times_elsewhere = leads_elsewhere ? std::min(state.times_elsewhere, 1) + 1 : 0;
+  if (is_spare(event.path.id)) {
+    state.failure.reset();
+    if (const Done done = std::exchange(state.waiting, {})) done(nullptr);
+  } else if (event.kind != disconnected && !passing && !state.is_refused) {
     const auto failure = event.kind == connected ? std::nullopt : std::optional(failure_of(event));
     state.failure = failure;
     log_first_failure(state);

@@ -32,11 +32,18 @@ class Uplink {
   // If the latest attempt of every path has failed: why.
   std::optional<Error> unreachable(std::string_view action);
 
-  // `done` gets null once the path is up, or why its attempt failed. A new path is then removed.
+  // `done` gets null once the path is up or a spare, or why its attempt failed. A new path is then
+  // removed.
   void add_path(const std::string& uri, Done done);
   void reconnect_path(std::uint32_t id, Done done);
   void disconnect_path(std::uint32_t id);
   void remove_path(std::uint32_t id);
+  // Keeps a path down for that reason, until admit_path() or an operator's reconnect_path().
+  void refuse_path(std::uint32_t id, const Error& why);
+  void admit_path(std::uint32_t id);
+  const Error* refusal_of(std::uint32_t id) const;  // Or null.
+  bool is_spare(std::uint32_t id) const;  // It reaches another server than the one in use.
+  bool has_failed(std::uint32_t id) const;  // In its latest attempt.
   void set_policy(Policy policy);
   std::vector<std::string> wanted_paths();  // All but those that were disconnected on request.
 
@@ -44,10 +51,12 @@ class Uplink {
   struct PathState {
     std::optional<Error> failure;  // Of the latest attempt.
     std::string logged;            // The last complaint, which is not repeated.
-    bool was_up = false, is_held_down = false;
+    bool was_up = false, is_held_down = false, is_refused = false;
+    int times_elsewhere = 0;  // Attempts in a row. One alone is usual while a session begins.
     Done waiting;
   };
 
+  const PathState* state_of(std::uint32_t id) const;  // Or null.
   void add_path_now(const std::string& uri, Done done);
   void on_path(const PathEvent& event);
   void tell_watchers();

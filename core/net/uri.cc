@@ -158,7 +158,20 @@ std::string Uri::to_string() const {
     text += is_ipv6 ? "[" + encode(host, ":") + "]" : encode(host, "");
     text += ":" + std::to_string(port);
   }
-  if (!path.empty() || is_unix()) text += "/" + encode(path, "/");
+  if (!path.empty() || is_unix()) text += "/";
+  return text + format_path_and_query(path, query, "/");
+}
+
+std::pair<std::string, Uri::Query> Uri::parse_path_and_query(std::string_view text,
+                                                             std::string_view whole) {
+  Uri parts;
+  parse_query(cut_off(text, '?'), whole, parts);
+  return {decode(text, whole), std::move(parts.query)};
+}
+
+std::string Uri::format_path_and_query(std::string_view path, const Query& query,
+                                       std::string_view plain_in_path) {
+  std::string text = encode(path, plain_in_path);
   char separator = '?';
   for (const auto& [key, setting] : query) {
     text += separator + encode(key, "");

@@ -23,6 +23,13 @@ struct Uri {
   static Uri parse(std::string_view text);
   std::string to_string() const;
 
+  // For a scheme that has no host. `whole` is for messages.
+  using Query = std::map<std::string, std::string>;
+  static std::pair<std::string, Query> parse_path_and_query(std::string_view text,
+                                                            std::string_view whole);
+  static std::string format_path_and_query(std::string_view path, const Query& query,
+                                           std::string_view plain_in_path);
+
   bool is_nbd() const { return scheme.starts_with("nbd"); }
   bool is_unix() const { return scheme.ends_with("+unix"); }
   std::string value(const std::string& key) const;  // Empty if the key is absent.

@@ -53,6 +53,10 @@ void refuse_fixed_options(const ExportEntry& entry, const ExportSpec& wanted, bo
   }
 }
 
+const OwnSnapshots* own_snapshots_of(const ExportEntry& entry) {
+  return entry.offer ? VolumeSet::storage_of(*entry.offer->volume).own_snapshots() : nullptr;
+}
+
 // Throws if there is none.
 std::string path_to_clone(const ExportEntry& origin, const std::string& action) {
   const std::string name = printable(origin.spec.name);
@@ -102,7 +106,11 @@ void ExportCommands::add(AddRequest request, const Done& done) {
   require_free(spec.name, action);
   spec.check();
   const bool creates = request.size || !request.origin.empty();
-  if (!spec.target.starts_with('/') && (creates || !is_address(spec.target)))
+  if (creates && is_address(spec.target)) {
+    throw Error(EINVAL, action, "only a file can be created or cloned",
+                "make an RBD image with 'rbd create' or 'rbd clone', and add that");
+  }
+  if (!spec.target.starts_with('/') && !is_address(spec.target))
     throw Error(EINVAL, action, "its target must be an absolute path");
   if (request.preallocate && (!request.size || !request.origin.empty()))
     throw Error(EINVAL, action, "only a new, empty image can be preallocated", "give --size alone");
@@ -213,8 +221,9 @@ void ExportCommands::create_snapshot(const std::string& export_name, const std::
     throw Error(EINVAL, action, "the name of its export is too long, or has a '/' in it");
   require_free(whole_name, action);
 
+  const OwnSnapshots* own = own_snapshots_of(origin);
   CommandRef command = begin({.spec = {.name = whole_name,
-                                       .target = path_to_clone(origin, action) + "@" + name,
+                                       .target = own != nullptr ? own->target_of(name) : path_to_clone(origin, action) + "@" + name,
                                        .read_only = true,
                                        .direct = origin.spec.direct,
                                        .sector_size = origin.spec.sector_size},
@@ -222,7 +231,7 @@ void ExportCommands::create_snapshot(const std::string& export_name, const std::
                               .snapshot = SnapshotFacts{export_name, origin.spec.target}},
                              action, true);
   command->origin = origin.offer->volume;
-  plan_image(*command, std::nullopt, false);
+  own != nullptr ? plan_own_snapshot(*command, name) : plan_image(*command, std::nullopt, false);
   plan_opening(*command);
   plan_publishing(*command);
   run(std::move(command), "taken", done);
@@ -244,9 +253,15 @@ void ExportCommands::delete_snapshot(const std::string& export_name, const std::
   }
   CommandRef command = begin(entry, action);
   if (!force) plan_check_for_users(*command, std::string(kForceFix));
-  plan_removal(*command, [store = store_, snapshot = command->definition] {
-    delete_file_of(*store, *snapshot);
-  });
+  Procedure::Work delete_data;
+  if (own_snapshots_of(entry) != nullptr) {
+    delete_data = [storage = volumes_.shared_storage_of(*entry.offer->volume), id = entry.made_inode] {
+      storage->own_snapshots()->remove(id);
+    };
+  } else if (!is_address(entry.spec.target)) {
+    delete_data = [store = store_, snapshot = command->definition] { delete_file_of(*store, *snapshot); };
+  }
+  plan_removal(*command, std::move(delete_data));
   plan_wait_for_closing(*command);
   run(std::move(command), "deleted", done);
 }

@@ -64,6 +64,7 @@ class ExportCommands {
 
   void plan_image(Command& command, std::optional<std::uint64_t> size, bool preallocate);
   void plan_clone(Command& command, const std::shared_ptr<NewImage>& image);
+  void plan_own_snapshot(Command& command, const std::string& name);
   void plan_opening(Command& command);
   void plan_publishing(Command& command);
   void plan_check_for_users(Command& command, std::string fix);

@@ -14,7 +14,9 @@ constexpr std::chrono::seconds kClosingPatience{5};
 
 // Empty if nobody uses the export.
 std::string describe_users(const Export& offer) {
-  const std::vector<ClaimInfo> holders = offer.volume->claims().holders();
+  const Gateway* gateway = offer.volume->gateway();
+  const bool is_standby = gateway != nullptr && !gateway->is_serving();
+  const auto holders = is_standby ? std::vector<ClaimInfo>() : offer.volume->claims().holders();
   const std::size_t connections = offer.meter->view_count();
   for (const ClaimInfo& claim : holders) {
     if (offer.read_only || (claim.attached && connections == 0)) continue;  // Under another name.
@@ -22,6 +24,13 @@ std::string describe_users(const Export& offer) {
                                  claim.attached ? "writes to it" : "is expected back"));
   }
   return connections == 0 ? "" : fmt::format("it is open on {} connection(s)", connections);
+}
+
+void note_snapshot_taken(ExportDefinition& definition, Duration pause) {
+  auto& snapshot = definition.snapshot;
+  if (!snapshot) return;
+  snapshot->taken_at = std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
+  snapshot->pause = std::chrono::duration_cast<std::chrono::microseconds>(pause);
 }
 
 }  // namespace
@@ -107,11 +116,21 @@ void ExportCommands::plan_clone(Command& command, const std::shared_ptr<NewImage
   });
   steps.then([this, &command] {
     command.standstill.reset();
-    auto& snapshot = command.definition->snapshot;
-    if (!snapshot) return;
-    snapshot->taken_at = std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
-    snapshot->pause =
-        std::chrono::duration_cast<std::chrono::microseconds>(control_.now() - command.still_since);
+    note_snapshot_taken(*command.definition, control_.now() - command.still_since);
+  });
+}
+
+void ExportCommands::plan_own_snapshot(Command& command, const std::string& name) {
+  const auto storage = volumes_.shared_storage_of(*command.origin);
+  const auto definition = command.definition;
+  command.steps->then_aside([=] {
+    const OwnSnapshots::Taken taken = storage->own_snapshots()->take(name);
+    definition->made_inode = taken.id;
+    note_snapshot_taken(*definition, taken.pause);
+  });
+  command.steps->on_failure_aside([=, store = store_] {
+    storage->own_snapshots()->remove(definition->made_inode);
+    store->remove(definition->spec.name);
   });
 }
 

@@ -21,6 +21,10 @@ std::shared_ptr<void> Freezes::begin(const std::string& id, std::span<const std:
                   "'farblk export list' shows the names");
     }
     if (!entry->offer) throw Error(ENOMEDIUM, action, "it is unavailable", entry->obstacle);
+    if (entry->offer->volume->gateway() != nullptr) {
+      throw Error(EOPNOTSUPP, action, "its writer could go on through another gateway",
+                  "use 'farblk snapshot create'");
+    }
     if (volumes.insert(entry->offer->volume.get()).second)
       subjects.push_back(standstills_.subject_for(entry->offer->volume));
   }

@@ -1,5 +1,8 @@
 #include "daemon/service/block_service.h"
 
+#include <algorithm>
+
+#include "core/log.h"
 #include "daemon/service/block_session.h"
 
 namespace farblk {
@@ -22,6 +25,15 @@ void BlockService::force_close(const Session& session, const Export& offer) {
 
 void BlockService::recheck_access(const Session& session) {
   if (auto* state = session.state<BlockSession>()) state->recheck_access();
+}
+
+void BlockService::end_if_cut_off(const Session& session) {
+  const std::vector<OpenedExport> opened = opened_by(session);
+  const auto is_cut_off = [](const OpenedExport& one) { return one.offer->volume->is_cut_off(); };
+  // Linux's client would fail its I/O instead.
+  if (!session.peer().is_farblk || opened.empty() || !std::ranges::all_of(opened, is_cut_off)) return;
+  log::warning("session {}: closing it, since its disks are out of reach", session.name());
+  Session(session).close();
 }
 
 void BlockService::announce_resize(const Session& session) {

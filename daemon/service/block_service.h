@@ -18,13 +18,15 @@ class BlockService final : public Service {
   // Exports are looked up on `control`, the loop that also owns their claims.
   BlockService(EventLoop& control, ExportCatalog& catalog) : control_(control), catalog_(catalog) {}
 
-  // Any thread. A session is then used on its own loop, as are the four calls below.
+  // Any thread. A session is then used on its own loop, as are the five calls below.
   std::vector<Session> sessions() const;
   static std::vector<OpenedExport> opened_by(const Session& session);
   // Its further I/O on that export fails.
   static void force_close(const Session& session, const Export& offer);
   // Closes what the catalog no longer allows.
   static void recheck_access(const Session& session);
+  // If this daemon can reach none of its disks, its client is better off with another gateway.
+  static void end_if_cut_off(const Session& session);
   // Tells the client to read the sizes of its disks again.
   static void announce_resize(const Session& session);
 

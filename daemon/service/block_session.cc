@@ -117,6 +117,9 @@ void BlockSession::finish_io(Transfer& transfer) {
     answer_with(transfer.request, encode_extents(transfer.extents));
   } else if (transfer.in_file.keeper) {
     resp_mapped(transfer.request, std::move(transfer.in_file));
+  } else if (transfer.error == kNotServedHere && device.opened.offer->volume->gateway() != nullptr) {
+    withdraw(device.reply.device);
+    resp_rdma(transfer.request, ENOTCONN);
   } else if (device.closing && transfer.error == ECANCELED) {
     resp_rdma(transfer.request, ENOTCONN);  // The gate has refused it, so it never ran.
   } else {
@@ -166,6 +169,7 @@ int BlockSession::open(Request request, const ClientDialect& dialect) {
   attempt->session_name = session_.name();
   attempt->peers = peers();
   attempt->evict = closer_for(id);
+  attempt->withdraw = closer_for(id, &BlockSession::withdraw);
   control_.post([=, &dialect, &catalog = catalog_, asked = std::move(*attempt)] {
     open_export(catalog, asked, [=, &dialect](OpenOutcome outcome) {
       on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
@@ -280,10 +284,10 @@ int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
 }
 
 // For any thread.
-std::function<void()> BlockSession::closer_for(std::uint32_t id) {
-  return [weak = weak_from_this(), &loop = loop_, id] {
-    loop.post([weak, id] {
-      if (const auto self = weak.lock()) self->start_closing(id);
+std::function<void()> BlockSession::closer_for(std::uint32_t id, void (BlockSession::*how)(std::uint32_t)) {
+  return [weak = weak_from_this(), &loop = loop_, id, how] {
+    loop.post([weak, id, how] {
+      if (const auto self = weak.lock()) ((*self).*how)(id);
     });
   };
 }
@@ -294,6 +298,13 @@ void BlockSession::start_closing(std::uint32_t id) {
   device->closing = true;
   if (device->led_group) device->led_group->end();
   device->disk->close([this] { reap(); });
+}
+
+void BlockSession::withdraw(std::uint32_t id) {
+  if (find_open(id) == nullptr) return;
+  withdrawn_.insert(id);
+  start_closing(id);
+  BlockService::announce_resize(session_);  // The client then asks, and so finds out while idle.
 }
 
 void BlockSession::close_all() {
@@ -348,10 +359,7 @@ bool BlockSession::admits(const Peer& peer) const {
 void BlockSession::recheck_access() {
   const std::vector<Peer> current = peers();
   for (const auto& [id, device] : devices_) {
-    if (device.closing || allows_all(catalog_, *device.opened.offer, current)) continue;
-    withdrawn_.insert(id);
-    start_closing(id);
-    BlockService::announce_resize(session_);  // The client then asks, and so finds out while idle.
+    if (!device.closing && !allows_all(catalog_, *device.opened.offer, current)) withdraw(id);
   }
 }
 

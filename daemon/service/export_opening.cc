@@ -10,6 +10,9 @@ namespace farblk {
 namespace {
 
 OpenOutcome failed_open(int error, std::string reason) {
+  // On any other code, a mapping of release 0.1.0 would block.
+  if (error == ENOMEDIUM)
+    return {.reply = {.error = EAGAIN, .reason = std::move(reason), .is_unavailable = true}};
   return {.reply = {.error = static_cast<std::uint16_t>(error), .reason = std::move(reason)}};
 }
 
@@ -47,7 +50,8 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const Op
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
                      .replays = has_lost_writes(request, reply),
-                     .evict = attempt.evict};
+                     .evict = attempt.evict,
+.withdraw = attempt.withdraw};
   if (request.resumes && request.expected.was_writable) {
     claim.generation = request.expected.generation;
   }
@@ -62,8 +66,8 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
   OpenReply& reply = outcome.reply;
   reply = {.geometry = volume.geometry(),
            .disk_id = volume.storage().id(),
-           .cache_epoch = volume.claims().cache_epoch(),
-           .writes_are_durable = outcome.offer->sync};
+           .cache_epoch = volume.storage().has_cache() ? volume.claims().cache_epoch() : Uuid(),
+           .writes_are_durable = outcome.offer->sync || !volume.storage().has_cache()};
   const bool wants_to_write = request.mode != AccessMode::read_only;
   reply.geometry.read_only |= outcome.offer->read_only || !wants_to_write;
   if (!attempt.accepts_read_only && wants_to_write && reply.geometry.read_only) {
@@ -81,7 +85,7 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     done(std::move(outcome));
     return;
   }
-  volume.claims().acquire(
+  volume.acquire_claim(
       claim_for(attempt, *outcome.offer, reply), [outcome, done](const ClaimResult& claim) mutable {
         outcome.ticket = claim.ticket;
         outcome.reply.generation = claim.generation;
@@ -100,12 +104,9 @@ void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
                  const std::function<void(OpenOutcome)>& done) {
   const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
                                                   const Error* error) {
-    if (error != nullptr && error->code() == ENOMEDIUM) {
-      // On any other code, a mapping of release 0.1.0 would block.
-      auto outcome =
-          failed_open(EAGAIN, "its disk is unavailable; see 'farblk status' on the server");
-      outcome.reply.is_unavailable = true;
-      done(std::move(outcome));
+    const bool is_cut_off = offer && offer->volume->is_cut_off() && allows_all(catalog, *offer, attempt.peers);
+    if (is_cut_off || (error != nullptr && error->code() == ENOMEDIUM)) {
+      done(failed_open(ENOMEDIUM, "its disk is unavailable; see 'farblk status' on the server"));
     } else if (error != nullptr) {
       done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
                                            errno_text(error->code()))));

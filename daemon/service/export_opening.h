@@ -12,7 +12,7 @@ struct OpenAttempt {
   std::vector<Peer> peers;           // One per path, and at least one.
   bool accepts_read_only = true;     // Whether a client that wants to write can be given less.
   std::uint64_t kernel_mapping = 0;  // See Claimant.
-  std::function<void()> evict;
+  std::function<void()> evict, withdraw;
 };
 
 struct OpenOutcome {

@@ -154,6 +154,7 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request) {
   own->claimant = request.claimant;
   own->ticket = ++last_ticket_;
   own->evict = request.evict;
+  own->withdraw = request.withdraw;
   return {.ticket = own->ticket, .generation = own->generation, .is_sole_writer = is_sole_writer(own)};
 }
 
@@ -166,7 +167,7 @@ bool ClaimBook::detach(std::uint64_t ticket, bool given_up) {
 
   Writer& leaver = *find(owner);
   leaver.ticket = 0;
-  leaver.evict = nullptr;
+  leaver.evict = leaver.withdraw = nullptr;
   if (given_up) leaver.claimant.kernel_mapping = 0;  // It may be mapped anew in the same session.
   leaver.held_until = given_up ? TimePoint::min() : clock_->now() + grace_;
   // A sole writer that gave up stays on record, so that it can resume if nobody else comes.
@@ -191,6 +192,15 @@ void ClaimBook::release_all() {
     dismiss(writer);
   }
   shared_generation_.reset();
+}
+
+std::vector<std::function<void()>> ClaimBook::withdraw_all() {
+  std::vector<std::function<void()>> callbacks;
+  for (Writer& writer : writers_) {
+    if (auto evict = std::exchange(writer.evict, nullptr))
+      callbacks.push_back(writer.withdraw ? writer.withdraw : std::move(evict));
+  }
+  return callbacks;
 }
 
 void ClaimBook::renew_grace() {

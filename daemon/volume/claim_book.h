@@ -35,11 +35,14 @@ struct ClaimRequest {
   // A newer session of the owner takes over, or an operator releases the claim: refuse all new
   // I/O, wait for what has started, then call Claims::detach. Runs on the claims' loop.
   std::function<void()> evict;
+  // The same for when another gateway takes over, which is nothing against the writer. If it is
+  // empty, `evict` serves.
+  std::function<void()> withdraw;
 };
 
 struct ClaimResult {
   // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
-  // restarted; EAGAIN: the claim could not be stored.
+  // restarted; EAGAIN: the claim could not be stored; ENOMEDIUM: the disk is out of reach.
   int error = 0;
   std::string reason;
   std::uint64_t ticket = 0;  // For detach.
@@ -69,13 +72,18 @@ class ClaimBook {
   // Returns whether the ticket was known.
   bool detach(std::uint64_t ticket, bool given_up);
   void release_all();
+  std::vector<std::function<void()>> withdraw_all();  // The callbacks of those who are attached.
   void renew_grace();
 
   std::vector<ClaimInfo> holders() const;
   TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
 
-  void load(const StateRecord& record);  // Throws if it is damaged.
+  // Grace periods run from `heard_at`. Throws if it is damaged.
+  void load(const StateRecord& record, TimePoint heard_at);
   void store_in(StateRecord& record) const;
+  // For the other gateways of a disk, which must know of transient writers too.
+  void list_attached_in(StateRecord& record) const;
+  static bool lists_others_as_attached(const StateRecord& record, const Uuid& owner);
 
  private:
   struct Writer {
@@ -86,7 +94,7 @@ class ClaimBook {
     bool revoked = false;      // By an operator. It leaves the book once its writes have ended.
     std::uint64_t ticket = 0;  // Not zero while attached.
     TimePoint held_until;
-    std::function<void()> evict;
+    std::function<void()> evict, withdraw;
   };
 
   bool holds(const Writer& writer) const;

@@ -46,7 +46,20 @@ void ClaimBook::store_in(StateRecord& record) const {
   record.set("writers", count);
 }
 
-void ClaimBook::load(const StateRecord& record) {
+void ClaimBook::list_attached_in(StateRecord& record) const {
+  std::vector<std::string> owners;
+  for (const Writer& writer : writers_) {
+    if (writer.ticket != 0) owners.push_back(to_hex(writer.claimant.owner));
+  }
+  if (!owners.empty()) record.set("attached", fmt::to_string(fmt::join(owners, ",")));
+}
+
+bool ClaimBook::lists_others_as_attached(const StateRecord& record, const Uuid& owner) {
+  return record.has("attached") && record.text("attached") != to_hex(owner);
+}
+
+void ClaimBook::load(const StateRecord& record, TimePoint heard_at) {
+  shared_generation_ = 0;
   writers_.clear();
   dismissed_.clear();
   last_generation_ = record.number("generation");
@@ -75,7 +88,7 @@ void ClaimBook::load(const StateRecord& record) {
     if (is_kernel(claimant)) claimant.owner = renew_kernel_owner(claimant.owner, claimant.session);
     writers_.push_back({.claimant = std::move(claimant),
                         .generation = record.number(prefix + "generation"),
-                        .held_until = held ? clock_->now() + grace_ : TimePoint::min()});
+                        .held_until = held ? heard_at + grace_ : TimePoint::min()});
   }
 }
 

@@ -1,7 +1,10 @@
 #include "daemon/volume/claims.h"
 
+#include <algorithm>
+
 #include "core/log.h"
 #include "core/text.h"
+#include "storage/arbiter.h"
 
 namespace farblk {
 
@@ -11,7 +14,8 @@ Claims::Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string d
       disk_id_(std::move(disk_id)),
       cache_id_(std::move(cache_id)),
       cache_epoch_(loop.random_uuid()),
-      book_(loop, grace),
+      empty_book_(loop, grace),
+      book_(empty_book_),
       record_(loop, std::move(store), record_name(disk_id_)),
       // The end of a grace period is stored too, or a restart would bring the claim back to life.
       grace_ends_(loop, [this] { note_change(); }) {
@@ -29,15 +33,36 @@ void Claims::load_epoch(const StateRecord& record) {
   cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
 }
 
-void Claims::take_over(const std::optional<StateRecord>& stored) {
+void Claims::take_over(const std::optional<StateRecord>& stored, TimePoint heard_at) {
   if (stored) {
     load_epoch(*stored);
-    book_.load(*stored);
+    book_.load(*stored, heard_at);
     record_.assume_stored(*stored);
     has_record_ = true;
   }
   keeps_record_ = true;
   watch_grace();
+}
+
+void Claims::follow(const std::optional<StateRecord>& stored, TimePoint heard_at) {
+  has_gateways_ = true;
+  book_ = empty_book_;
+  record_.assume_stored({});
+  if (!stored) return;
+  load_epoch(*stored);
+  book_.load(*stored, heard_at);
+}
+
+void Claims::stand_down() {
+  keeps_record_ = has_record_ = false;
+  being_stored_.reset();
+  for (auto& withdraw : book_.withdraw_all()) loop_.post(std::move(withdraw));
+  for (const Waiter& waiter : std::exchange(waiters_, {}))
+    waiter.answer({EAGAIN, "another gateway has taken over"});
+}
+
+bool Claims::has_attached_writers() const {
+  return std::ranges::any_of(holders(), &ClaimInfo::attached);
 }
 
 StateRecord Claims::record_of(const ClaimBook& book, bool is_clean) const {
@@ -47,6 +72,7 @@ StateRecord Claims::record_of(const ClaimBook& book, bool is_clean) const {
   record.set("cache-epoch", to_hex(cache_epoch_));
   record.set("clean", is_clean ? 1 : 0);
   book.store_in(record);
+  if (has_gateways_) book.list_attached_in(record);
   return record;
 }
 
@@ -140,7 +166,7 @@ void Claims::watch_grace() {
 void Claims::note_change() {
   watch_grace();
   store([this](const Error* error) {
-    if (error == nullptr) return;
+    if (error == nullptr || error->code() == kNotServedHere) return;
     log::warning("disk {}: after a restart, an old claim will be held again: {}", disk_id_,
                  error->what());
   });

@@ -18,8 +18,18 @@ class Claims {
   Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string disk_id,
          std::string cache_id, Duration grace, const std::optional<StateRecord>& stored);
   // For when the disk's write lock is ours. Until then another daemon may be keeping the record.
-  void take_over(const std::optional<StateRecord>& stored);
+  // The stored claims were last known to be in use at `heard_at`.
+  void take_over(const std::optional<StateRecord>& stored, TimePoint heard_at);
   bool keeps_record() const { return keeps_record_; }
+
+  // For a Gateway. While another one keeps the record, these claims only follow it.
+  void follow(const std::optional<StateRecord>& stored, TimePoint heard_at);
+  std::optional<ClaimResult> objection(const ClaimRequest& request) const {
+    return book_.objection(request);
+  }
+  void stand_down();  // Stops keeping the record, and withdraws the disk from every writer.
+  bool has_attached_writers() const;
+  bool is_at_rest() const { return holders().empty() && waiters_.empty() && !is_storing(); }
 
   void acquire(ClaimRequest request, Answer answer);
   // All I/O under the ticket has ended. A claim that was lost, not given up, is held for the grace
@@ -64,7 +74,9 @@ class Claims {
   EventLoop& loop_;
   std::string disk_id_, cache_id_;
   Uuid cache_epoch_{};
+  const ClaimBook empty_book_;
   ClaimBook book_;
+  bool has_gateways_ = false;
   bool keeps_record_ = false;
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
   bool is_clean_ = false;

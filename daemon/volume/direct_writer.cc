@@ -60,7 +60,7 @@ void DirectWriter::claim() {
   auto evict = [weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->evict();
   };
-  volume_->claims().acquire(
+  volume_->acquire_claim(
       {.claimant = claimant, .shared = shared_, .transient = true, .evict = std::move(evict)},
       [self = shared_from_this()](const ClaimResult& result) { self->on_claimed(result); });
 }

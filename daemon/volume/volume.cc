@@ -24,6 +24,12 @@ std::optional<StateRecord> load_record(StateStore& store, const VolumeRecords::N
   return std::nullopt;
 }
 
+std::shared_ptr<SharedRecord> shared_record_of(const std::shared_ptr<Storage>& storage) {
+  Arbiter* arbiter = storage->arbiter();
+  if (arbiter == nullptr) return nullptr;
+  return std::make_shared<SharedRecord>(std::shared_ptr<Arbiter>(storage, arbiter));
+}
+
 }  // namespace
 
 VolumeRecords::Names::Names(const Storage& storage) : id(storage.id()) {
@@ -40,18 +46,28 @@ VolumeRecords VolumeRecords::load(StateStore& store, const Names& names) {
 
 Volume::Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
                std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
-               std::uint32_t sector_size)
+               std::uint32_t sector_size, std::function<void()> on_cut_off)
     : storage_(std::move(storage)),
       sector_size_(sector_size),
       syncs_(control, store, storage_->id()),
-      claims_(control, store, storage_->id(), storage_->cache_id(), grace, records.claims) {
+      shared_record_(shared_record_of(storage_)),
+      claims_(control, shared_record_ ? shared_record_ : store, storage_->id(), storage_->cache_id(), grace, records.claims) {
   syncs_.load_error(records.sync_error);
-  if (!storage_->geometry().read_only) claims_.take_over(records.claims);
+  if (shared_record_) {
+    gateway_ = std::make_unique<Gateway>(claims_, *shared_record_, storage_->id(), std::move(on_cut_off));
+  } else if (!storage_->geometry().read_only) {
+    claims_.take_over(records.claims, control.now());
+  }
 }
 
 void Volume::take_over_state(const VolumeRecords& records) {
   syncs_.load_error(records.sync_error);
-  claims_.take_over(records.claims);
+  if (!gateway_) claims_.take_over(records.claims, claims_.loop().now());
+}
+
+void Volume::acquire_claim(ClaimRequest request, Claims::Answer answer) {
+  gateway_ ? gateway_->acquire(std::move(request), std::move(answer))
+           : claims_.acquire(std::move(request), std::move(answer));
 }
 
 Geometry Volume::geometry() const {

@@ -5,7 +5,7 @@
 
 #include "block/gate.h"
 #include "block/range_lock.h"
-#include "daemon/volume/claims.h"
+#include "daemon/volume/gateway.h"
 #include "daemon/volume/sync_queue.h"
 #include "storage/storage.h"
 
@@ -27,10 +27,10 @@ struct VolumeRecords {
 class Volume {
  public:
   // `control` is the loop that owns the claims. A `sector_size` of 0 leaves that to the storage.
-  // Throws if a record is damaged.
+  // `on_cut_off` is for a Gateway. Throws if a record is damaged.
   Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
          std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
-         std::uint32_t sector_size = 0);
+         std::uint32_t sector_size = 0, std::function<void()> on_cut_off = {});
 
   // For when read-only storage has become writable. Another daemon may have written until then, so
   // the records must have been loaded afresh.
@@ -44,6 +44,9 @@ class Volume {
   Gate& gate() { return gate_; }
   SyncQueue& syncs() { return syncs_; }
   Claims& claims() { return claims_; }
+  Gateway* gateway() { return gateway_.get(); }  // Null unless several daemons may offer the disk.
+  bool is_cut_off() const { return gateway_ && gateway_->is_cut_off(); }
+  void acquire_claim(ClaimRequest request, Claims::Answer answer);
 
  private:
   std::shared_ptr<Storage> storage_;
@@ -51,7 +54,9 @@ class Volume {
   Gate gate_;
   RangeLock range_lock_;
   SyncQueue syncs_;
+  std::shared_ptr<SharedRecord> shared_record_;
   Claims claims_;
+  std::unique_ptr<Gateway> gateway_;
 };
 
 }  // namespace farblk

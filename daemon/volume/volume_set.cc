@@ -134,7 +134,7 @@ void VolumeSet::load_state(Member& member, const Opened& done) {
           } else {
             member.volume =
                 std::make_shared<Volume>(control_, store_, member.storage, records,
-                                         options_.claim_grace, member.opened_as.sector_size);
+                                         options_.claim_grace, member.opened_as.sector_size, options_.on_cut_off);
             member.known_size = member.storage->geometry().size;
             warn_of_partial_sector(member.opened_as.target, *member.volume);
           }
@@ -188,11 +188,17 @@ bool VolumeSet::refresh_sizes() {
   return changed;
 }
 
+std::string VolumeSet::problem_of(Volume& volume, const std::vector<LoopDevice>& loops) {
+  const Gateway* gateway = volume.gateway();
+  if (gateway != nullptr && !gateway->problem().empty()) return gateway->problem();
+  return storage_of(volume).problem(loops);
+}
+
 void VolumeSet::report_new_problems() {
   const std::vector<LoopDevice> loops = loop_devices();
   for (const auto& [key, member] : members_) {
     if (!member->volume) continue;
-    const std::string problem = member->storage->problem(loops);
+    const std::string problem = problem_of(*member->volume, loops);
     const bool is_new = std::exchange(member->known_problem, problem) != problem;
     if (!problem.empty() && is_new) {
       log::error("export {}: {}: {}", member->opened_as.name, member->opened_as.target, problem);

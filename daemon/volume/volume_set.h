@@ -17,6 +17,7 @@ struct VolumeOptions {
   Duration upstream_outage_limit{};
   std::vector<EventLoop*> workers;  // Storages that need a loop are spread over these. Not empty.
   bool is_rehearsal = false;        // See StorageOptions. The volumes are then not for I/O.
+  std::function<void()> on_cut_off;  // A Gateway can no longer reach its disk.
 };
 
 class VolumeSet {
@@ -42,6 +43,8 @@ class VolumeSet {
   static ManagedStorage& storage_of(Volume& volume) {
     return static_cast<ManagedStorage&>(volume.storage());
   }
+
+  static std::string problem_of(Volume& volume, const std::vector<LoopDevice>& loops);
 
   // Returns whether any size differs from that at the last call.
   bool refresh_sizes();

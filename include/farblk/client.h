@@ -135,6 +135,9 @@ class FARBLK_API Client {
   void disconnect_path(std::uint32_t id);  // It stays down until reconnect_path.
   void reconnect_path(std::uint32_t id);
   void reset_stats(std::uint32_t id);
+  // For paths that lead to several servers: leaves the present one, so that the next may get the
+  // session. Returns false, and does nothing, if no other is known to answer.
+  bool try_another_server();
 
   Policy policy() const;
   void set_policy(Policy policy);

@@ -101,16 +101,17 @@ def large(report: Report, settings: Settings) -> None:
 
 def replay(report: Report, settings: Settings) -> None:
     """What replay costs"""
-    report.add("In tmpfs a flush takes no time, so every write is copied. On real storage, a load "
-               "that outruns the disk fills the store, and is then not copied.")
+    report.add("A load that overflows the store is not copied. With 512M in tmpfs none does, so "
+               "that row shows the cost of copying every write.")
     without = mapping(flags=("--replay-memory", "0"))
+    roomy = mapping(flags=("--replay-memory", "512M"))
     for folder in settings.memory_dir, settings.storage_dir:
         with settings.image(folder) as image:
             for client, (pattern, size, depth) in product(
                     (farblk_bench, fio), (("randwrite", 4 * KIB, 64), ("write", MIB, 8))):
                 load = Load(client, pattern, size, depth, remark=f", on {filesystem_of(folder)}")
-                compare(report, settings, image, load, [mapping(), without], baseline=without,
-                        cached=True if folder == settings.storage_dir else None)
+                compare(report, settings, image, load, [mapping(), roomy, without],
+                        baseline=without, cached=True if folder == settings.storage_dir else None)
 
 
 def storage(report: Report, settings: Settings) -> None:

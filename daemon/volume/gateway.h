@@ -1,0 +1,85 @@
+// This daemon's part in a disk that several daemons offer. It stands by until a writer turns to it,
+// and then takes over: it judges the writer by the shared claims, takes the record, fences the
+// former gateway, and only then grants the claim. Judging comes first, or any stranger could knock
+// out the rightful writer.
+#pragma once
+
+#include "daemon/volume/claims.h"
+#include "storage/arbiter.h"
+
+namespace farblk {
+
+// The shared record, as a store for Claims. Its one thread makes all calls to the arbiter.
+class SharedRecord final : public StateStore {
+ public:
+  explicit SharedRecord(std::shared_ptr<Arbiter> shared) : arbiter(std::move(shared)) {}
+
+  std::optional<StateRecord> load(const std::string& name) override;
+  void save(const std::string& name, const StateRecord& record) override;
+  void remove(const std::string& name) override;
+
+  const std::shared_ptr<Arbiter> arbiter;
+};
+
+// All calls but is_cut_off() belong on the claims' loop.
+class Gateway {
+ public:
+  // `claims` must have `record` as their store. `on_cut_off` is called when is_cut_off() begins.
+  Gateway(Claims& claims, const SharedRecord& record, std::string disk_id,
+          std::function<void()> on_cut_off);
+
+  void acquire(ClaimRequest request, Claims::Answer answer);  // In place of that of the claims.
+  void drop_waiters() { waiters_.clear(); }
+
+  bool is_serving() const { return role_ == Role::serving; }
+  const std::string& latest_host() const { return latest_host_; }  // Whose term was the last.
+  bool is_cut_off() const { return is_cut_off_; }  // From the disk: clients should go elsewhere.
+  const std::string& problem() const { return problem_; }
+
+ private:
+  enum class Role : std::uint8_t { standby, taking_over, serving, stepping_down };
+  struct Waiter {
+    ClaimRequest request;
+    Claims::Answer answer;
+    bool is_due = false;  // It came before the running call began.
+    std::optional<std::uint64_t> changes_at_first;
+  };
+
+  template <class Call, class Receive>
+  void ask(Call call, Receive receive);
+  void tick();
+  void go_on();
+  void look();
+  void on_look(const Arbiter::Standing& standing, TimePoint asked_at);
+  std::optional<ClaimResult> judge(Waiter& waiter, const Arbiter::Standing& standing,
+                                   Duration silence, bool& may_take_over);
+  void take_over(const Arbiter::Standing& standing, TimePoint heard_at);
+  void finish_taking_over(const Arbiter::Standing& standing, TimePoint heard_at);
+  void give_up_taking_over(const Error* error);
+  void beat();
+  void step_down();
+  void set_cut_off(std::string problem);
+  void refuse_waiters(const ClaimResult& refusal);
+
+  Claims& claims_;
+  EventLoop& loop_;
+  std::shared_ptr<Arbiter> arbiter_;
+  std::string disk_id_;
+  std::function<void()> on_cut_off_;
+  Role role_ = Role::standby;
+  std::list<Waiter> waiters_;
+
+  std::pair<std::uint64_t, std::uint64_t> last_seen_;  // The version and the beats.
+  std::uint64_t changes_seen_ = 0;
+  std::optional<TimePoint> heard_at_;  // From the serving gateway, as far as we can tell.
+  std::string latest_host_;
+
+  std::uint64_t completions_seen_ = 0;
+  int silent_ticks_ = 0;
+  std::atomic<bool> is_cut_off_ = false;
+  std::string problem_;
+  Timer tick_, go_on_;
+  Offloader calls_;
+};
+
+}  // namespace farblk

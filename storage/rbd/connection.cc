@@ -1,0 +1,115 @@
+#include "storage/rbd/connection.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include "core/text.h"
+
+namespace farblk::rbd {
+namespace {
+
+constexpr const char* kModule = "$ORIGIN/../lib/farblk/ceph.so";
+
+// The operator's configuration may change these.
+Values default_settings() {
+  return {{"client_mount_timeout", "5"},
+          {"err_to_stderr", "false"},  // It would write past our log, and may block.
+          {"rbd_io_scheduler", "none"}};
+}
+
+// What the promises rest on. Without a cache, an answered write is durable and no read is stale.
+// A gateway that thaws after its blocklist entry has expired could still land its writes.
+Values fixed_settings() {
+  return {{"rbd_cache", "false"},
+          {"rbd_persistent_cache_mode", "disabled"},
+          {"rbd_non_blocking_aio", "true"},
+          {"rbd_blocklist_on_break_lock", "true"},
+          {"rbd_blocklist_expire_seconds", "31536000"},
+          {"rados_osd_op_timeout", "0"}};  // A write that has timed out can still land.
+}
+
+// The module is never unloaded, since Ceph's libraries leave threads behind.
+Entry& load_module(const std::string& action) {
+  void* module = dlopen(kModule, RTLD_NOW);
+  void* entry = module != nullptr ? dlsym(module, kEntryName) : nullptr;
+  if (entry != nullptr) return *reinterpret_cast<Entry*>(entry);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
+  throw Error(ENOPKG, action, fmt::format("the module for Ceph is missing ({})", dlerror()),
+              "install farblk-ceph in the version of farblkd, or build with librbd-dev");
+}
+
+std::shared_ptr<Client> connect(const Address& address, const std::string& action) {
+  const std::string user = address.user.empty() ? "admin" : address.user;
+  Entry& new_client = load_module(action);
+  std::shared_ptr<Client> client;
+  try {
+    client.reset(new_client(user.c_str()));
+    client->configure(default_settings(), address.conf, fixed_settings());
+  } catch (const std::system_error& error) {
+    throw Error(error.code().value(), action,
+                "cannot read Ceph's configuration: " + error.code().message(),
+                "name the file with ?conf=FILE or CEPH_CONF");
+  }
+  try {
+    client->connect();
+    client->enter_pool(address.pool, address.name_space);
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    if (code == ETIMEDOUT) {
+      throw Error(code, action, "the cluster's monitors do not answer",
+                  "check mon_host, the network and 'ceph status'");
+    }
+    const bool is_connected = code == ENOENT && [&] {
+      try {
+        client->catch_up();
+        return true;
+      } catch (const std::system_error&) {
+        return false;
+      }
+    }();
+    if (is_connected) throw Error(code, action, "there is no such pool", "see 'ceph osd pool ls'");
+    throw Error(code, action,
+                fmt::format("the cluster does not let client.{} in: {}", printable(user),
+                            error.code().message()),
+                "check ?user=NAME and its keyring");
+  }
+  return client;
+}
+
+void check_settings(const Values& in_force, const std::string& action) {
+  for (const auto& [name, wanted] : fixed_settings()) {
+    const auto found = in_force.find(name);
+    if (found == in_force.end() || found->second == wanted) continue;
+    throw Error(EINVAL, action,
+                fmt::format("its pool or the image sets {} to {}, and farblk needs {}", name,
+                            printable(found->second), wanted),
+                "remove that with 'rbd config image remove' or 'rbd config pool remove'");
+  }
+}
+
+}  // namespace
+
+Connection::Connection(const Address& address, bool writable, std::shared_ptr<Client> present) {
+  const std::string action = "cannot open " + printable(address.to_string());
+  client = present ? std::move(present) : connect(address, action);
+  try {
+    image = client->open(address.image, address.snapshot, writable);
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    if (code == ENOENT) {
+      throw Error(code, action, address.snapshot.empty() ? "there is no such image" : "there is no such image or snapshot",
+                  "'rbd ls -l' shows them, and 'rbd create' makes one");
+    }
+    const bool is_forbidden = code == EPERM || code == EACCES;
+    throw Error(code, action, {},
+                is_forbidden ? "give the user mon and osd 'profile rbd' with 'ceph auth caps'" : "");
+  }
+  calling_ceph(action, [&] {
+    facts = image->facts();
+    check_settings(image->settings(), action);
+    disk_id = fmt::format("rbd:{}:{}:{}", client->cluster_id(), client->pool_id(), facts.id);
+    if (!address.snapshot.empty()) disk_id += fmt::format("@{}", image->snapshot_id(address.snapshot));
+  });
+}
+
+}  // namespace farblk::rbd

@@ -1,0 +1,38 @@
+// An RBD image as one Ceph client has it open.
+#pragma once
+
+#include <atomic>
+#include <system_error>
+
+#include "farblk/error.h"
+#include "storage/rbd/address.h"
+#include "storage/rbd/library.h"
+
+namespace farblk::rbd {
+
+// Runs calls to the library, and turns what they throw into an Error.
+template <class Calls>
+auto calling_ceph(std::string_view action, const Calls& calls) {
+  try {
+    return calls();
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    const bool is_full = code == ENOSPC || code == EDQUOT;
+    throw Error(code, action, is_full ? "its pool or cluster is full" : "", "see 'ceph status'");
+  }
+}
+
+// Making and destroying it may block.
+struct Connection {
+  // Throws if the image is out of reach, or set up so that it is not safe to serve. With a null
+  // `present`, it makes a client of its own.
+  Connection(const Address& address, bool writable, std::shared_ptr<Client> present = nullptr);
+
+  std::shared_ptr<Client> client;
+  std::unique_ptr<Image> image;
+  Image::Facts facts;
+  std::string disk_id;
+  std::atomic<bool> is_shut_out = false;  // It was blocklisted, or has lost the lock.
+};
+
+}  // namespace farblk::rbd

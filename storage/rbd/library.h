@@ -1,0 +1,87 @@
+// What farblk needs of Ceph's libraries. They are large, so all calls to them are in a module that
+// is loaded on demand. The two sides share nothing but this header.
+//
+// Every call may block and throws std::system_error, unless it says otherwise.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace farblk::rbd {
+
+using Values = std::map<std::string, std::string>;
+
+struct Range {
+  std::uint64_t offset = 0, length = 0;
+};
+
+struct Transfer {
+  enum class Kind : std::uint8_t { read, write, discard, zero, zero_in_full };
+
+  Kind kind{};
+  Range range;
+  std::byte* data = nullptr;
+  // On any thread. `result` is a negative errno value; or else, for a read, the bytes that it got.
+  void (*ended)(Transfer&, std::int64_t result) = nullptr;
+};
+
+class Image {
+ public:
+  struct Facts {
+    std::string id;
+    std::uint64_t size = 0, object_size = 0;
+    bool has_lock = false, has_journal = false;
+    bool knows_its_holes = false;  // So that used_ranges() is quick and right.
+  };
+
+  virtual ~Image() = default;
+
+  virtual Facts facts() = 0;
+  virtual Values settings() = 0;  // Those in force, which a pool or an image can override.
+  virtual void submit(Transfer& transfer) noexcept = 0;  // It does not block.
+  virtual std::vector<Range> used_ranges(Range within) = 0;
+
+  virtual std::string lock_owner() = 0;  // An address, or empty.
+  virtual std::vector<std::string> watchers() = 0;
+  virtual void break_lock(const std::string& owner) = 0;  // And blocklists the owner.
+  virtual void take_lock() = 0;  // Nobody gets it for the asking from then on.
+
+  virtual void grow(std::uint64_t size) = 0;
+  virtual void create_snapshot(const std::string& name) = 0;
+  virtual std::uint64_t snapshot_id(const std::string& name) = 0;
+  virtual void remove_snapshot(std::uint64_t id) = 0;
+};
+
+// One client of a cluster, which is what a blocklist shuts out. It must outlive its images.
+class Client {
+ public:
+  virtual ~Client() = default;
+
+  // In this order. An empty `file` stands for Ceph's usual places, CEPH_CONF first.
+  virtual void configure(const Values& defaults, const std::string& file, const Values& fixed) = 0;
+  virtual void connect() = 0;
+  virtual void enter_pool(const std::string& pool, const std::string& name_space) = 0;
+
+  virtual std::string cluster_id() = 0;
+  virtual std::int64_t pool_id() = 0;
+  virtual std::string address() = 0;
+  // Afterwards, no client that the cluster has blocklisted by now can overtake a request of ours.
+  virtual void catch_up() = 0;
+  virtual std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,
+                                      bool writable) = 0;
+
+  virtual std::uint64_t version_of(const std::string& object) = 0;
+  virtual Values read_values(const std::string& object) = 0;  // None if it is missing.
+  // In one step, and only if `key` still has the value `expected`. Returns whether it had.
+  virtual bool write_values(const std::string& object, const std::string& key,
+                            const std::string& expected, const Values& values) = 0;
+};
+
+// The module's one symbol. Its number goes up with any change to this header.
+inline constexpr const char* kEntryName = "farblk_new_ceph_client_1";
+using Entry = Client*(const char* user);
+
+}  // namespace farblk::rbd

@@ -1,0 +1,14 @@
+find_library(RBD_LIBRARY rbd)
+find_library(RADOS_LIBRARY rados)
+if(NOT RBD_LIBRARY OR NOT RADOS_LIBRARY)
+  message(WARNING "Without librbd-dev, this build cannot serve rbd:// targets.")
+  return()
+endif()
+
+add_library(farblk_ceph MODULE ceph_client.cc ceph_image.cc)
+target_link_libraries(farblk_ceph PRIVATE ${RBD_LIBRARY} ${RADOS_LIBRARY})
+# farblkd looks for it relative to itself.
+set_target_properties(farblk_ceph PROPERTIES PREFIX "" OUTPUT_NAME ceph
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/farblk)
+install(TARGETS farblk_ceph LIBRARY DESTINATION ${CMAKE_INSTALL_BINDIR}/../lib/farblk)
+add_dependencies(farblk_storage farblk_ceph)

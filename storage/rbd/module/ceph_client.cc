@@ -1,0 +1,114 @@
+#include <array>
+#include <cstdlib>
+
+#include "storage/rbd/module/ceph_image.h"
+
+namespace farblk::rbd {
+namespace {
+
+using Handle = std::unique_ptr<void, void (*)(void*)>;
+
+class CephClient final : public Client {
+ public:
+  explicit CephClient(const char* user) {
+    rados_t cluster = nullptr;
+    checked(rados_create(&cluster, user));
+    cluster_.reset(cluster);
+  }
+
+  void configure(const Values& defaults, const std::string& file, const Values& fixed) override {
+    set(defaults);
+    checked(rados_conf_read_file(cluster_.get(), file.empty() ? nullptr : file.c_str()));
+    set(fixed);
+  }
+  void connect() override { checked(rados_connect(cluster_.get())); }
+
+  void enter_pool(const std::string& pool, const std::string& name_space) override {
+    rados_ioctx_t entered = nullptr;
+    checked(rados_ioctx_create(cluster_.get(), pool.c_str(), &entered));
+    pool_.reset(entered);
+    rados_ioctx_set_namespace(entered, name_space.c_str());
+    rados_set_pool_full_try(entered);  // Otherwise a write to a full pool waits without a word.
+  }
+
+  std::string cluster_id() override {
+    std::array<char, 64> text{};
+    checked(rados_cluster_fsid(cluster_.get(), text.data(), text.size()));
+    return text.data();
+  }
+  std::int64_t pool_id() override { return rados_ioctx_get_id(pool_.get()); }
+  std::string address() override {
+    char* text = nullptr;
+    checked(rados_getaddrs(cluster_.get(), &text));
+    const Handle owned(text, std::free);
+    return text;
+  }
+  void catch_up() override { checked(rados_wait_for_latest_osdmap(cluster_.get())); }
+
+  std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,
+                              bool writable) override {
+    return open_image(pool_.get(), name, snapshot, writable);
+  }
+
+  std::uint64_t version_of(const std::string& object) override {
+    checked(rados_stat(pool_.get(), object.c_str(), nullptr, nullptr));
+    return rados_get_last_version(pool_.get());
+  }
+
+  Values read_values(const std::string& object) override {
+    constexpr std::uint64_t kMostValues = 64;
+    const Handle operation(rados_create_read_op(), rados_release_read_op);
+    rados_omap_iter_t found = nullptr;
+    rados_read_op_omap_get_vals2(operation.get(), "", "", kMostValues, &found, nullptr, nullptr);
+    const Handle owned(found, rados_omap_get_end);
+    const int result = rados_read_op_operate(operation.get(), pool_.get(), object.c_str(), 0);
+    if (result == -ENOENT) return {};
+    checked(result);
+    Values values;
+    while (true) {
+      char* key = nullptr;
+      char* value = nullptr;
+      std::size_t size = 0;
+      checked(rados_omap_get_next(found, &key, &value, &size));
+      if (key == nullptr) return values;
+      values[key] = size == 0 ? "" : std::string(value, size);
+    }
+  }
+
+  bool write_values(const std::string& object, const std::string& key, const std::string& expected,
+                    const Values& values) override {
+    std::vector<const char*> keys;
+    std::vector<const char*> texts;
+    std::vector<std::size_t> sizes;
+    for (const auto& [name, text] : values) {
+      keys.push_back(name.c_str());
+      texts.push_back(text.data());
+      sizes.push_back(text.size());
+    }
+    const Handle operation(rados_create_write_op(), rados_release_write_op);
+    rados_write_op_create(operation.get(), LIBRADOS_CREATE_IDEMPOTENT, nullptr);
+    rados_write_op_omap_cmp(operation.get(), key.c_str(), LIBRADOS_CMPXATTR_OP_EQ, expected.data(),
+                            expected.size(), nullptr);
+    rados_write_op_omap_set(operation.get(), keys.data(), texts.data(), sizes.data(), keys.size());
+    const int result =
+        rados_write_op_operate(operation.get(), pool_.get(), object.c_str(), nullptr, 0);
+    return result != -ECANCELED && checked(result) >= 0;
+  }
+
+ private:
+  void set(const Values& settings) {
+    for (const auto& [name, value] : settings)
+      checked(rados_conf_set(cluster_.get(), name.c_str(), value.c_str()));
+  }
+
+  Handle cluster_{nullptr, rados_shutdown};
+  Handle pool_{nullptr, rados_ioctx_destroy};
+};
+
+}  // namespace
+}  // namespace farblk::rbd
+
+extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_1(
+    const char* user) {
+  return new farblk::rbd::CephClient(user);
+}
