@@ -72,8 +72,8 @@ test-tsan: tsan ## Run the tests of the threaded parts under ThreadSanitizer
 	$(FIXED_ADDRESSES) $(CTEST) --test-dir $(BUILD)-tsan -L '^($(THREADED))$$' -E '$(BULK_DATA)'
 
 soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
-	FARBLK_SIM_SECONDS=$(SOAK_SECONDS) $(BUILD)/test-bin/sim_test \
-		--gtest_filter=Simulation.KeepsThePromises
+	FARBLK_SIM_SECONDS=$$(($(SOAK_SECONDS) / 2)) $(BUILD)/test-bin/sim_test \
+		--gtest_filter='Simulation.KeepsThePromises*'
 
 fuzz: ## Run each libFuzzer target for FUZZ_SECONDS
 	@scripts/install-deps build test fuzz

@@ -96,8 +96,8 @@ bool ReplayStore::keep(const Io& write, std::uint64_t era) {
     added->state = era == era_ ? Entry::State::kept : Entry::State::dropped;
     if (era != era_) return false;
   }
-  const bool is_half_full =
-      bytes_from(first_unflushed_) > capacity_ / 2 || next_ - first_unflushed_ > entries_.size() / 2;
+  const bool is_half_full = bytes_from(first_unflushed_) > capacity_ / 2 ||
+                            next_ - first_unflushed_ > entries_.size() / 2;
   if (is_half_full && !std::exchange(has_reported_half_full_, true)) {
     lock.unlock();
     on_half_full_();

@@ -32,7 +32,7 @@ class ReplayStore {
   std::size_t capacity() const { return capacity_; }
   Mode mode() const { return mode_; }
   void set_mode(Mode mode);
-  bool is_complete() const;  // Whether it has every answered write that is not flushed.
+  bool is_complete() const;         // Whether it has every answered write that is not flushed.
   TimePoint filling_since() const;  // When it was last empty.
 
   // Changes when an answer may have lost its meaning: with each replay, and with the mode.
@@ -88,7 +88,7 @@ class ReplayStore {
   bool has_reported_half_full_ = false;
 
   // A replay sweeps over the disk from its start.
-  std::vector<std::uint64_t> ahead_;   // The entries that it has not reached, the nearest last.
+  std::vector<std::uint64_t> ahead_;    // The entries that it has not reached, the nearest last.
   std::vector<std::uint64_t> beneath_;  // Those that it has reached, as a heap: the newest on top.
   std::uint64_t sweep_ = 0;
 };

@@ -51,14 +51,16 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
                                                  .mode = options_.mode,
                                                  .smallest_request = frontend_->smallest_request(),
                                                  .queues = options_.queues,
-.replay_memory = options_.replay.memory,
-.idle_flush = options_.replay.idle_flush,
+                                                 .replay_memory = options_.replay.memory,
+                                                 .idle_flush = options_.replay.idle_flush,
                                                  .evidence = std::move(evidence),
                                                  .store_evidence = store,
                                                  .changed = watcher_.changed});
   disk_ = disk.get();
-  metered_disk_ = std::make_shared<MeteredDisk>(loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_store()), meter_);
-  spares_.emplace(*uplink_, *disk_, options_.export_name, options_.session, path_keys_, watcher_.changed);
+  metered_disk_ = std::make_shared<MeteredDisk>(
+      loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_store()), meter_);
+  spares_.emplace(*uplink_, *disk_, options_.export_name, options_.session, path_keys_,
+                  watcher_.changed);
 }
 
 std::string_view Mapping::status() const {

@@ -29,7 +29,8 @@ QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions opti
       queue.uplink->start_logging();
       auto disk = std::make_unique<FurtherQueue>(queue.uplink->block_client(), first, index);
       queue.disk = disk.get();
-      queue.metered_disk = std::make_shared<MeteredDisk>(loop, std::make_unique<ReplayDisk>(loop, std::move(disk), first.replay_store()), meter);
+      queue.metered_disk = std::make_shared<MeteredDisk>(
+          loop, std::make_unique<ReplayDisk>(loop, std::move(disk), first.replay_store()), meter);
     });
   }
   paths_ = options.paths;

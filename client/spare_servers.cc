@@ -33,9 +33,10 @@ class SpareServers::Inquiry final : BlockClient::Member {
  private:
   void on_connected() override {
     const ServerDialect& dialect = client_.dialect();
-    client_.call(request_.name, dialect.open(request_), [this, &dialect](int error, ConstBytes bytes) {
-      finish(dialect.read_open_answer(request_, error, bytes).reply);
-    });
+    client_.call(request_.name, dialect.open(request_),
+                 [this, &dialect](int error, ConstBytes bytes) {
+                   finish(dialect.read_open_answer(request_, error, bytes).reply);
+                 });
   }
   void finish(const OpenReply& reply) {
     if (const Answer answer = std::exchange(answer_, nullptr)) answer(reply);
@@ -102,8 +103,9 @@ void SpareServers::inquire(std::uint32_t path, Spare& spare) {
   session.session_name = default_session_name("check", loop_.random_uuid());
   try {
     const PreloadedCredentials preloaded(keys_);
-    spare.inquiry = std::make_shared<Inquiry>(
-        loop_, session, export_name_, [this, path](const OpenReply& reply) { on_answer(path, reply); });
+    spare.inquiry =
+        std::make_shared<Inquiry>(loop_, session, export_name_,
+                                  [this, path](const OpenReply& reply) { on_answer(path, reply); });
   } catch (const Error& error) {
     spare.answered_at = loop_.now();
     spare.doubt = error.what();

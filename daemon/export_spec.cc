@@ -72,11 +72,10 @@ struct Switch {
   std::string_view on, off;
   bool ExportSpec::* field;
 };
-constexpr std::array kSwitches{Switch{"ro", "rw", &ExportSpec::read_only},
-                               Switch{"shared", "no-shared", &ExportSpec::shared},
-                               Switch{"direct", "no-direct", &ExportSpec::direct},
-                               Switch{"sync", "no-sync", &ExportSpec::sync},
-                               Switch{"no-trim", "trim", &ExportSpec::no_trim}};
+constexpr std::array kSwitches{
+    Switch{"ro", "rw", &ExportSpec::read_only}, Switch{"shared", "no-shared", &ExportSpec::shared},
+    Switch{"direct", "no-direct", &ExportSpec::direct},
+    Switch{"sync", "no-sync", &ExportSpec::sync}, Switch{"no-trim", "trim", &ExportSpec::no_trim}};
 
 struct ValueOption {
   std::string_view key;

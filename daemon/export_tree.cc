@@ -144,9 +144,8 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
   }
   out.value("oldest_request_ms", oldest_request_of(volume).count());
   out.value("connections", entry.offer->meter->view_count());
-  out.directory("claims", [offer = entry.offer](Directory& claims) {
-    list_claims(claims, *offer->volume);
-  });
+  out.directory("claims",
+                [offer = entry.offer](Directory& claims) { list_claims(claims, *offer->volume); });
   out.directory("stats",
                 [offer = entry.offer](Directory& stats) { list_export_stats(stats, *offer); });
   list_export_actions(out, daemon, entry);

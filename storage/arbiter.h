@@ -1,5 +1,5 @@
-// What a disk must offer so that several daemons, its gateways, can serve it in turns: a record that
-// they share, and a fence. A gateway writes only during a term of its own.
+// What a disk must offer so that several daemons, its gateways, can serve it in turns: a record
+// that they share, and a fence. A gateway writes only during a term of its own.
 #pragma once
 
 #include <cerrno>

@@ -28,3 +28,11 @@ def memory_image():
     with tempfile.NamedTemporaryFile(prefix="farblk-", dir="/dev/shm") as file:
         file.truncate(64 << 20)
         yield Path(file.name)
+
+
+@pytest.fixture(scope="module")
+def ceph():
+    from ceph_cluster import Ceph
+    from harness import PATIENCE, Lab
+    with Lab(time_limit=15 * PATIENCE) as home:
+        yield Ceph(home)

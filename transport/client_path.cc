@@ -110,7 +110,8 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   const bool had_link = is_up();
   drop_link();
   addresses_failed_ = 0;
-  leads_elsewhere_ = refusal && refusal->code == RefusalCode::unknown_session && session_.is_connected();
+  leads_elsewhere_ =
+      refusal && refusal->code == RefusalCode::unknown_session && session_.is_connected();
   if (leads_elsewhere_) why = "it leads to another server than the one in use";
   if (!had_link) {
     ++failed_attempts_;

@@ -16,7 +16,7 @@ class ClientPath final : ClientLinkEvents {
   ClientPath(ClientSession& session, std::uint32_t id, const std::string& uri);
 
   void start();
-  void stop(std::string_view why);  // Until start().
+  void stop(std::string_view why);   // Until start().
   void retry_after(Duration pause);  // Closes it if it is up. Nothing happens if it is stopped.
   void tick(bool is_only_path);
   void fail_checksum();

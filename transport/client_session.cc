@@ -252,7 +252,8 @@ void ClientSession::remove_path(std::uint32_t id) {
   paths_.erase(found);
 }
 
-// The servers get their turns in the order of the paths, so that two bad ones cannot starve a third.
+// The servers get their turns in the order of the paths, so that two bad ones cannot starve a
+// third.
 bool ClientSession::try_another_server() {
   const auto current = std::ranges::find_if(paths_, &ClientPath::is_up);
   auto next = std::ranges::find_if(current, paths_.end(), &ClientPath::leads_elsewhere);

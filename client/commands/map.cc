@@ -83,16 +83,13 @@ void add_map_options(Options& options, MapRequest& request) {
                 });
   options.value("queues", "N", "spread the disk's I/O over N threads and sessions (default: 1)",
                 [&mapping](const std::string& text) { mapping.queues = parse_queue_count(text); });
-  options.value("replay-memory", "SIZE",
-                "keep so many unflushed writes, to outlast a power cut at the server (default: 64M)",
-                [&mapping](const std::string& text) {
-                  mapping.replay.memory = parse_replay_memory(text);
-                });
-  options.value("idle-flush", "SECONDS",
-                "flush after so long without writes; 0 turns it off (default: 1)",
-                [&mapping](const std::string& text) {
-                  mapping.replay.idle_flush = parse_idle_flush(text);
-                });
+  options.value(
+      "replay-memory", "SIZE",
+      "keep so many unflushed writes, to outlast a power cut at the server (default: 64M)",
+      [&mapping](const std::string& text) { mapping.replay.memory = parse_replay_memory(text); });
+  options.value(
+      "idle-flush", "SECONDS", "flush after so long without writes; 0 turns it off (default: 1)",
+      [&mapping](const std::string& text) { mapping.replay.idle_flush = parse_idle_flush(text); });
   options
       .text("serial", "TEXT",
             "the serial number that a virtual machine sees (default: the export's name)",

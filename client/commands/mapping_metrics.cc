@@ -48,8 +48,8 @@ void describe_paths(MetricSheet& sheet, const MetricLabels& labels, const Folder
     std::string uri = path.text("uri");
     if (const int use = ++uses[uri]; use > 1) uri += "#" + std::to_string(use);
     const MetricLabels of_path = with(labels, "path", uri);
-    sheet.gauge("mapping_path_up", "1 while the path is connected, or reaches a spare server.", of_path,
-                path.text("state") == "connected" || path.number("spare") != 0);
+    sheet.gauge("mapping_path_up", "1 while the path is connected, or reaches a spare server.",
+                of_path, path.text("state") == "connected" || path.number("spare") != 0);
     sheet.counter("mapping_path_reconnects_total", "Times that the path has come back.", of_path,
                   path.number("stats/reconnects"));
   }

@@ -110,12 +110,13 @@ class StatusReport {
     const std::string& sync_error = one.text("sync_error");
     const std::string& status = one.text("status");
     const bool is_unavailable = status == "unavailable";
-    exports_.table.add({one.text("name"),
-                        is_unavailable ? "" : format_size(one.number("size_bytes")),
-                        read_only ? "ro"
-                        : shared  ? "shared"
-                                  : "rw",
-                        one.text("nbd_clients"), writers, one.text("path"), status == "available" && one.text("gateway_role") == "standby" ? "standby" : status});
+    exports_.table.add(
+        {one.text("name"), is_unavailable ? "" : format_size(one.number("size_bytes")),
+         read_only ? "ro"
+         : shared  ? "shared"
+                   : "rw",
+         one.text("nbd_clients"), writers, one.text("path"),
+         status == "available" && one.text("gateway_role") == "standby" ? "standby" : status});
     exports_.records.push_back({{"name", one.text("name")},
                                 {"path", one.text("path")},
                                 {"size", one.number("size_bytes")},
@@ -124,7 +125,7 @@ class StatusReport {
                                 {"nbd_clients", one.number("nbd_clients")},
                                 {"status", status},
                                 {"claims", claims},
-{"gateway_role", one.text("gateway_role")},
+                                {"gateway_role", one.text("gateway_role")},
                                 {"sync_error", sync_error},
                                 {"problem", one.text("problem")},
                                 {"control", program.socket}});
@@ -141,15 +142,16 @@ class StatusReport {
     mappings_.table.add({one.text("name"), one.text("status"),
                          format_size(one.number("size_bytes")), one.text("access_mode"),
                          one.text("mapping_path"), one.text("session"), one.text("address"),
-                         age_in(one, "status_age_ms"), age_in(one, "oldest_request_ms"), one.text("replay")});
+                         age_in(one, "status_age_ms"), age_in(one, "oldest_request_ms"),
+                         one.text("replay")});
     mappings_.records.push_back({{"name", one.text("name")},
                                  {"status", one.text("status")},
                                  {"status_since", one.number("status_since")},
                                  {"status_age_ms", one.number("status_age_ms")},
                                  {"oldest_request_ms", one.number("oldest_request_ms")},
                                  {"unflushed_bytes", one.number("unflushed_bytes")},
-{"replay", one.text("replay")},
-{"replays", one.number("replays")},
+                                 {"replay", one.text("replay")},
+                                 {"replays", one.number("replays")},
                                  {"size", one.number("size_bytes")},
                                  {"access_mode", one.text("access_mode")},
                                  {"export", one.text("mapping_path")},
@@ -188,7 +190,9 @@ class StatusReport {
     const bool spare = one.number("spare") != 0;
     paths_.table.add(
         {one.name(), session.name(), role_of(program), one.text("link"),
-         connected && standby ? "standby" : spare ? "spare" : one.text("state"),
+         connected && standby ? "standby"
+         : spare              ? "spare"
+                              : one.text("state"),
          latency == 0 || !connected ? "" : format_latency(static_cast<double>(latency)),
          format_size(traffic.read_bytes), format_size(traffic.write_bytes)});
     paths_.records.push_back({{"name", one.name()},
@@ -198,7 +202,7 @@ class StatusReport {
                               {"uri", one.text("uri")},
                               {"state", one.text("state")},
                               {"standby", standby},
-{"spare", spare},
+                              {"spare", spare},
                               {"latency_ns", latency},
                               {"reads", traffic.reads},
                               {"read_bytes", traffic.read_bytes},
@@ -218,8 +222,9 @@ class StatusReport {
 
   StatusSection exports_{
       "exports", Table({"EXPORT", ">SIZE", "MODE", ">NBD CLIENTS", "WRITER", "TARGET", "STATUS"})};
-  StatusSection mappings_{"mappings", Table({"MAPPING", "STATUS", ">SIZE", "MODE", "EXPORT",
-                                             "SESSION", "AT", ">FOR", ">OLDEST REQUEST", "REPLAY"})};
+  StatusSection mappings_{
+      "mappings", Table({"MAPPING", "STATUS", ">SIZE", "MODE", "EXPORT", "SESSION", "AT", ">FOR",
+                         ">OLDEST REQUEST", "REPLAY"})};
   StatusSection sessions_{
       "sessions", Table({"SESSION", "ROLE", "PEER", "ADDRESS", ">PATHS UP", ">QUEUE", "POLICY"})};
   StatusSection paths_{"paths", Table({"PATH", "SESSION", "ROLE", "LINK", "STATE", ">LATENCY",

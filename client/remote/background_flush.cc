@@ -63,7 +63,9 @@ void BackgroundFlush::look() {
   if (!account_.has_unflushed_writes() || now < next_after_failure_) return;
   if (flushes_when_idle && now - last_write_ >= idle_time_) return flush();
   const bool has_eased = writes_seen_ != before && writes_seen_ - before < store_.capacity() / 4;
-  const bool is_worth_a_try = writes_seen_ != before && now > std::max(next_under_load_, undisturbed_since_.time + kPauseAfterOverflow);
+  const bool is_worth_a_try =
+      writes_seen_ != before &&
+      now > std::max(next_under_load_, undisturbed_since_.time + kPauseAfterOverflow);
   if (store_has_gaps() && (has_eased || is_worth_a_try)) flush();
 }
 
@@ -81,7 +83,8 @@ Duration BackgroundFlush::time_lost_until(const Reading& end) const {
   const auto during = static_cast<double>(end.writes - began_.writes);
   const Duration taken = end.time - began_.time;
   const auto needed = (began_.time - undisturbed_since_.time) * (during / std::max(before, 1.0));
-  return during != 0 && needed < taken ? std::chrono::duration_cast<Duration>(taken - needed) : Duration();
+  return during != 0 && needed < taken ? std::chrono::duration_cast<Duration>(taken - needed)
+                                       : Duration();
 }
 
 void BackgroundFlush::on_done() {

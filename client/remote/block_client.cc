@@ -88,7 +88,8 @@ void BlockClient::try_another_server() {
       if (member.is_served()) return;
     }
   }
-  if (loop_.has_passed(kLeastStayWithServer, last_change_of_server_) && client_.try_another_server())
+  if (loop_.has_passed(kLeastStayWithServer, last_change_of_server_) &&
+      client_.try_another_server())
     last_change_of_server_ = loop_.now();
 }
 

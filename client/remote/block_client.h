@@ -26,7 +26,9 @@ class BlockClient {
     virtual void on_requests_stranded() = 0;  // A path has failed under some, whoever's they are.
     // A path has come or gone, or the server has news. The disk's size may have changed.
     virtual void on_news() = 0;
-    virtual bool is_served() const { return false; }  // So that it would lose by a change of server.
+    virtual bool is_served() const {
+      return false;
+    }  // So that it would lose by a change of server.
 
    protected:
     ~Member() = default;

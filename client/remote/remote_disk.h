@@ -125,8 +125,9 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
   bool is_served() const override {
- return state_ != MappingState::waiting && state_ != MappingState::opening && state_ < MappingState::rejected;
-}
+    return state_ != MappingState::waiting && state_ != MappingState::opening &&
+           state_ < MappingState::rejected;
+  }
 
   BlockClient& client_;
   RemoteDiskOptions options_;

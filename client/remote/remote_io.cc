@@ -214,7 +214,8 @@ RemoteIo::Piece& RemoteIo::cut_piece(Job& job) {
   piece.start = job.cut;
   piece.length = job.flushing ? 0 : std::min(io.length - job.cut, longest_piece(io));
   if (job.cut == 0 && !job.flushing) {
-    job.flush_after = io.fua && modifies(io.kind) && (io.kind != IoKind::write || piece.length < io.length);
+    job.flush_after =
+        io.fua && modifies(io.kind) && (io.kind != IoKind::write || piece.length < io.length);
   }
   job.cut += piece.length;
   ++job.pieces;

@@ -168,7 +168,8 @@ void Uplink::on_path(const PathEvent& event) {
   // A server that still holds the path's last connection will soon let it in.
   const bool passing = event.refusal && (event.refusal->code == RefusalCode::path_in_use ||
                                          event.refusal->code == RefusalCode::unknown_session);
-  const bool leads_elsewhere = event.refusal && event.refusal->code == RefusalCode::unknown_session &&
+  const bool leads_elsewhere = event.refusal &&
+                               event.refusal->code == RefusalCode::unknown_session &&
                                session().is_connected() && !state.is_held_down;
   state.times_elsewhere = leads_elsewhere ? std::min(state.times_elsewhere, 1) + 1 : 0;
   if (is_spare(event.path.id)) {

@@ -42,7 +42,7 @@ class Uplink {
   void refuse_path(std::uint32_t id, const Error& why);
   void admit_path(std::uint32_t id);
   const Error* refusal_of(std::uint32_t id) const;  // Or null.
-  bool is_spare(std::uint32_t id) const;  // It reaches another server than the one in use.
+  bool is_spare(std::uint32_t id) const;    // It reaches another server than the one in use.
   bool has_failed(std::uint32_t id) const;  // In its latest attempt.
   void set_policy(Policy policy);
   std::vector<std::string> wanted_paths();  // All but those that were disconnected on request.

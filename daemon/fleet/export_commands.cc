@@ -222,14 +222,16 @@ void ExportCommands::create_snapshot(const std::string& export_name, const std::
   require_free(whole_name, action);
 
   const OwnSnapshots* own = own_snapshots_of(origin);
-  CommandRef command = begin({.spec = {.name = whole_name,
-                                       .target = own != nullptr ? own->target_of(name) : path_to_clone(origin, action) + "@" + name,
-                                       .read_only = true,
-                                       .direct = origin.spec.direct,
-                                       .sector_size = origin.spec.sector_size},
-                              .origin = ExportOrigin::store,
-                              .snapshot = SnapshotFacts{export_name, origin.spec.target}},
-                             action, true);
+  CommandRef command =
+      begin({.spec = {.name = whole_name,
+                      .target = own != nullptr ? own->target_of(name)
+                                               : path_to_clone(origin, action) + "@" + name,
+                      .read_only = true,
+                      .direct = origin.spec.direct,
+                      .sector_size = origin.spec.sector_size},
+             .origin = ExportOrigin::store,
+             .snapshot = SnapshotFacts{export_name, origin.spec.target}},
+            action, true);
   command->origin = origin.offer->volume;
   own != nullptr ? plan_own_snapshot(*command, name) : plan_image(*command, std::nullopt, false);
   plan_opening(*command);
@@ -255,11 +257,12 @@ void ExportCommands::delete_snapshot(const std::string& export_name, const std::
   if (!force) plan_check_for_users(*command, std::string(kForceFix));
   Procedure::Work delete_data;
   if (own_snapshots_of(entry) != nullptr) {
-    delete_data = [storage = volumes_.shared_storage_of(*entry.offer->volume), id = entry.made_inode] {
-      storage->own_snapshots()->remove(id);
-    };
+    delete_data = [storage = volumes_.shared_storage_of(*entry.offer->volume),
+                   id = entry.made_inode] { storage->own_snapshots()->remove(id); };
   } else if (!is_address(entry.spec.target)) {
-    delete_data = [store = store_, snapshot = command->definition] { delete_file_of(*store, *snapshot); };
+    delete_data = [store = store_, snapshot = command->definition] {
+      delete_file_of(*store, *snapshot);
+    };
   }
   plan_removal(*command, std::move(delete_data));
   plan_wait_for_closing(*command);

@@ -31,7 +31,8 @@ void BlockService::end_if_cut_off(const Session& session) {
   const std::vector<OpenedExport> opened = opened_by(session);
   const auto is_cut_off = [](const OpenedExport& one) { return one.offer->volume->is_cut_off(); };
   // Linux's client would fail its I/O instead.
-  if (!session.peer().is_farblk || opened.empty() || !std::ranges::all_of(opened, is_cut_off)) return;
+  if (!session.peer().is_farblk || opened.empty() || !std::ranges::all_of(opened, is_cut_off))
+    return;
   log::warning("session {}: closing it, since its disks are out of reach", session.name());
   Session(session).close();
 }

@@ -117,7 +117,8 @@ void BlockSession::finish_io(Transfer& transfer) {
     answer_with(transfer.request, encode_extents(transfer.extents));
   } else if (transfer.in_file.keeper) {
     resp_mapped(transfer.request, std::move(transfer.in_file));
-  } else if (transfer.error == kNotServedHere && device.opened.offer->volume->gateway() != nullptr) {
+  } else if (transfer.error == kNotServedHere &&
+             device.opened.offer->volume->gateway() != nullptr) {
     withdraw(device.reply.device);
     resp_rdma(transfer.request, ENOTCONN);
   } else if (device.closing && transfer.error == ECANCELED) {
@@ -284,7 +285,8 @@ int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
 }
 
 // For any thread.
-std::function<void()> BlockSession::closer_for(std::uint32_t id, void (BlockSession::*how)(std::uint32_t)) {
+std::function<void()> BlockSession::closer_for(std::uint32_t id,
+                                               void (BlockSession::*how)(std::uint32_t)) {
   return [weak = weak_from_this(), &loop = loop_, id, how] {
     loop.post([weak, id, how] {
       if (const auto self = weak.lock()) ((*self).*how)(id);

@@ -56,7 +56,8 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
                    const OpenAttempt& attempt, OpenOutcome outcome);
   void answer_open(Request request, const ClientDialect& dialect, const Device& device);
   int join(Request request);
-  std::function<void()> closer_for(std::uint32_t id, void (BlockSession::*how)(std::uint32_t) = &BlockSession::start_closing);
+  std::function<void()> closer_for(
+      std::uint32_t id, void (BlockSession::*how)(std::uint32_t) = &BlockSession::start_closing);
   void withdraw(std::uint32_t id);
   int close(Request request, std::uint32_t id, bool give_up_claim);
   void start_closing(std::uint32_t id);

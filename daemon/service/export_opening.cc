@@ -51,7 +51,7 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const Op
                      .shared = offer.shared,
                      .replays = has_lost_writes(request, reply),
                      .evict = attempt.evict,
-.withdraw = attempt.withdraw};
+                     .withdraw = attempt.withdraw};
   if (request.resumes && request.expected.was_writable) {
     claim.generation = request.expected.generation;
   }
@@ -85,13 +85,13 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     done(std::move(outcome));
     return;
   }
-  volume.acquire_claim(
-      claim_for(attempt, *outcome.offer, reply), [outcome, done](const ClaimResult& claim) mutable {
-        outcome.ticket = claim.ticket;
-        outcome.reply.generation = claim.generation;
-        outcome.reply.allows_replay &= claim.is_sole_writer;
-        done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
-      });
+  volume.acquire_claim(claim_for(attempt, *outcome.offer, reply),
+                       [outcome, done](const ClaimResult& claim) mutable {
+                         outcome.ticket = claim.ticket;
+                         outcome.reply.generation = claim.generation;
+                         outcome.reply.allows_replay &= claim.is_sole_writer;
+                         done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
+                       });
 }
 
 }  // namespace
@@ -104,7 +104,8 @@ void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
                  const std::function<void(OpenOutcome)>& done) {
   const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
                                                   const Error* error) {
-    const bool is_cut_off = offer && offer->volume->is_cut_off() && allows_all(catalog, *offer, attempt.peers);
+    const bool is_cut_off =
+        offer && offer->volume->is_cut_off() && allows_all(catalog, *offer, attempt.peers);
     if (is_cut_off || (error != nullptr && error->code() == ENOMEDIUM)) {
       done(failed_open(ENOMEDIUM, "its disk is unavailable; see 'farblk status' on the server"));
     } else if (error != nullptr) {

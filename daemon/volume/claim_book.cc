@@ -155,7 +155,8 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request) {
   own->ticket = ++last_ticket_;
   own->evict = request.evict;
   own->withdraw = request.withdraw;
-  return {.ticket = own->ticket, .generation = own->generation, .is_sole_writer = is_sole_writer(own)};
+  return {
+      .ticket = own->ticket, .generation = own->generation, .is_sole_writer = is_sole_writer(own)};
 }
 
 bool ClaimBook::detach(std::uint64_t ticket, bool given_up) {

@@ -73,7 +73,8 @@ void Gateway::tick() {
   tick_.start(kTick);
   if (calls_.is_idle()) return go_on();
   const std::uint64_t completions = arbiter_->completions();
-  silent_ticks_ = std::exchange(completions_seen_, completions) != completions ? 0 : silent_ticks_ + 1;
+  silent_ticks_ =
+      std::exchange(completions_seen_, completions) != completions ? 0 : silent_ticks_ + 1;
   const bool is_routine = role_ == Role::standby || role_ == Role::serving;
   if (silent_ticks_ == (is_routine ? kTicksUntilCutOff : kTicksUntilCutOffInTakeover))
     set_cut_off("its cluster does not answer; check the network and 'ceph status'");
@@ -185,10 +186,11 @@ void Gateway::give_up_taking_over(const Error* error) {
   step_down();
   if (error == nullptr) return;
   log::warning("{}", error->what());
-  refuse_waiters({EAGAIN, error->code() == EBUSY
-                              ? "a Ceph client other than farblkd has its lock; see the server's log"
-                              : fmt::format("the server cannot take it over ({}); see its log",
-                                            errno_text(error->code()))});
+  refuse_waiters(
+      {EAGAIN, error->code() == EBUSY
+                   ? "a Ceph client other than farblkd has its lock; see the server's log"
+                   : fmt::format("the server cannot take it over ({}); see its log",
+                                 errno_text(error->code()))});
 }
 
 // Serving.

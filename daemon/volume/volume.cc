@@ -51,10 +51,12 @@ Volume::Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
       sector_size_(sector_size),
       syncs_(control, store, storage_->id()),
       shared_record_(shared_record_of(storage_)),
-      claims_(control, shared_record_ ? shared_record_ : store, storage_->id(), storage_->cache_id(), grace, records.claims) {
+      claims_(control, shared_record_ ? shared_record_ : store, storage_->id(),
+              storage_->cache_id(), grace, records.claims) {
   syncs_.load_error(records.sync_error);
   if (shared_record_) {
-    gateway_ = std::make_unique<Gateway>(claims_, *shared_record_, storage_->id(), std::move(on_cut_off));
+    gateway_ =
+        std::make_unique<Gateway>(claims_, *shared_record_, storage_->id(), std::move(on_cut_off));
   } else if (!storage_->geometry().read_only) {
     claims_.take_over(records.claims, control.now());
   }

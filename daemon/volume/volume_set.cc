@@ -132,9 +132,9 @@ void VolumeSet::load_state(Member& member, const Opened& done) {
           if (member.volume) {
             member.volume->take_over_state(records);
           } else {
-            member.volume =
-                std::make_shared<Volume>(control_, store_, member.storage, records,
-                                         options_.claim_grace, member.opened_as.sector_size, options_.on_cut_off);
+            member.volume = std::make_shared<Volume>(
+                control_, store_, member.storage, records, options_.claim_grace,
+                member.opened_as.sector_size, options_.on_cut_off);
             member.known_size = member.storage->geometry().size;
             warn_of_partial_sector(member.opened_as.target, *member.volume);
           }

@@ -15,8 +15,8 @@ namespace farblk {
 struct VolumeOptions {
   Duration claim_grace{};
   Duration upstream_outage_limit{};
-  std::vector<EventLoop*> workers;  // Storages that need a loop are spread over these. Not empty.
-  bool is_rehearsal = false;        // See StorageOptions. The volumes are then not for I/O.
+  std::vector<EventLoop*> workers;   // Storages that need a loop are spread over these. Not empty.
+  bool is_rehearsal = false;         // See StorageOptions. The volumes are then not for I/O.
   std::function<void()> on_cut_off;  // A Gateway can no longer reach its disk.
 };
 

@@ -26,7 +26,8 @@ Address Address::parse(const std::string& text) {
                 "write it like rbd://POOL/IMAGE or rbd://POOL/NAMESPACE/IMAGE?conf=FILE&user=NAME");
   };
   if (!is_meant(text)) reject("its scheme is not rbd");
-  auto [path, query] = Uri::parse_path_and_query(std::string_view(text).substr(kScheme.size()), text);
+  auto [path, query] =
+      Uri::parse_path_and_query(std::string_view(text).substr(kScheme.size()), text);
   const std::size_t at = std::min(path.find('@'), path.size());
   const auto parts = split(std::string_view(path).substr(0, at), '/');
   if (parts.size() < 2 || parts.size() > 3) reject("it must name a pool and an image");
@@ -37,11 +38,13 @@ Address Address::parse(const std::string& text) {
                   .image = std::string(parts.back()),
                   .snapshot = path.substr(std::min(at + 1, path.size()))};
   for (const auto& [key, value] : query) {
-    if (key != "conf" && key != "user") reject(fmt::format("'{}' is not an option", printable(key)));
+    if (key != "conf" && key != "user")
+      reject(fmt::format("'{}' is not an option", printable(key)));
     if (value.empty()) reject(fmt::format("'{}' has no value", key));
     (key == "conf" ? address.conf : address.user) = value;
   }
-  if (!address.conf.empty() && !address.conf.starts_with('/')) reject("conf= must be an absolute path");
+  if (!address.conf.empty() && !address.conf.starts_with('/'))
+    reject("conf= must be an absolute path");
   // Ceph's own tools take both forms.
   while (address.user.starts_with("client.")) address.user.erase(0, address.user.find('.') + 1);
   return address;

@@ -18,14 +18,13 @@ Values default_settings() {
 }
 
 // What the promises rest on. Without a cache, an answered write is durable and no read is stale.
-// A gateway that thaws after its blocklist entry has expired could still land its writes.
 Values fixed_settings() {
   return {{"rbd_cache", "false"},
           {"rbd_persistent_cache_mode", "disabled"},
           {"rbd_non_blocking_aio", "true"},
           {"rbd_blocklist_on_break_lock", "true"},
-          {"rbd_blocklist_expire_seconds", "31536000"},
-          {"rados_osd_op_timeout", "0"}};  // A write that has timed out can still land.
+          {"rbd_blocklist_expire_seconds", "0"},  // With any other, librbd 16 cannot break a lock.
+          {"rados_osd_op_timeout", "0"}};         // A write that has timed out can still land.
 }
 
 // The module is never unloaded, since Ceph's libraries leave threads behind.
@@ -52,26 +51,23 @@ std::shared_ptr<Client> connect(const Address& address, const std::string& actio
   }
   try {
     client->connect();
-    client->enter_pool(address.pool, address.name_space);
   } catch (const std::system_error& error) {
     const int code = error.code().value();
     if (code == ETIMEDOUT) {
       throw Error(code, action, "the cluster's monitors do not answer",
                   "check mon_host, the network and 'ceph status'");
     }
-    const bool is_connected = code == ENOENT && [&] {
-      try {
-        client->catch_up();
-        return true;
-      } catch (const std::system_error&) {
-        return false;
-      }
-    }();
-    if (is_connected) throw Error(code, action, "there is no such pool", "see 'ceph osd pool ls'");
     throw Error(code, action,
                 fmt::format("the cluster does not let client.{} in: {}", printable(user),
                             error.code().message()),
                 "check ?user=NAME and its keyring");
+  }
+  try {
+    client->enter_pool(address.pool, address.name_space);
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    throw Error(code, action, code == ENOENT ? "there is no such pool" : "",
+                "see 'ceph osd pool ls'");
   }
   return client;
 }
@@ -97,18 +93,22 @@ Connection::Connection(const Address& address, bool writable, std::shared_ptr<Cl
   } catch (const std::system_error& error) {
     const int code = error.code().value();
     if (code == ENOENT) {
-      throw Error(code, action, address.snapshot.empty() ? "there is no such image" : "there is no such image or snapshot",
+      throw Error(code, action,
+                  address.snapshot.empty() ? "there is no such image"
+                                           : "there is no such image or snapshot",
                   "'rbd ls -l' shows them, and 'rbd create' makes one");
     }
     const bool is_forbidden = code == EPERM || code == EACCES;
-    throw Error(code, action, {},
-                is_forbidden ? "give the user mon and osd 'profile rbd' with 'ceph auth caps'" : "");
+    throw Error(
+        code, action, {},
+        is_forbidden ? "give the user mon and osd 'profile rbd' with 'ceph auth caps'" : "");
   }
   calling_ceph(action, [&] {
     facts = image->facts();
     check_settings(image->settings(), action);
     disk_id = fmt::format("rbd:{}:{}:{}", client->cluster_id(), client->pool_id(), facts.id);
-    if (!address.snapshot.empty()) disk_id += fmt::format("@{}", image->snapshot_id(address.snapshot));
+    if (!address.snapshot.empty())
+      disk_id += fmt::format("@{}", image->snapshot_id(address.snapshot));
   });
 }
 

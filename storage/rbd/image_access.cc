@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/log.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -77,7 +78,8 @@ void ImageAccess::note_answer(bool was_write, int error) {
 void ImageAccess::replace(std::shared_ptr<Connection>& place,
                           std::shared_ptr<Connection> successor) {
   const std::lock_guard lock(mutex_);
-  if (auto former = std::exchange(place, std::move(successor))) replaced_.push_back(std::move(former));
+  if (auto former = std::exchange(place, std::move(successor)))
+    replaced_.push_back(std::move(former));
 }
 
 void ImageAccess::close_unused() {
@@ -172,12 +174,30 @@ bool ImageAccess::begin_term(std::uint64_t version) {
   });
 }
 
+// A gateway that thaws after its entry has expired could still land its writes. This waits for the
+// monitors once more, so the takeover goes on meanwhile.
+void ImageAccess::prolong_blocklisting(const std::string& owner) {
+  constexpr std::uint32_t kYear = 365 * 24 * 3600;
+  errands_.submit([client = term_->client, owner] {
+    try {
+      client->blocklist(owner, kYear);
+    } catch (const std::system_error& error) {
+      log::warning(
+          "the Ceph client at {} stays blocklisted for an hour only: {}; make sure that it is dead",
+          owner, error.code().message());
+    }
+  });
+}
+
 void ImageAccess::fence_others() {
   calling_ceph(action("take over"), [&] {
     const std::string owner = term_->image->lock_owner();
     if (!owner.empty() && owner != former_owner_)
       throw Error(EAGAIN, action("take over"), "another Ceph client has just taken its lock");
-    if (!owner.empty()) term_->image->break_lock(owner);
+    if (!owner.empty()) {
+      term_->image->break_lock(owner);
+      prolong_blocklisting(owner);
+    }
     term_->image->take_lock();
     // The blocklist entry may be the work of a gateway that got no further.
     term_->client->catch_up();
@@ -190,7 +210,8 @@ bool ImageAccess::write_in_term(const Values& values) {
   if (!term_ || term_->is_shut_out) return false;
   try {
     return calling_ceph(action("store the claims of"), [&] {
-      return term_->client->write_values(record_object(), kVersionKey, version_text(version_), values);
+      return term_->client->write_values(record_object(), kVersionKey, version_text(version_),
+                                         values);
     });
   } catch (const Error& error) {
     if (error.code() == ESHUTDOWN) return false;  // That is how Ceph says "blocklisted".

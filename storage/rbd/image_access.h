@@ -44,6 +44,7 @@ class ImageAccess final : public Arbiter {
   void replace(std::shared_ptr<Connection>& place, std::shared_ptr<Connection> successor);
   void close_unused();
   void refuse_foreign_owner(const std::string& known_owners);
+  void prolong_blocklisting(const std::string& owner);
   bool write_in_term(const Values& values);
 
   const Address address_;
@@ -62,6 +63,7 @@ class ImageAccess final : public Arbiter {
   std::shared_ptr<Connection> term_;
   std::string former_owner_;  // Of the lock, when the term began.
   std::uint64_t version_ = 0, beats_ = 0;
+  Helpers errands_{1};
 };
 
 }  // namespace farblk::rbd

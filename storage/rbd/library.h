@@ -46,7 +46,7 @@ class Image {
 
   virtual std::string lock_owner() = 0;  // An address, or empty.
   virtual std::vector<std::string> watchers() = 0;
-  virtual void break_lock(const std::string& owner) = 0;  // And blocklists the owner.
+  virtual void break_lock(const std::string& owner) = 0;  // And blocklists it for an hour.
   virtual void take_lock() = 0;  // Nobody gets it for the asking from then on.
 
   virtual void grow(std::uint64_t size) = 0;
@@ -68,6 +68,7 @@ class Client {
   virtual std::string cluster_id() = 0;
   virtual std::int64_t pool_id() = 0;
   virtual std::string address() = 0;
+  virtual void blocklist(const std::string& address, std::uint32_t seconds) = 0;
   // Afterwards, no client that the cluster has blocklisted by now can overtake a request of ours.
   virtual void catch_up() = 0;
   virtual std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,

@@ -46,7 +46,8 @@ RbdDisk::RbdDisk(EventLoop& loop, const Storage& storage, ImageAccess& access,
 
 void RbdDisk::submit(Io& io) {
   // Ceph answers a write only once it is durable, so a flush has nothing left to do.
-  if (io.kind == IoKind::flush || io.kind == IoKind::prefetch) return completer_.finish_later(io, 0);
+  if (io.kind == IoKind::flush || io.kind == IoKind::prefetch)
+    return completer_.finish_later(io, 0);
   if (io.kind == IoKind::zero && io.fast_only && io.no_hole)
     return completer_.finish_later(io, ENOTSUP);
   auto connection = modifies(io.kind) ? access_.writer() : access_.reader();

@@ -33,6 +33,23 @@ std::string noise(std::size_t length, std::uint64_t seed) {
 // Printing megabytes would hide the failure.
 #define EXPECT_SAME_BYTES(a, b) EXPECT_TRUE((a) == (b))
 
+class ImageFile final : public Backing {
+ public:
+  std::string stored(std::uint64_t offset, std::uint64_t length) override {
+    std::string text(length, '\0');
+    EXPECT_EQ(pread(file.get(), text.data(), length, offset), static_cast<ssize_t>(length));
+    return text;
+  }
+  std::uint64_t allocated_bytes() override {
+    struct stat status{};
+    fstat(file.get(), &status);
+    return status.st_blocks * 512;
+  }
+  void cut_short(std::uint64_t size) override { EXPECT_EQ(ftruncate(file.get(), size), 0); }
+
+  Fd file;
+};
+
 class DiskContract : public testing::TestWithParam<SubjectKind> {
  protected:
   struct Call : Io {
@@ -44,8 +61,8 @@ class DiskContract : public testing::TestWithParam<SubjectKind> {
   void SetUp() override {
     folder_ = std::string(GetParam().in_memory ? "/dev/shm" : "/var/tmp") + "/farblk-XXXXXX";
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
-    image_.reset(open((folder_ + "/image").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
-    ASSERT_EQ(ftruncate(image_.get(), kDiskSize), 0);
+    image_.file.reset(open((folder_ + "/image").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+    ASSERT_EQ(ftruncate(image_.file.get(), kDiskSize), 0);
     open_subject(false);
   }
   void TearDown() override {
@@ -107,15 +124,9 @@ class DiskContract : public testing::TestWithParam<SubjectKind> {
     EXPECT_EQ(run(call), 0);
     return std::string(text_of({call.data, length}));
   }
-  std::string in_image(std::uint64_t offset, std::uint64_t length) {
-    std::string text(length, '\0');
-    EXPECT_EQ(pread(image_.get(), text.data(), length, offset), static_cast<ssize_t>(length));
-    return text;
-  }
-  std::uint64_t allocated_bytes() {
-    struct stat status{};
-    fstat(image_.get(), &status);
-    return status.st_blocks * 512;
+  Backing& backing() {
+    Backing* own = subject_->own_backing();
+    return own != nullptr ? *own : image_;
   }
 
   // Neighbours of one kind are joined.
@@ -138,9 +149,8 @@ class DiskContract : public testing::TestWithParam<SubjectKind> {
     return extents;
   }
 
-  Fd image_;
-
  private:
+  ImageFile image_;
   std::string folder_;
   UringLoop loop_;
   Region memory_{2 * std::size_t{kMaxTransfer}};
@@ -163,7 +173,7 @@ TEST_P(DiskContract, DataOfAnySizeLandsWhereItWasSent) {
   EXPECT_EQ(run(IoKind::flush), 0);
   for (const auto& [offset, length] : ranges) {
     EXPECT_SAME_BYTES(read(offset, length), noise(length, offset)) << offset;
-    EXPECT_SAME_BYTES(in_image(offset, length), noise(length, offset)) << offset;
+    EXPECT_SAME_BYTES(backing().stored(offset, length), noise(length, offset)) << offset;
   }
   EXPECT_SAME_BYTES(read(block(), 4 * block()), std::string(4 * block(), '\0'));
 }
@@ -217,7 +227,7 @@ TEST_P(DiskContract, ZeroingClearsExactlyItsRange) {
     EXPECT_EQ(run(call), 0);
     expected.replace(call.offset, call.length, call.length, '\0');
     EXPECT_SAME_BYTES(read(0, expected.size()), expected) << no_hole;
-    EXPECT_TRUE(!no_hole || allocated_bytes() >= expected.size());
+    EXPECT_TRUE(!no_hole || backing().allocated_bytes() >= expected.size());
   }
 }
 
@@ -237,7 +247,7 @@ TEST_P(DiskContract, AHugeTrimFreesSpaceAndSparesItsNeighbours) {
     write(offset, data);
   }
   EXPECT_EQ(run(IoKind::trim, kMiB, kDiskSize - 2 * kMiB), 0);
-  EXPECT_EQ(allocated_bytes() < 3 * kMiB, GetParam().frees_space);
+  EXPECT_EQ(backing().allocated_bytes() < 3 * kMiB, GetParam().frees_space);
   EXPECT_EQ(run(IoKind::prefetch, 0, 2 * kMiB), 0);
   EXPECT_SAME_BYTES(read(0, kMiB), data);
   EXPECT_SAME_BYTES(read(kDiskSize - kMiB, kMiB), data);
@@ -263,8 +273,10 @@ TEST_P(DiskContract, ExtentsTellDataFromHoles) {
 
 TEST_P(DiskContract, AReadThatComesUpShortFails) {
   write(0, noise(kMiB, 7));
-  ASSERT_EQ(ftruncate(image_.get(), kMiB / 2), 0);
-  EXPECT_NE(run(IoKind::read, 0, kMiB), 0);
+  Call& call = prepare(IoKind::read, 0, kMiB);  // It was valid when it was made.
+  backing().cut_short(kMiB / 2);
+  disk().submit(call);
+  EXPECT_NE(finish(call), 0);
   EXPECT_SAME_BYTES(read(0, kMiB / 2), noise(kMiB, 7).substr(0, kMiB / 2));
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "block/replay_disk.h"
 #include "client/remote/further_queue.h"
 #include "core/loop/worker.h"
 #include "daemon/export.h"
@@ -107,13 +108,15 @@ std::unique_ptr<Subject> make_small_sectors(const Setting& setting) {
 
 class RemoteSubject : public Subject {
  public:
-  RemoteSubject(const Setting& setting, const std::string& export_options, std::size_t queues = 1)
+  RemoteSubject(const Setting& setting, const std::string& export_options, std::size_t queues = 1,
+                std::size_t replay_memory = 0)
       : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
         client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
         disk_(client_,
               {.export_name = "disk",
                .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
                .queues = queues,
+               .replay_memory = replay_memory,
                .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}) {
     const auto is_open = [this] { return disk_.state() == MappingState::open; };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
@@ -145,6 +148,27 @@ std::unique_ptr<Subject> make_remote_direct(const Setting& setting) {
   return std::make_unique<RemoteSubject>(setting, ",direct");
 }
 
+std::unique_ptr<Subject> make_remote_sync(const Setting& setting) {
+  return std::make_unique<RemoteSubject>(setting, ",sync");
+}
+
+// Its store is so small that it fills, is flushed and overflows.
+class ReplaySubject : public Subject {
+ public:
+  explicit ReplaySubject(const Setting& setting)
+      : remote_(std::make_shared<RemoteSubject>(setting, "", 1, 256 << 10)),
+        disk_(setting.loop, {remote_, &remote_->disk()}, remote_->disk().replay_store()) {}
+  Disk& disk() override { return disk_; }
+
+ private:
+  std::shared_ptr<RemoteSubject> remote_;
+  ReplayDisk disk_;
+};
+
+std::unique_ptr<Subject> make_replay(const Setting& setting) {
+  return std::make_unique<ReplaySubject>(setting);
+}
+
 class FurtherQueueSubject : public Subject {
  public:
   FurtherQueueSubject(const Setting& setting, bool joins)
@@ -171,6 +195,7 @@ std::unique_ptr<Subject> make_further_queue(const Setting& setting) {
 }  // namespace
 
 std::vector<SubjectKind> subject_kinds() {
+  if (!environment_or("FARBLK_TEST_CEPH", "").empty()) return {{"rbd", make_rbd}};
   return {{"local", make_local<false>},
           {"tmpfs", make_local<false>, true},
           {"direct", make_local<true>},
@@ -180,7 +205,9 @@ std::vector<SubjectKind> subject_kinds() {
           {"small_sectors", make_small_sectors, false, false},
           {"remote", make_remote, true},
           {"remote_direct", make_remote_direct},
+          {"remote_sync", make_remote_sync, true},
           {"further_queue", make_further_queue<true>, true},
+          {"replay", make_replay, true},
           {"detour", make_further_queue<false>, true}};
 }
 

@@ -10,6 +10,7 @@
 #include "daemon/fleet/command_tree.h"
 #include "daemon/volume/claims.h"
 #include "daemon/volume/sync_queue.h"
+#include "storage/rbd/address.h"
 #include "sysfs-like-config/control_protocol.h"
 #include "tests/fuzz/targets.h"
 
@@ -75,6 +76,14 @@ bool run_uri(ConstBytes input) {
   return true;
 }
 
+bool run_rbd_address(ConstBytes input) {
+  rbd::Address address;
+  if (accepts([&] { address = rbd::Address::parse(std::string(text_of(input))); }) == 0)
+    return false;
+  FARBLK_CHECK(rbd::Address::parse(address.to_string()) == address);
+  return true;
+}
+
 // The input lacks the checksum line, which would keep the fuzzer away from the fields.
 bool run_state_files(ConstBytes input) {
   static UringLoop loop;
@@ -88,7 +97,8 @@ bool run_state_files(ConstBytes input) {
   accepted += accepts([&] {
     const Claims claims(loop, unused, "d", "boot", {}, record());
     ClaimBook book(loop, {});
-    book.load(record());
+    book.load(record(), loop.now());
+    ClaimBook::lists_others_as_attached(record(), {});
     if (!book.objection({})) book.grant({});
     StateRecord again;
     book.store_in(again);
@@ -122,6 +132,9 @@ std::vector<Target> text_targets() {
        run_uri,
        {"tls://key@[::1]:7?standby", "nbd+unix:///a%20b?socket=/s", "gid:fe80::1,gid:fe80::2",
         "verbs://h?dev=x&gid=1"}},
+      {"rbd_address",
+       run_rbd_address,
+       {"rbd://pool/vm", "rbd://p/space/a%20b@snap?conf=/etc/c.conf&user=client.me"}},
       // Format 1 of each file, which every later release must still read.
       {"state_files",
        run_state_files,

@@ -65,7 +65,8 @@ class CarelessReplayDisk final : public Disk {
       std::ignore = store_.keep(request, store_.era());
     }
     if (modifies(request.kind) && request.error == 0 &&
-        (request.era != store_.era() || (!overlooks(request) && !store_.keep(request, request.era)))) {
+        (request.era != store_.era() ||
+         (!overlooks(request) && !store_.keep(request, request.era)))) {
       request.era = store_.era();
       return disk_->submit(request);
     }

@@ -27,7 +27,7 @@ class ClaimRules : public testing::Test {
   void restart() {
     let_store_finish();
     const auto stored = store_->load("disk.claims");
-    claims_.emplace(loop_, store_, "disk", "boot", kGrace, stored).take_over(stored);
+    claims_.emplace(loop_, store_, "disk", "boot", kGrace, stored).take_over(stored, world_.now());
   }
   void let_grace_pass() {
     world_.run_until([] { return false; }, 2 * kGrace);

@@ -44,7 +44,8 @@ class MediumView final : public Disk {
     std::vector<Stamp> stamps(io.length / kBlockSize);
     for (std::size_t i = 0; i < stamps.size(); ++i) {
       stamps[i] = hardware_.zeroes[io.offset / kBlockSize + i];
-      if (io.kind == IoKind::write) std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
+      if (io.kind == IoKind::write)
+        std::memcpy(&stamps[i], io.data + i * kBlockSize, sizeof(Stamp));
       writers_[io.offset / kBlockSize + i] = &loop_;
     }
     const auto land = [&world = world_, &hardware = hardware_, &medium = medium_, stamps,

@@ -241,9 +241,9 @@ class SimListener final : public LinkListener {
         loop_(static_cast<SimLoop&>(loop)),
         uri_(std::move(uri)),
         parameters_(std::move(parameters)) {
-    network_.listener_ = this;
+    network_.listeners_[uri_.host] = this;
   }
-  ~SimListener() override { network_.listener_ = nullptr; }
+  ~SimListener() override { network_.listeners_.erase(uri_.host); }
 
   Uri uri() const override { return uri_; }
   void take(const std::shared_ptr<Wire>& wire, const Packet& hello) {
@@ -272,10 +272,10 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
       wire.ends[kServer].receive = nullptr;
       if (packet.kind != Packet::Kind::hello) return;
       wire.ends[kServer].mute = false;
-      if (network.listener_ == nullptr) {
-        wire.send(kServer, {Packet::Kind::reset});
+      if (SimListener* listener = network.listener_for(wire.route)) {
+        listener->take(wire.shared_from_this(), packet);
       } else {
-        network.listener_->take(wire.shared_from_this(), packet);
+        wire.send(kServer, {Packet::Kind::reset});
       }
     };
     send({Packet::Kind::hello, encode(hello)});
@@ -345,6 +345,13 @@ std::vector<std::shared_ptr<Wire>> SimNetwork::wires() {
 std::shared_ptr<Wire> SimNetwork::random_wire() {
   const auto live = wires();
   return live.empty() ? std::make_shared<Wire>(*this, "none") : live[world_.below(live.size())];
+}
+
+SimListener* SimNetwork::listener_for(const std::string& route) {
+  for (const std::string& host : {std::string("server"), "gateway" + route.substr(1)}) {
+    if (const auto found = listeners_.find(host); found != listeners_.end()) return found->second;
+  }
+  return nullptr;
 }
 
 Uuid SimNetwork::epoch_shown(const Uuid& session, const Uuid& epoch) {

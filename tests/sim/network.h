@@ -13,7 +13,8 @@ class SimNetwork final : public Network {
  public:
   explicit SimNetwork(World& world) : world_(world) {}
 
-  // A route is the host name in a path's URI. Holding it also holds new connections.
+  // A route is the host name in a path's URI. Holding it also holds new connections. All routes
+  // lead to "server" if that listens; otherwise "a1" and "b1" lead to "gateway1".
   void hold_route(const std::string& route, Duration time);
   // These three pick one connection at random.
   void hold_connection(Duration time);
@@ -57,6 +58,7 @@ class SimNetwork final : public Network {
   friend class SimClientLink;
   std::vector<std::shared_ptr<Wire>> wires();
   std::shared_ptr<Wire> random_wire();
+  class SimListener* listener_for(const std::string& route);  // Or null.
   Uuid epoch_shown(const Uuid& session, const Uuid& epoch);
 
   struct Disguise {
@@ -70,7 +72,7 @@ class SimNetwork final : public Network {
   std::map<Uuid, Disguise> disguises_;  // By session.
   std::map<std::string, TimePoint> held_routes_;
   std::vector<std::weak_ptr<Wire>> wires_;
-  class SimListener* listener_ = nullptr;
+  std::map<std::string, class SimListener*> listeners_;  // By host.
 };
 
 }  // namespace farblk::sim

@@ -15,7 +15,8 @@ namespace {
 
 class Scenario {
  public:
-  Scenario(std::uint64_t seed, Sabotage sabotage, bool has_replay) : world_(seed), sabotage_(sabotage), has_replay_(has_replay) {
+  Scenario(std::uint64_t seed, Sabotage sabotage, bool has_replay)
+      : world_(seed), sabotage_(sabotage), has_replay_(has_replay) {
     network_.fakes_fences = sabotage == Sabotage::fence;
     network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
     network_.dawdles = world_.one_in(4);
@@ -51,7 +52,8 @@ class Scenario {
   Outcome run() {
     // Each seed has its own few kinds of fault, so that no kind always hides another.
     std::vector<const Fault*> faults;
-    const std::size_t kinds = world_.one_in(3) ? kNetworkFaults : kFaults.size() - (has_replay_ ? 0 : kReplayFaults);
+    const std::size_t kinds =
+        world_.one_in(3) ? kNetworkFaults : kFaults.size() - (has_replay_ ? 0 : kReplayFaults);
     while (faults.empty()) {
       for (const Fault& fault : std::span(kFaults).first(kinds)) {
         if (world_.one_in(3)) faults.push_back(&fault);
@@ -78,7 +80,8 @@ class Scenario {
             ledger_.flushes,
             ledger_.blocks,
             ledger_.on_further_queues,
-            ledger_.snapshots, ledger_.replays};
+            ledger_.snapshots,
+            ledger_.replays};
   }
 
  private:
@@ -90,7 +93,7 @@ class Scenario {
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
   static const std::array<Fault, 26> kFaults;
   static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
-  static constexpr std::size_t kReplayFaults = 3;  // The last of them.
+  static constexpr std::size_t kReplayFaults = 3;   // The last of them.
   static constexpr Duration kPatience = 300s;
   static constexpr std::size_t kAmpleMemory = 2 << 20;
   static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
@@ -123,7 +126,8 @@ class Scenario {
                           .outage_limit = kForever};
     const bool has_queues = world_.one_in(2) || is_about_queues();
     // It would catch the forgery.
-    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues() || network_.vouches_for_replay)
+    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues() ||
+        network_.vouches_for_replay)
       options.checksum = false;
     for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
       options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
@@ -141,12 +145,14 @@ class Scenario {
         .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
         .queues = has_queues ? 2 + world_.below(2) : 1};
     if (has_replay_) {
-      constexpr std::array<std::size_t, 5> kMemory{0, 20 << 10, kAmpleMemory, kAmpleMemory, kAmpleMemory};
+      constexpr std::array<std::size_t, 5> kMemory{0, 20 << 10, kAmpleMemory, kAmpleMemory,
+                                                   kAmpleMemory};
       wanted.replay_memory = kMemory[world_.below(kMemory.size())];
       if (world_.one_in(2)) wanted.idle_flush = 10ms + world_.up_to(1s);
     }
     User& user = users_.emplace_back(world_, network_, ledger_, users_.size(), options, wanted);
-    user.has_room_for_all_writes = role == Role::writes_alone && wanted.replay_memory == kAmpleMemory;
+    user.has_room_for_all_writes =
+        role == Role::writes_alone && wanted.replay_memory == kAmpleMemory;
     if (has_replay_ && letter == 'a') give_habits(user);
     user.counts_only_first_queue = sabotage_ == Sabotage::count_of_all_queues;
     if (has_limit) user.expected_limit = limit;
@@ -157,8 +163,9 @@ class Scenario {
     // A read-modify-write would turn a zero into data without a stamp.
     if (hardware_.smallest_write == kBlockSize) user.zeroes = &hardware_.zeroes;
     if (is_about_replay() && sabotage_ <= Sabotage::replay_denies_gaps) {
-      user.replay_mistake = static_cast<ReplayMistake>(
-          1 + static_cast<int>(sabotage_) - static_cast<int>(Sabotage::replay_keeps_before_the_answer));
+      user.replay_mistake =
+          static_cast<ReplayMistake>(1 + static_cast<int>(sabotage_) -
+                                     static_cast<int>(Sabotage::replay_keeps_before_the_answer));
     }
     user.sends_twins = user.replay_mistake == ReplayMistake::none ||
                        user.replay_mistake == ReplayMistake::lets_writes_overlap;
@@ -175,8 +182,8 @@ class Scenario {
       user.accept(medium, world_.now());
     const Stamp old = medium.cached[stamp.block];
     // A replay may undo a write that was never answered.
-    const bool undoes_unanswered = medium.is_from_earlier_boot[stamp.block] &&
-                                   stamp.serial >= user.last_answered(stamp.block);
+    const bool undoes_unanswered =
+        medium.is_from_earlier_boot[stamp.block] && stamp.serial >= user.last_answered(stamp.block);
     if (old.serial > stamp.serial &&
         (old.writer == stamp.writer ? !undoes_unanswered : stamp.serial <= user.handed_over_at)) {
       world_.report(
@@ -203,7 +210,9 @@ class Scenario {
     if (meets_old_servers_ && world_.one_in(2)) network_.fixed_round = 0;
     if (sabotage_ == Sabotage::fence_of_all_queues) network_.fixed_round = 1;
     server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
-                    queue_depth, sabotage_ == Sabotage::claims_across_names, has_replay_ && world_.one_in(8));
+                    SimServer::Options{.queue_depth = queue_depth,
+                                       .claims_by_name = sabotage_ == Sabotage::claims_across_names,
+                                       .sync = has_replay_ && world_.one_in(8)});
   }
 
   // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
@@ -502,19 +511,26 @@ const std::array<Scenario::Fault, 26> Scenario::kFaults{{
     {"a connection is held",
      &Scenario::hold_connection,
      {Sabotage::fence, Sabotage::fence_of_all_queues}},
-    {"a connection is cut", &Scenario::cut_connection, {Sabotage::replay_cuts_beneath_failed_writes}},
+    {"a connection is cut",
+     &Scenario::cut_connection,
+     {Sabotage::replay_cuts_beneath_failed_writes}},
     {"a connection is cut at the client's end", &Scenario::cut_client_end, {Sabotage::fence}},
     {"the owner is cut off", &Scenario::isolate_owner},
-    {"only small packets pass", &Scenario::lower_mtu, {Sabotage::deadline, Sabotage::replay_cuts_beneath_failed_writes}},
+    {"only small packets pass",
+     &Scenario::lower_mtu,
+     {Sabotage::deadline, Sabotage::replay_cuts_beneath_failed_writes}},
     {"the daemon is killed", &Scenario::kill_daemon, {Sabotage::stored_claim}},
     {"a Welcome outlives its daemon",
      &Scenario::outlive_daemon,
      {Sabotage::fence_past_late_welcome}},
     {"the server reboots", &Scenario::reboot_server},
-    {"the server loses power", &Scenario::cut_power, {Sabotage::count_of_all_queues, Sabotage::replay_keeps_before_the_answer,
- Sabotage::replay_trusts_pieces_from_before, Sabotage::replay_retires_too_much, Sabotage::replay_overlooks_fua,
- Sabotage::replay_overlooks_zeroes, Sabotage::replay_overlooks_trims, Sabotage::replay_lets_writes_overlap,
- Sabotage::replay_cuts_beneath_failed_writes, Sabotage::replay_denies_gaps}},
+    {"the server loses power",
+     &Scenario::cut_power,
+     {Sabotage::count_of_all_queues, Sabotage::replay_keeps_before_the_answer,
+      Sabotage::replay_trusts_pieces_from_before, Sabotage::replay_retires_too_much,
+      Sabotage::replay_overlooks_fua, Sabotage::replay_overlooks_zeroes,
+      Sabotage::replay_overlooks_trims, Sabotage::replay_lets_writes_overlap,
+      Sabotage::replay_cuts_beneath_failed_writes, Sabotage::replay_denies_gaps}},
     {"the disk is swapped", &Scenario::swap_disk, {Sabotage::identity_check}},
     {"a sync fails",
      &Scenario::fail_sync,
@@ -535,9 +551,15 @@ const std::array<Scenario::Fault, 26> Scenario::kFaults{{
     {"a snapshot is taken",
      &Scenario::take_snapshot,
      {Sabotage::gate_of_snapshot, Sabotage::flush_of_snapshot}},
-    {"the power fails again in mid-replay", &Scenario::cut_power_twice, {Sabotage::replay_cuts_beneath_failed_writes}},
-    {"the client crashes in mid-replay", &Scenario::crash_in_replay, {Sabotage::replay_stores_epoch_early}},
-    {"the power fails after a migration", &Scenario::hand_over_and_cut_power, {Sabotage::replay_over_other_writers}},
+    {"the power fails again in mid-replay",
+     &Scenario::cut_power_twice,
+     {Sabotage::replay_cuts_beneath_failed_writes}},
+    {"the client crashes in mid-replay",
+     &Scenario::crash_in_replay,
+     {Sabotage::replay_stores_epoch_early}},
+    {"the power fails after a migration",
+     &Scenario::hand_over_and_cut_power,
+     {Sabotage::replay_over_other_writers}},
 }};
 
 }  // namespace

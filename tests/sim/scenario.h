@@ -22,6 +22,8 @@ enum class Sabotage : std::uint8_t {
   deadline,
   gate_of_snapshot,
   flush_of_snapshot,
+  blocklist,
+  claims_across_gateways,
   replay_keeps_before_the_answer,  // These nine are in the order of ReplayMistake.
   replay_trusts_pieces_from_before,
   replay_retires_too_much,
@@ -42,10 +44,11 @@ struct Outcome {
   std::string violation;  // Empty if every promise held.
   std::uint64_t fingerprint = 0;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0,
-                snapshots = 0, replays = 0;
+                snapshots = 0, replays = 0, terms = 0;
 };
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
+Outcome run_gateway_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 // No mapping replays or flushes by itself. Seeds that were noted for a rare case need this.
 Outcome run_scenario_without_replay(std::uint64_t seed);
 

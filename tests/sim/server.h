@@ -13,29 +13,36 @@ inline constexpr Duration kSimGrace = 1500ms;
 // It offers one disk as "disk" and, shared, as "alias".
 class SimServer final : ExportCatalog {
  public:
+  struct Options {
+    std::uint32_t queue_depth = 0;
+    bool claims_by_name = false, sync = false;
+    std::string host = "server";
+  };
+
   SimServer(World& world, SimNetwork& network, const std::shared_ptr<MemoryStore>& store,
-            const std::shared_ptr<Storage>& storage, std::uint32_t queue_depth, bool claims_by_name, bool sync)
+            const std::shared_ptr<Storage>& storage, const Options& options)
       : control_(world),
         first_worker_(world),
         second_worker_(world),
         offer_(std::make_shared<Export>(
-            Export{.name = "disk", .sync = sync, .volume = open_volume(store, storage)})),
-        alias_(std::make_shared<Export>(
-            Export{.name = "alias",
-                   .shared = true,
-                   .volume = claims_by_name ? open_volume(std::make_shared<MemoryStore>(), storage)
-                                            : offer_->volume})),
+            Export{.name = "disk", .sync = options.sync, .volume = open_volume(store, storage)})),
+        alias_(std::make_shared<Export>(Export{
+            .name = "alias",
+            .shared = true,
+            .volume = options.claims_by_name ? open_volume(std::make_shared<MemoryStore>(), storage)
+                                             : offer_->volume})),
         service_(control_, *this),
-        server_(control_, {.limits = {queue_depth, 4096},
+        server_(control_, {.limits = {options.queue_depth, 4096},
                            .path_timeout = 3s,
                            .workers = {&first_worker_, &second_worker_},
                            .network = &network}),
-        listener_(server_.listen("tcp://server")) {
+        listener_(server_.listen("tcp://" + options.host)) {
     server_.register_service(std::string(kBlockService), service_);
   }
 
   ~SimServer() {
     for (const auto& offer : {offer_, alias_}) offer->volume->claims().drop_waiters();
+    if (Gateway* gateway = volume().gateway()) gateway->drop_waiters();
   }
 
   Volume& volume() { return *offer_->volume; }
@@ -47,9 +54,7 @@ class SimServer final : ExportCatalog {
   // As when a reload takes the exports away, and a later one brings them back.
   void withdraw_exports(Duration time) {
     missing_until_ = control_.now() + time;
-    for (const Session& session : service_.sessions()) {
-      session.loop().post([session] { BlockService::recheck_access(session); });
-    }
+    on_sessions(BlockService::recheck_access);
   }
 
   // As on SIGTERM: drain, flush, and record that nothing is unflushed.
@@ -73,11 +78,16 @@ class SimServer final : ExportCatalog {
     SimServer* server = nullptr;
   };
 
+  void on_sessions(void (*act)(const Session&)) {
+    for (const Session& session : service_.sessions())
+      session.loop().post([session, act] { act(session); });
+  }
+
   std::shared_ptr<Volume> open_volume(const std::shared_ptr<MemoryStore>& store,
                                       const std::shared_ptr<Storage>& storage) {
-    return std::make_shared<Volume>(control_, store, storage,
-                                    VolumeRecords::load(*store, VolumeRecords::Names(*storage)),
-                                    kSimGrace, kBlockSize);
+    return std::make_shared<Volume>(
+        control_, store, storage, VolumeRecords::load(*store, VolumeRecords::Names(*storage)),
+        kSimGrace, kBlockSize, [this] { on_sessions(BlockService::end_if_cut_off); });
   }
 
   void find(const std::string& name, const Peer& /*peer*/, const std::string& /*session_name*/,

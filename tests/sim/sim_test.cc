@@ -31,14 +31,47 @@ class Simulation : public testing::Test {
     set_log_handler([](LogLevel, std::string_view) {});
   }
 
-  static void expect_corruption(Sabotage sabotage) { expect_violation(sabotage, "corruption"); }
+  using Story = Outcome (*)(std::uint64_t seed, Sabotage);
 
-  static void expect_violation(Sabotage sabotage, std::string_view kind) {
+  // Returns what the seeds did together, and their number.
+  static std::pair<Outcome, std::uint64_t> expect_promises_kept(Story story, std::uint64_t seeds) {
+    std::uint64_t first = 1;
+    if (const auto seed = setting("FARBLK_SIM_SEED")) {
+      set_log_level(LogLevel::debug);
+      set_log_handler(nullptr);
+      first = *seed;
+      seeds = 1;
+    }
+    const auto seconds = setting("FARBLK_SIM_SECONDS");
+    const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(seconds.value_or(0));
+    if (seconds) first = std::random_device()();
+    std::cout << "first seed " << first << "\n" << std::flush;
+    Outcome total;
+    std::uint64_t seed = first;
+    for (; !HasFailure() && (seed < first + seeds || std::chrono::steady_clock::now() < end);
+         ++seed) {
+      const Outcome outcome = story(seed, Sabotage::none);
+      EXPECT_EQ(outcome.violation, "") << "replay it with FARBLK_SIM_SEED=" << seed;
+      for (const auto count :
+           {&Outcome::reads, &Outcome::writes, &Outcome::flushes, &Outcome::blocks,
+            &Outcome::on_further_queues, &Outcome::snapshots, &Outcome::replays, &Outcome::terms}) {
+        total.*count += outcome.*count;
+      }
+    }
+    return {total, seed - first};
+  }
+
+  static void expect_corruption(Sabotage sabotage, Story story = run_scenario) {
+    expect_violation(sabotage, "corruption", story);
+  }
+
+  static void expect_violation(Sabotage sabotage, std::string_view kind,
+                               Story story = run_scenario) {
     for (std::uint64_t seed = 1; seed <= 1000; ++seed) {
-      const std::string violation = run_scenario(seed, sabotage).violation;
+      const std::string violation = story(seed, sabotage).violation;
       if (violation.find(kind) == std::string::npos) continue;
       std::cout << "seed " << seed << " " << violation << "\n";
-      EXPECT_EQ(run_scenario(seed).violation, "");
+      EXPECT_EQ(story(seed, Sabotage::none).violation, "");
       return;
     }
     FAIL() << "1000 seeds found nothing";
@@ -46,37 +79,23 @@ class Simulation : public testing::Test {
 };
 
 TEST_F(Simulation, KeepsThePromises) {
-  if (const auto seed = setting("FARBLK_SIM_SEED")) {
-    set_log_level(LogLevel::debug);
-    set_log_handler(nullptr);
-    EXPECT_EQ(run_scenario(*seed).violation, "");
-    return;
-  }
-  const auto seconds = setting("FARBLK_SIM_SECONDS");
-  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(seconds.value_or(0));
-  const std::uint64_t first = seconds ? std::random_device()() : 1;
-  std::cout << "first seed " << first << "\n" << std::flush;
-  Outcome total;
-  std::uint64_t seed = first;
-  for (; seed < first + kSeeds || std::chrono::steady_clock::now() < end; ++seed) {
-    const Outcome outcome = run_scenario(seed);
-    ASSERT_EQ(outcome.violation, "") << "replay it with FARBLK_SIM_SEED=" << seed;
-    total.reads += outcome.reads;
-    total.writes += outcome.writes;
-    total.flushes += outcome.flushes;
-    total.on_further_queues += outcome.on_further_queues;
-    total.blocks += outcome.blocks;
-    total.snapshots += outcome.snapshots;
-    total.replays += outcome.replays;
-  }
-  std::cout << seed - first << " seeds: " << total.reads << " reads, " << total.writes
-            << " writes, " << total.flushes << " flushes, " << total.snapshots << " snapshots, "
-            << total.replays << " replays, " << total.blocks << " refusals to resume\n";
-  EXPECT_GT(total.reads, 10 * (seed - first));
+  const auto [total, seeds] = expect_promises_kept(run_scenario, kSeeds);
+  if (seeds < kSeeds) return;
+  std::cout << seeds << " seeds: " << total.reads << " reads, " << total.writes << " writes, "
+            << total.flushes << " flushes, " << total.snapshots << " snapshots, " << total.replays
+            << " replays, " << total.blocks << " refusals to resume\n";
+  EXPECT_GT(total.reads, 10 * seeds);
   EXPECT_GT(total.blocks, 0U);
   EXPECT_GT(total.snapshots, 0U);
-  EXPECT_GT(total.replays, (seed - first) / 10);
+  EXPECT_GT(total.replays, seeds / 10);
   EXPECT_GT(total.on_further_queues, total.reads / 4);
+}
+
+TEST_F(Simulation, KeepsThePromisesAcrossGateways) {
+  const auto [total, seeds] = expect_promises_kept(run_gateway_scenario, kSeeds / 5);
+  if (seeds < kSeeds / 5) return;
+  std::cout << seeds << " seeds: " << total.writes << " writes, " << total.terms << " terms\n";
+  EXPECT_GT(total.terms, 2 * seeds);
 }
 
 // Too rare for the seeds above: an overdue request in line behind one on a silent path, and one
@@ -165,6 +184,12 @@ TEST_F(Simulation, FindsCorruptionIfTheEpochIsStoredBeforeTheReplay) {
 }
 TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksOtherWriters) {
   expect_corruption(Sabotage::replay_over_other_writers);
+}
+TEST_F(Simulation, FindsCorruptionWithoutTheBlocklist) {
+  expect_corruption(Sabotage::blocklist, run_gateway_scenario);
+}
+TEST_F(Simulation, FindsCorruptionIfEachGatewayHasItsOwnClaims) {
+  expect_corruption(Sabotage::claims_across_gateways, run_gateway_scenario);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

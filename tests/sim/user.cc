@@ -50,7 +50,8 @@ void User::add_filter(EventLoop& loop, Disk& disk) {
   if (replay_mistake == ReplayMistake::none) {
     process_->filters.push_back(std::make_unique<ReplayDisk>(loop, unowned, store));
   } else {
-    process_->filters.push_back(std::make_unique<CarelessReplayDisk>(unowned, store, replay_mistake));
+    process_->filters.push_back(
+        std::make_unique<CarelessReplayDisk>(unowned, store, replay_mistake));
   }
 }
 

@@ -72,7 +72,8 @@ void SimLoop::post(std::function<void()> work) {
 }
 
 void SimLoop::run_aside(Helpers& helpers, std::function<void()> work) {
-  const Duration stall = std::max(world_.stalls_[&helpers], world_.now()) - world_.now();
+  const Duration stall =
+      std::max({world_.stalls_[&helpers], helpers_hang_until, world_.now()}) - world_.now();
   world_.after(stall + world_.up_to(world_.one_in(20) ? 300ms : 3ms), nullptr, life_,
                std::move(work));
 }

@@ -70,6 +70,8 @@ class SimLoop final : public EventLoop {
   void run_aside(Helpers& helpers, std::function<void()> work) override;
   void turn(const std::function<void()>& work);
 
+  TimePoint helpers_hang_until;
+
  private:
   friend class World;
   TimePoint wakes_at() const { return has_tasks() ? world_.now() : next_deadline(); }

@@ -1,4 +1,7 @@
 """Edits state files, in format 1 of docs/reliability.md."""
+from pathlib import Path
+
+from harness import values_of
 
 
 def crc32c(data):
@@ -8,6 +11,12 @@ def crc32c(data):
         for _ in range(8):
             value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
     return value ^ 0xFFFFFFFF
+
+
+def pretend_reboot(daemon):
+    """Its next start takes the host's cache for another one."""
+    for file in Path(values_of("--state-dir", daemon.argv)[-1]).glob("*.claims"):
+        rewrite_state(file, cache="an-earlier-boot")
 
 
 def rewrite_state(file, copy=None, **changes):

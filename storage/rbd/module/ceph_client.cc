@@ -43,6 +43,9 @@ class CephClient final : public Client {
     const Handle owned(text, std::free);
     return text;
   }
+  void blocklist(const std::string& address, std::uint32_t seconds) override {
+    checked(rados_blocklist_add(cluster_.get(), std::string(address).data(), seconds));
+  }
   void catch_up() override { checked(rados_wait_for_latest_osdmap(cluster_.get())); }
 
   std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,

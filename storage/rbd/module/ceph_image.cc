@@ -6,7 +6,9 @@
 namespace farblk::rbd {
 namespace {
 
-int ignore_progress(std::uint64_t /*done*/, std::uint64_t /*total*/, void* /*context*/) { return 0; }
+int ignore_progress(std::uint64_t /*done*/, std::uint64_t /*total*/, void* /*context*/) {
+  return 0;
+}
 
 class CephImage final : public Image {
  public:

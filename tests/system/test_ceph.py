@@ -1,0 +1,180 @@
+"""An RBD image as storage: what it offers, and what the operator hears when it cannot."""
+import errno
+import shutil
+import signal
+import socket
+
+import pytest
+
+from daemon_tools import NBD, ask, both_ways, get, listed, put, serve
+from harness import BIN, FARBLKD, KIB, LISTEN, MIB, Pending, error_of, wait_for
+
+OLD, NEW = b"old." * KIB, b"new!" * KIB
+
+
+def problem_of(lab, daemon, export="disk"):
+    return get(lab, daemon, f"exports/{export}/problem")
+
+
+@both_ways
+def test_data_zeroes_trims_and_extents(lab, ceph, way):
+    image = ceph.new_image()
+    _, uri = serve(lab, way, ceph.target(image))
+    lab.fio(uri, size="8m").result()
+    disk = lab.connect(uri)
+    disk.trim(8 * MIB, 0)
+    disk.pwrite(NEW * 2, 16 * MIB + 1)
+    disk.zero(len(NEW), 16 * MIB + 1)
+    assert ceph.contents(image)[16 * MIB:17 * MIB].strip(b"\0") == NEW
+    assert lab.run("nbdinfo", "--map", "--totals", uri).output.split()[0] == str(4 * MIB)
+
+
+def test_a_resize_from_either_side_reaches_the_mapping(lab, ceph):
+    image = ceph.new_image(size=8 * MIB)
+    daemon, uri = serve(lab, "mapping", ceph.target(image))
+    put(lab, daemon, "exports/disk/resize", "16M")
+    wait_for(lambda: lab.connect(uri).get_size() == 16 * MIB, "the first resize")
+    assert "only grow" in put(lab, daemon, "exports/disk/resize", "4M", status=1).log
+    ceph.run("rbd", "resize", "--size=24", image)
+    wait_for(lambda: lab.connect(uri).get_size() == 24 * MIB, "the second resize")
+    disk = lab.connect(uri)
+    disk.pwrite(NEW, 20 * MIB)
+    assert disk.pread(len(NEW), 20 * MIB) == NEW
+
+
+def test_snapshots_are_those_of_rbd_and_any_gateway_takes_them(lab, ceph):
+    image = ceph.new_image()
+    serving, uri = serve(lab, "mapping", ceph.target(image))
+    standby = ceph.gateway(lab, image, "--listen", NBD)
+    disk = lab.connect(uri)
+    disk.pwrite(OLD, 0)
+    ask(lab, serving, "snapshot create", "disk", "one")
+    ask(lab, standby, "snapshot create", "disk", "two")
+    disk.pwrite(NEW, 0)
+    assert "has one with that name" in ask(lab, standby, "snapshot create", "disk", "one",
+                                           status=1).log
+    assert ceph.contents(f"{image}@one")[:len(OLD)] == OLD
+
+    standby.restart()
+    snapshot = lab.connect(standby.uri_of("nbd") + "/disk@two")
+    assert snapshot.is_read_only() and snapshot.pread(len(OLD), 0) == OLD
+    del snapshot
+    ceph.run("rbd", "snap", "protect", f"{image}@two")
+    assert "unprotect" in ask(lab, standby, "snapshot delete", "disk", "two", status=1).log
+    ceph.run("rbd", "snap", "unprotect", f"{image}@two")
+    ask(lab, standby, "snapshot delete", "disk", "two")
+    assert not listed(lab, standby, "snapshot")
+    assert "two" not in ceph.run("rbd", "snap", "ls", image).output
+    assert disk.pread(len(NEW), 0) == NEW
+    assert "snapshot create" in lab.farblk("freeze", "--control", serving.control, "disk", "--",
+                                           "true", status=1).log
+
+
+def test_the_environment_a_namespace_and_a_user_with_the_rbd_profile(lab, ceph):
+    ceph.run("rbd", "namespace", "create", "rbd/space")
+    image, keys, conf = ceph.new_image(pool="rbd/space"), lab.path("keys"), lab.path("conf")
+    ceph.run("ceph", "auth", "get-or-create", "client.farblk", "mon", "profile rbd",
+             "osd", "profile rbd pool=rbd namespace=space", "-o", keys)
+    conf.write_text(f"{ceph.conf.read_text()}[client.farblk]\nkeyring = {keys}\n")
+    lab.env["CEPH_CONF"] = str(conf)
+    daemon, uri = serve(lab, "mapping", f"rbd://{image}?user=farblk")
+    disk = lab.connect(uri)
+    disk.pwrite(OLD, 0)
+    daemon.restart()  # It has to blocklist its predecessor.
+    disk.pwrite(NEW, 0)
+    assert ceph.contents(image)[:len(NEW)] == NEW
+
+
+def test_each_obstacle_is_named_and_harms_no_other_export(lab, ceph):
+    good, cached = ceph.new_image(), ceph.new_image()
+    ceph.run("rbd", "config", "image", "set", cached, "rbd_cache", "true")
+    wrong_keys, wrong_conf, dead_conf = lab.path("keys"), lab.path("conf"), lab.path("conf")
+    lab.run("ceph-authtool", "--create-keyring", wrong_keys, "--gen-key", "-n", "client.admin")
+    wrong_conf.write_text(f"{ceph.conf.read_text()}[client]\nkeyring = {wrong_keys}\n")
+    nobody = socket.socket()
+    lab.defer(nobody.close)
+    nobody.bind(("127.0.0.1", 0))
+    dead_conf.write_text(f"{ceph.conf.read_text()}[client]\nclient_mount_timeout = 1\n"
+                         f"mon_host = v2:127.0.0.1:{nobody.getsockname()[1]}\n")
+    obstacles = {
+        "there is no such image": ceph.target("rbd/missing"),
+        "there is no such pool": ceph.target("missing/image"),
+        "does not let client.admin in": f"rbd://{good}?conf={wrong_conf}",
+        "does not let client.stranger in": ceph.target(good, "stranger"),
+        "monitors do not answer": f"rbd://{good}?conf={dead_conf}",
+        "cannot read Ceph's configuration": f"rbd://{good}?conf={lab.dir}/none",
+        "exclusive-lock": ceph.target(ceph.new_image("--image-feature=layering")),
+        "sets rbd_cache to true": ceph.target(cached),
+        "remove id=": ceph.target(ceph.new_image()) + ",id=mine"}
+    exports = [f"--export=bad{number}={target}" for number, target in enumerate(obstacles.values())]
+    daemon, uri = serve(lab, "mapping", ceph.target(good), *exports)
+    lab.connect(uri).pwrite(NEW, 0)
+    for number, words in enumerate(obstacles):
+        wait_for(lambda: words in problem_of(lab, daemon, f"bad{number}"), words)
+    assert "bad0" in lab.run(*daemon.argv, "--check", status=1).log
+
+    ceph.run("rbd", "create", "--size=8", "rbd/missing")
+    wait_for(lambda: not problem_of(lab, daemon, "bad0"), "the new image to be found")
+    assert daemon.stop() == 0
+
+
+@pytest.mark.parametrize("target", ["rbd://pool", "rbd://a/b/c/d", "rbd://a/b?keyring=x",
+                                    "rbd://a//b", "rbd://a/b@", "rbd://a/b?conf=relative"])
+def test_a_bad_address_shows_the_right_form(lab, target):
+    assert "rbd://POOL/IMAGE" in lab.run(FARBLKD, "--export", f"disk={target}", status=2).log
+
+
+def test_without_the_module_it_says_what_to_install(lab, ceph):
+    assert "librbd" not in lab.run("ldd", FARBLKD).output
+    (lab.dir / "bin").mkdir()
+    alone = shutil.copy(FARBLKD, lab.dir / "bin")
+    arguments = "--check", "--export", f"disk={ceph.target(ceph.new_image())}"
+    assert "install farblk-ceph" in lab.run(alone, *arguments, status=1).log
+    lab.run("cmake", "--install", BIN.parent, "--prefix", lab.dir)
+    lab.run(alone, *arguments)
+
+
+def test_a_cluster_that_hangs_is_an_outage_of_its_own_exports(lab, ceph):
+    daemon = ceph.gateway(lab, ceph.new_image(), "--export", f"local={lab.image()}")
+    disk, local = (lab.connect(lab.map(name, daemon.uri).uri) for name in ("disk", "local"))
+    ceph.signal_osd(signal.SIGSTOP)
+    try:
+        write = Pending(disk, NEW)
+        wait_for(lambda: "does not answer" in problem_of(lab, daemon), "the message")
+        local.pwrite(NEW, 0)
+        assert not write.is_answered()
+    finally:
+        ceph.signal_osd(signal.SIGCONT)
+    write.wait()
+    assert disk.pread(len(NEW), 0) == NEW
+    wait_for(lambda: not problem_of(lab, daemon), "all to be well")
+
+
+def test_a_full_pool_fails_writes_and_says_so(lab, ceph):
+    ceph.run("ceph", "osd", "pool", "create", "small", "1")
+    ceph.run("rbd", "pool", "init", "small")
+    daemon = ceph.gateway(lab, ceph.new_image(pool="small"),
+                          "--export", f"other={ceph.target(ceph.new_image())}")
+    disk, other = (lab.connect(lab.map(name, daemon.uri).uri) for name in ("disk", "other"))
+    disk.pwrite(OLD, 0)
+    # Only a manager would notice a quota, so the whole OSD has to count as full.
+    ceph.run("ceph", "osd", "set-full-ratio", "0.000001")
+    try:
+        offsets = iter(range(4 * KIB, 64 * MIB, 4 * KIB))
+        wait_for(lambda: error_of(disk.pwrite, NEW, next(offsets)) == errno.ENOSPC, "the error")
+        assert "is full" in problem_of(lab, daemon)
+        assert disk.pread(len(OLD), 0) == OLD and other.pread(512, 0) == bytes(512)
+    finally:
+        ceph.run("ceph", "osd", "set-full-ratio", "0.95")
+    wait_for(lambda: error_of(disk.pwrite, NEW, 32 * MIB) == 0, "room again")
+    assert not problem_of(lab, daemon)
+
+
+def test_a_deleted_image_is_not_read_as_zeroes(lab, ceph):
+    image = ceph.new_image()
+    daemon = lab.daemon("--export", f"disk={ceph.target(image)},ro", "--listen", LISTEN,
+                        "--listen", NBD)
+    disk = lab.connect(daemon.uri_of("nbd"))
+    ceph.run("rbd", "rm", image)
+    wait_for(lambda: "deleted" in problem_of(lab, daemon), "the message")
+    assert error_of(disk.pread, 512, 0) == errno.EIO

@@ -1,0 +1,196 @@
+"""A power cut at the server is a pause: the mapping sends its unflushed writes again."""
+import errno
+import json
+import random
+
+import pytest
+
+from daemon_tools import ask, listed, scrape
+from harness import FARBLK, KIB, MIB, error_of, read_at, wait_for
+from state_files import pretend_reboot
+
+OLD, NEW = b"old." * KIB, b"new!" * KIB
+NO_IDLE_FLUSH = "--idle-flush", "0"
+
+
+class Site:
+    def __init__(self, lab, *arguments, export="", target=None):
+        self.lab, self.image = lab, lab.image(4 * MIB)
+        self.daemon = lab.daemon("--export", f"disk={target or self.image}{export}")
+        self.mapping = lab.map("disk", self.daemon.uri, *arguments)
+        self.disk = lab.connect(self.mapping.uri)
+
+    def cut_power(self, surviving=bytes(4 * MIB)):
+        self.daemon.kill()
+        with self.image.open("r+b") as file:
+            file.write(surviving)
+        pretend_reboot(self.daemon)
+        self.daemon.start()
+
+    def state(self):
+        return json.loads(ask(self.lab, self.mapping, "status", "--json").output)["mappings"][0]
+
+    def expect_block(self, reason):
+        assert error_of(self.disk.pread, 512, 0) == errno.EIO
+        assert reason in self.state()["problem"] and self.state()["status"] == "blocked"
+        assert self.image.read_bytes() == bytes(4 * MIB)
+
+
+@pytest.mark.parametrize("queues", ["1", "3"])
+def test_the_disk_is_as_it_was_answered_after_each_cut(lab, queues):
+    seed = random.randrange(1 << 32)
+    print("seed", seed)
+    chance, expected = random.Random(seed), bytearray(4 * MIB)
+    site = Site(lab, "--queues", queues, *NO_IDLE_FLUSH)
+    handles = [site.disk, lab.connect(site.mapping.uri), lab.connect(site.mapping.uri)]
+    for cuts in range(1, 4):
+        surviving = bytearray(expected)
+        for step in range(60):
+            length = chance.randint(1, chance.choice([100, 8 * KIB, 400 * KIB]))
+            offset, disk = chance.randrange(MIB), chance.choice(handles)
+            is_durable = step > 0 and chance.random() < 0.2
+            if chance.random() < 0.2:
+                data = bytes(length)
+                disk.zero(length, offset, int(is_durable))  # 1 is NBD's flag for FUA.
+            else:
+                data = chance.randbytes(length)
+                disk.pwrite(data, offset, int(is_durable))
+            expected[offset:offset + length] = data
+            if is_durable:
+                surviving[offset:offset + length] = data
+        handles[-1].pwrite(NEW, 2 * MIB)
+        expected[2 * MIB:2 * MIB + len(NEW)] = NEW
+        assert site.state()["replay"] == "ready"
+        site.cut_power(surviving)
+        assert site.disk.pread(4 * MIB, 0) == expected
+        assert site.image.read_bytes() == expected
+        assert (site.state()["replays"], site.state()["unflushed_bytes"]) == (cuts, 0)
+
+
+def test_an_idle_mapping_flushes_by_itself(lab):
+    site = Site(lab, "--replay-memory", "0")
+    site.disk.pwrite(NEW, 0)
+    wait_for(lambda: site.state()["unflushed_bytes"] == 0, "the flush")
+    site.cut_power(NEW)
+    assert site.disk.pread(len(NEW), 0) == NEW
+    assert (site.state()["replay"], site.state()["replays"]) == ("off", 0)
+
+
+def test_the_failure_of_an_idle_flush_sticks(lab, storage):
+    site = Site(lab, target=storage.uri)
+    storage.fail("flush", "EIO")
+    site.disk.pwrite(NEW, 0)
+    wait_for(lambda: site.state()["status"] == "failing", "the flush to fail")
+    storage.mend("flush")
+    assert error_of(site.disk.flush) == errno.EIO
+
+
+def test_a_full_store_exposes_the_mapping_until_its_next_flush(lab, storage):
+    site = Site(lab, "--replay-memory", "64K", "--metrics", "127.0.0.1:0",
+                target=storage.as_file())
+    storage.trap_next("flush")
+    site.disk.pwrite(bytes(MIB), 0)
+    storage.wait_until_stuck()
+    assert site.state()["replay"] == "exposed"
+    assert "exposed" in ask(lab, site.mapping, "status").output
+    assert [value for name, value in scrape(site.mapping).items() if "exposed" in name] == ["1"]
+    storage.let_go()
+    wait_for(lambda: site.state()["replay"] == "ready", "the flush")
+
+
+def test_a_store_that_has_overflowed_is_not_replayed(lab):
+    site = Site(lab, "--replay-memory", "64K", *NO_IDLE_FLUSH)
+    site.disk.pwrite(NEW * 256, 0)
+    site.cut_power()
+    site.expect_block("may be lost")
+    lab.farblk("resume", "--all", "--control", site.mapping.control)
+    site.disk.pwrite(NEW, MIB)
+    site.cut_power()
+    assert site.disk.pread(2 * MIB, 0) == (bytes(MIB) + NEW).ljust(2 * MIB, b"\0")
+
+
+def test_what_the_operator_has_given_up_is_never_replayed(lab):
+    site = Site(lab, *NO_IDLE_FLUSH)
+    site.disk.pwrite(OLD, 0)
+    lab.farblk("set", "exports/disk/release_claim", "1", "--control", site.daemon.control)
+    assert error_of(site.disk.pread, 512, 0) == errno.EIO
+    lab.farblk("resume", "disk", "--control", site.mapping.control)
+    site.disk.pwrite(NEW, MIB)
+    site.cut_power()
+    assert site.disk.pread(len(NEW), MIB) == NEW and site.disk.pread(512, 0) == bytes(512)
+
+
+@pytest.mark.parametrize("arguments, export", [
+    (["--replay-memory", "0"], ""), (["--migration"], ""), ([], ",shared")])
+def test_it_blocks_where_replay_is_off(lab, arguments, export):
+    site = Site(lab, *arguments, *NO_IDLE_FLUSH, export=export)
+    site.disk.pwrite(OLD, 0)
+    assert site.state()["replay"] == "off"
+    site.cut_power()
+    site.expect_block("may be lost")
+
+
+def test_the_source_of_a_migration_does_not_bury_the_writes_of_its_target(lab):
+    site = Site(lab, *NO_IDLE_FLUSH)
+    site.disk.pwrite(OLD, 0)
+    target = lab.map("disk", site.daemon.uri, "--migration")
+    lab.connect(target.uri).pwrite(bytes(len(OLD)), 0)
+    assert target.stop() == 0
+    site.cut_power()
+    site.expect_block("another writer")
+
+
+def test_the_successor_of_a_crashed_mapping_has_nothing_to_replay(lab):
+    site = Site(lab, *NO_IDLE_FLUSH)
+    site.disk.pwrite(OLD, 0)
+    site.mapping.kill()
+    site.cut_power()
+    site.disk = lab.connect(site.mapping.start().uri)
+    site.expect_block("may be lost")
+
+
+def test_an_upstream_is_not_replayed_to(lab, storage):
+    site = Site(lab, *NO_IDLE_FLUSH, target=storage.uri)
+    site.disk.pwrite(OLD, 0)
+    site.daemon.restart()
+    site.expect_block("upstream")
+
+
+def test_a_replay_that_fails_blocks(lab, storage):
+    site = Site(lab, *NO_IDLE_FLUSH, target=storage.as_file())
+    site.disk.pwrite(OLD, 0)
+    storage.fail("flush", "EIO")
+    site.cut_power()
+    site.expect_block("sending them again has failed")
+
+
+def test_sync_makes_each_answer_durable_and_needs_no_copy(lab, storage):
+    site = Site(lab, *NO_IDLE_FLUSH, target=storage.as_file(), export=",sync")
+    assert "sync" in listed(lab, site.daemon, "export")["disk"]["options"]
+    site.disk.pwrite(NEW, 0)
+    assert read_at(storage.image, 0, len(NEW)) == NEW
+    assert (site.state()["replay"], site.state()["unflushed_bytes"]) == ("needless", 0)
+    site.mapping.kill()
+    site.cut_power()
+    disk = lab.connect(site.mapping.start().uri)
+    assert disk.pread(len(NEW), 0) == NEW
+    storage.fail("flush", "EIO")
+    assert error_of(disk.pwrite, OLD, 0) == errno.EIO
+
+
+def test_a_mapping_notices_that_sync_was_taken_away(lab):
+    site = Site(lab, *NO_IDLE_FLUSH, export=",sync")
+    site.daemon.argv[site.daemon.argv.index("--export") + 1] = f"disk={site.image}"
+    site.daemon.restart()
+    site.disk.pwrite(NEW, 0)
+    site.cut_power()
+    assert site.disk.pread(len(NEW), 0) == NEW
+
+
+@pytest.mark.parametrize("option, value, words", [
+    ("--replay-memory", "64", "write a unit"), ("--replay-memory", "1T", "expected"),
+    ("--idle-flush", "soon", "expected")])
+def test_bad_values_are_explained(lab, option, value, words):
+    run = lab.run(FARBLK, "map", "disk", "--path", "tcp://127.0.0.1:1", "--device", "auto",
+                  option, value, status=2)
+    assert option[2:] in run.log and words in run.log
