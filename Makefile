@@ -96,7 +96,7 @@ bench: all ## Measure beside other servers (BENCH_FLAGS=--help lists the choices
 install: all ## Install under PREFIX (/usr/local), staged in DESTDIR if that is set
 	DESTDIR='$(DESTDIR)' cmake --install $(BUILD) --prefix '$(PREFIX)'
 
-deb: all ## Build a Debian package into build/, and check it with lintian
+deb: all ## Build the Debian packages into build/, and check them with lintian
 	@scripts/install-deps package
 	packaging/build-deb $(BUILD)
 

@@ -332,7 +332,9 @@ void Mapping::on_stop_deadline() {
                       "the control socket's folder does not answer");
     return report_end(&stuck);
   }
-  if (ending_ == Ending::forced_unmap || !is_reachable()) return give_up();
+  const bool is_replaying =
+      disk_->state() == MappingState::replaying && uplink_->session().is_connected();
+  if (ending_ == Ending::forced_unmap || !(is_reachable() || is_replaying)) return give_up();
   // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.
   const Error slow(EINPROGRESS, "still unmapping " + printable(options_.name),
                    "the server has not finished flushing", "wait, or use --force");
@@ -343,6 +345,7 @@ void Mapping::on_stop_deadline() {
 // The draining and closing go on unseen, until they finish or drop_requests() cuts them short.
 void Mapping::give_up() {
   frontend_->abandon();
+  disk_->forbid_replay();
   if (further_queues_) further_queues_->catch_up();  // Or an error could overtake that.
   if (phase_ == Phase::closing && !disk_->has_unflushed_writes()) return end(std::nullopt);
   end(Error(ETIMEDOUT, action("flush"), "the server does not answer",

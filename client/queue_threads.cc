@@ -37,6 +37,11 @@ QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions opti
   follow_paths();
 }
 
+// A queue's requests are in lists that the others' threads use too.
+QueueThreads::~QueueThreads() {
+  for (const auto& queue : queues_) queue->worker.stop();
+}
+
 std::vector<EventLoop*> QueueThreads::loops() const {
   std::vector<EventLoop*> loops;
   loops.reserve(queues_.size());

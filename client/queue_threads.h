@@ -22,6 +22,7 @@ class QueueThreads {
   QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions options,
                const std::shared_ptr<const TlsCredentials>& keys,
                const std::shared_ptr<DiskMeter>& meter);
+  ~QueueThreads();
 
   std::vector<EventLoop*> loops() const;
   std::shared_ptr<Disk> disk_on(const EventLoop& loop) const;  // Any thread. Null for another loop.

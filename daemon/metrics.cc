@@ -45,7 +45,7 @@ DaemonFigures take_figures(const Daemon& daemon) {
          .size = volume.geometry().size,
          .claims = volume.claims().holders().size(),
          .has_sync_error = volume.syncs().error() != 0 || !storage.fault().empty(),
-         .has_problem = !storage.problem(loops).empty(),
+         .has_problem = !VolumeSet::problem_of(volume, loops).empty(),
          .is_frozen = daemon.freezes().is_frozen(volume),
          .meter = entry.offer->meter,
          .throttle = entry.offer->throttle});
@@ -66,8 +66,10 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
   sheet.gauge("export_size_bytes", "Size of the disk.", labels, figures.size);
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
               figures.has_sync_error ? 1 : 0);
-  sheet.gauge("export_problem", "1 while the disk is deleted, moved, cut down or used by another.",
-              labels, figures.has_problem ? 1 : 0);
+  sheet.gauge(
+      "export_problem",
+      "1 while the disk is deleted, moved, cut down, used by another, full or out of reach.",
+      labels, figures.has_problem ? 1 : 0);
   sheet.gauge("export_claims", "Writers that hold the disk.", labels, figures.claims);
   sheet.gauge("export_frozen", "1 while a freeze holds its writes.", labels, figures.is_frozen);
   sheet.counter("limit_delayed_requests_total",

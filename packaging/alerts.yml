@@ -41,7 +41,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The disk of export {{ $labels.export }} is unavailable, or has been tampered with."
+          summary: "The disk of export {{ $labels.export }} is out of reach, full or tampered with."
 
       - alert: FarblkExportAtItsLimit
         expr: rate(farblk_limit_wait_seconds_total[5m]) > 1

@@ -61,6 +61,7 @@ struct OpenReply {
   bool is_unavailable = false;  // With EAGAIN: the export is there, but its disk is not.
   bool allows_replay = false;   // The mapping is the only writer, and its old writes can be fenced.
   bool writes_are_durable = false;  // As soon as they are answered.
+  bool has_gateways = false;        // Other daemons may offer the disk too, with the same claims.
 
   static void fields(auto& self, auto& codec) {
     constexpr std::size_t kLongestReason = 2048;
@@ -70,7 +71,7 @@ struct OpenReply {
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
     if (codec.has_more()) codec(self.group);
     if (codec.has_more()) codec(self.is_unavailable);
-    if (codec.has_more()) codec(self.allows_replay)(self.writes_are_durable);
+    if (codec.has_more()) codec(self.allows_replay)(self.writes_are_durable)(self.has_gateways);
   }
 };
 

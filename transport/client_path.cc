@@ -113,7 +113,9 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   leads_elsewhere_ =
       refusal && refusal->code == RefusalCode::unknown_session && session_.is_connected();
   if (leads_elsewhere_) why = "it leads to another server than the one in use";
-  if (!had_link) {
+  if (leads_elsewhere_) {
+    failed_attempts_ = 0;  // A spare server must not use up the path's attempts.
+  } else if (!had_link) {
     ++failed_attempts_;
     if (was_up_) ++info_.stats.failed_reconnects;
   }
@@ -126,7 +128,8 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   }
 
   const int most = session_.max_reconnect_attempts();
-  state_ = most >= 0 && failed_attempts_ >= most ? State::stopped : State::waiting;
+  const bool gives_up = most >= 0 && failed_attempts_ >= most && !leads_elsewhere_;
+  state_ = gives_up ? State::stopped : State::waiting;
   pause_ =
       std::min<Duration>(std::max(pause_ * 2, kFirstPause), session_.options().reconnect_delay);
   timer_.cancel();

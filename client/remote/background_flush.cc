@@ -12,21 +12,23 @@ constexpr Duration kPauseAfterFailure = 10s;
 constexpr Duration kPauseAfterOverflow = 10s;
 // At most ten storefuls a second are then copied. With the default size, that is a tenth of a core.
 constexpr Duration kLeastPauseUnderLoad = 100ms;
-constexpr int kPausePerTimeLost = 19;  // So syncs take a twentieth of the load's time at most.
+constexpr Duration kLongestPauseUnderLoad = 60s;
+constexpr int kPausePerTimeLost = 19;  // So syncs take about a twentieth of the load's time.
 
 }  // namespace
 
-BackgroundFlush::BackgroundFlush(EventLoop& loop, RemoteIo& io, QueueAccount& account,
+BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, QueueAccount& account,
                                  ReplayStore& store, Duration idle_time,
                                  std::function<void()> ended)
-    : loop_(loop),
+    : client_(client),
+      loop_(client.loop()),
       io_(io),
       account_(account),
       store_(store),
       idle_time_(idle_time),
       ended_(std::move(ended)),
-      look_(loop, [this] { look(); }),
-      make_room_(loop, [this] {
+      look_(loop_, [this] { look(); }),
+      make_room_(loop_, [this] {
         if (!store_has_gaps()) flush();
       }) {
   kind = IoKind::flush;
@@ -37,7 +39,7 @@ void BackgroundFlush::set_enabled(bool enabled) {
   is_enabled_ = enabled;
   look_.cancel();
   if (!enabled || (idle_time_ == Duration::zero() && store_.capacity() == 0)) return;
-  last_write_ = next_after_failure_ = loop_.now();
+  enabled_at_ = last_write_ = next_after_failure_ = next_under_load_ = loop_.now();
   undisturbed_since_ = read_meter();
   look();
 }
@@ -73,7 +75,7 @@ void BackgroundFlush::flush() {
   if (!is_enabled_ || std::exchange(is_flushing_, true)) return;
   began_ = read_meter();
   mark_ = store_.before_flush();
-  io_.submit(*this);
+  io_.submit_own_flush(*this);
 }
 
 // How much sooner the writes during the flush would have ended at the speed from before it. If
@@ -90,12 +92,14 @@ Duration BackgroundFlush::time_lost_until(const Reading& end) const {
 void BackgroundFlush::on_done() {
   is_flushing_ = false;
   const Reading end = read_meter();
-  next_under_load_ = end.time + kPausePerTimeLost * time_lost_until(end);
+  const bool has_met_outage =
+      client_.has_lost_a_path_since(began_.time) || enabled_at_ > began_.time;
+  const Duration lost = has_met_outage ? Duration() : time_lost_until(end);
+  next_under_load_ = end.time + std::min(kPausePerTimeLost * lost, kLongestPauseUnderLoad);
   undisturbed_since_ = end;
   if (error == 0) {
     store_.after_flush(mark_);
   } else {
-    io_.pass_on_flush_error(error);
     next_after_failure_ = end.time + kPauseAfterFailure;
   }
   ended_();

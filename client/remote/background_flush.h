@@ -11,7 +11,7 @@ namespace farblk {
 class BackgroundFlush : Io {
  public:
   // It flushes after `idle_time` without writes; never if that is zero.
-  BackgroundFlush(EventLoop& loop, RemoteIo& io, QueueAccount& account, ReplayStore& store,
+  BackgroundFlush(BlockClient& client, RemoteIo& io, QueueAccount& account, ReplayStore& store,
                   Duration idle_time, std::function<void()> ended);
 
   void set_enabled(bool enabled);
@@ -31,6 +31,7 @@ class BackgroundFlush : Io {
   void on_done();
   Duration time_lost_until(const Reading& end) const;
 
+  BlockClient& client_;
   EventLoop& loop_;
   RemoteIo& io_;
   QueueAccount& account_;
@@ -39,7 +40,7 @@ class BackgroundFlush : Io {
   std::function<void()> ended_;
   bool is_enabled_ = false, is_flushing_ = false;
   std::uint64_t writes_seen_ = 0;
-  TimePoint last_write_;
+  TimePoint enabled_at_, last_write_;
   Reading began_;
   Reading undisturbed_since_;  // The end of our last flush, or the start of the load.
   TimePoint next_under_load_, next_after_failure_;

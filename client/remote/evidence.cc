@@ -17,6 +17,7 @@ StateRecord Evidence::to_record() const {
   record.set("cache-epoch", to_hex(cache_epoch));
   record.set("generation", generation);
   record.set("clean", clean ? 1 : 0);
+  if (has_gateways) record.set("gateways", 1);
   return record;
 }
 
@@ -30,7 +31,8 @@ Evidence Evidence::from_record(const StateRecord& record) {
                           .writable = record.number("writable") != 0,
                           .cache_epoch = record.uuid("cache-epoch"),
                           .generation = record.number("generation"),
-                          .clean = record.number("clean") != 0};
+                          .clean = record.number("clean") != 0,
+                          .has_gateways = record.has("gateways")};
   if (!is_plausible({.size = evidence.size, .block_size = evidence.block_size})) {
     record.reject("no disk has that size or block size");
   }

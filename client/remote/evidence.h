@@ -19,7 +19,8 @@ struct Evidence {
   bool writable = false;
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
-  bool clean = true;  // No answered write can be unflushed.
+  bool clean = true;          // No answered write can be unflushed.
+  bool has_gateways = false;  // Several daemons may offer the disk.
 
   bool operator==(const Evidence&) const = default;
   StateRecord to_record() const;

@@ -5,6 +5,7 @@
 // one only when all requests of the last have ended, so it is a fence for every queue at once.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <vector>
@@ -48,12 +49,25 @@ class QueueAccount {
   }
   bool has_unflushed_writes() const { return unflushed_bytes() != 0; }
 
+  // The application must hear of a failed sync even if only a flush of our own has met it: the
+  // server may be a kernel, which says so once, or an operator may clear the error there.
+  void note_own_flush(int error) {
+    int expected = error != 0 ? 0 : kTold;
+    owed_flush_error_.compare_exchange_strong(expected, error);
+  }
+  int result_of_users_flush(int error) {
+    const int owed = owed_flush_error_.exchange(error != 0 ? kTold : 0);
+    return error != 0 ? error : std::max(owed, 0);
+  }
+
   FailureRecord& failures() { return failures_; }
 
   std::uint64_t disk_size() const { return disk_size_; }
   void set_disk_size(std::uint64_t size) { disk_size_ = size; }
 
  private:
+  static constexpr int kTold = -1;  // In place of an error that is owed.
+
   struct alignas(128) Counter {  // Processors fetch lines of 64 bytes in pairs.
     std::atomic<std::uint64_t> value = 0;
   };
@@ -61,6 +75,7 @@ class QueueAccount {
   std::atomic<std::uint64_t> round_ = 0, disk_size_ = 0;
   std::vector<Counter> answered_;
   Counter flushed_;
+  std::atomic<int> owed_flush_error_ = 0;
   FailureRecord failures_;
 };
 

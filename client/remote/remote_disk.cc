@@ -37,7 +37,7 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                .interrupted = [this] { handle(MappingEvent::put_off); },
                .failed = [this](int error) { on_replay_failed(error); },
                .idle = [this] { on_own_request_ended(); }}),
-      background_flush_(client.loop(), io_, account_, replay_store_, options_.idle_flush,
+      background_flush_(client, io_, account_, replay_store_, options_.idle_flush,
                         [this] { on_own_request_ended(); }),
       changed_(client.loop(),
                [this] {

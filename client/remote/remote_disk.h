@@ -62,6 +62,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   // For an idle disk: flushes, stores the evidence as clean and closes the export. With
   // `keep_claim`, the server holds the disk for a successor through the grace period.
   void close(bool keep_claim, std::function<void(int error)> done);
+  void forbid_replay() { may_replay_ = false; }  // Once its writes have been reported as lost.
   // Fails all I/O that waits, and all later I/O. What is in flight ends with the session.
   void abort() { handle(MappingEvent::close); }
 
@@ -159,6 +160,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   LoopInbox inbox_;
   ReplayStore replay_store_;
   Replay replay_;
+  bool may_replay_ = replay_store_.capacity() != 0;
   std::uint64_t replays_ = 0;
   BackgroundFlush background_flush_;
   Task changed_;

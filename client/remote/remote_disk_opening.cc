@@ -31,7 +31,7 @@ void RemoteDisk::ask_to_open() {
                       .run = evidence().run,
                       .resumes = evidence().opened && state_ != MappingState::overriding,
                       .round = options_.queues > 1 ? ++rounds_asked_for_ : 0};
-  request.can_replay = replay_store_.capacity() != 0 && replay_store_.is_complete();
+  request.can_replay = may_replay_ && replay_store_.is_complete();
   request.expected = {.disk_id = evidence().disk_id,
                       .size = evidence().size,
                       .has_unflushed_writes = has_unflushed_writes(),
@@ -78,7 +78,7 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
                                granted_.cache_epoch != evidence().cache_epoch;
   if (!has_lost_writes) return handle(MappingEvent::granted);
   // The store may have overflowed since we asked.
-  if (!granted_.allows_replay || replay_store_.capacity() == 0 || !replay_store_.begin_replay())
+  if (!granted_.allows_replay || !may_replay_ || !replay_store_.begin_replay())
     return handle(MappingEvent::danger, danger(ESTALE, kWritesMayBeLost));
   log::warning("export {}: the server has lost its cache, so the unflushed writes are sent again",
                options_.export_name);
@@ -111,7 +111,9 @@ void RemoteDisk::on_open_failed(const OpenReply& refusal) {
   const bool may_pass = code == ENOMEDIUM || (code == EAGAIN && !is_impatient);
   if (evidence().opened || !client_.session().is_connected() || may_pass) {
     handle(MappingEvent::put_off, Error(code, action(), why));
-    return client_.try_another_server();
+    // Any other server has other claims, and would only block us.
+    if (evidence().has_gateways || !evidence().opened) client_.try_another_server();
+    return;
   }
   handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
 }
@@ -126,6 +128,7 @@ void RemoteDisk::record_evidence() {
   fresh.writable = !granted_.geometry.read_only && options_.mode != AccessMode::read_only;
   fresh.cache_epoch = granted_.cache_epoch;
   fresh.generation = granted_.generation;
+  fresh.has_gateways = granted_.has_gateways;
   // Not clean from now on, so that a successor assumes the worst if we crash.
   const bool adds_no_risk = !fresh.writable || (granted_.writes_are_durable && io_.is_quiet());
   fresh.clean = adds_no_risk && (is_blocked() || !has_unflushed_writes());
@@ -143,7 +146,7 @@ void RemoteDisk::adopt(const Evidence& fresh) {
     account_.on_flushed(account_.answered_writes());
     account_.failures().clear();
     replay_store_.forget();
-    io_.pass_on_flush_error(0);
+    account_.result_of_users_flush(0);  // The operator has accepted that loss too.
   }
   replay_store_.set_mode(granted_.writes_are_durable ? ReplayStore::Mode::needless
                          : granted_.allows_replay    ? ReplayStore::Mode::keeping

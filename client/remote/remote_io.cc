@@ -29,6 +29,11 @@ rnbd::Operation operation_for(IoKind kind) {
   return rnbd::kExtents;
 }
 
+// These mean nothing to a disk's user, and NBD gives ESHUTDOWN a meaning.
+bool is_transports_error(int status) {
+  return status == ECONNRESET || status == ETIMEDOUT || status == ESHUTDOWN || status == ENOTCONN;
+}
+
 bool is_bulk(const Io& io) { return moves_data(io.kind) && io.length >= BulkWindow::kSmallestBulk; }
 
 }  // namespace
@@ -70,6 +75,11 @@ void RemoteIo::submit(Io& io, TimePoint deadline) {
   (is_bulk(io) ? uncut_bulk_ : uncut_).push_back(job);
   if (moves_data(io.kind) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
   pump();
+}
+
+void RemoteIo::submit_own_flush(Io& io) {
+  own_flush_ = &io;
+  submit(io);
 }
 
 void RemoteIo::start(const RemoteDevice& device, std::uint64_t round) {
@@ -116,12 +126,6 @@ std::string_view RemoteIo::holdup(TimePoint since) const {
   const bool is_path_trouble =
       !client_.session().is_connected() || client_.has_lost_a_path_since(since);
   return is_path_trouble ? "the network" : "the server";
-}
-
-void RemoteIo::pass_on_flush_error(int error) {
-  const bool server_may_forget =
-      device_.dialect != nullptr && !device_.dialect->remembers_failed_flush();
-  owed_flush_error_ = server_may_forget ? error : 0;
 }
 
 void RemoteIo::on_deadline() {
@@ -336,6 +340,12 @@ void RemoteIo::end_round_of(const Piece& piece) {
   if (mode_ == Mode::running && piece.opening == openings_) events_.device_closed();
 }
 
+int RemoteIo::settle_flush(const Piece& piece, int status) {
+  if (piece.job->io != own_flush_) return account_.result_of_users_flush(status);
+  account_.note_own_flush(status);
+  return status;
+}
+
 // A success from a round that has ended does not count: the first queue may already have told a
 // restarted server that nothing is unflushed.
 bool RemoteIo::accept_success(const Piece& piece) {
@@ -352,13 +362,12 @@ bool RemoteIo::accept_success(const Piece& piece) {
 
 void RemoteIo::on_answer(Piece& piece, int status) {
   on_returned(piece, status);
-  if (status == 0 && piece.job->flushing) status = std::exchange(owed_flush_error_, 0);
+  if (piece.job->io->kind == IoKind::flush && !is_transports_error(status))
+    status = settle_flush(piece, status);
   if (status == 0 && !accept_success(piece)) status = ENOTCONN;
   if (status != 0 && send_again_later(piece, status)) return;
   if (status == ETIMEDOUT && piece.job->is_overdue()) fail_overdue_in_line();
-  // The transport's reasons mean nothing to a disk's user, and NBD gives ESHUTDOWN a meaning.
-  const bool is_from_transport =
-      status == ECONNRESET || status == ETIMEDOUT || status == ESHUTDOWN || status == ENOTCONN;
+  const bool is_from_transport = is_transports_error(status);
   // The write may still land. Our session fences it before its own next write, but not before those
   // of other queues.
   if (is_from_transport && piece.round != 0 && modifies(piece.job->io->kind)) end_round_of(piece);

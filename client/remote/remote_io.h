@@ -30,6 +30,7 @@ class RemoteIo {
            std::size_t queue, Events events);
 
   void submit(Io& io, TimePoint deadline = TimePoint::max());  // It may get an earlier deadline.
+  void submit_own_flush(Io& io);  // One that no application has asked for; always the same Io.
   void start(const RemoteDevice& device, std::uint64_t round);
   void divert();            // Gives up each request as soon as no part of it is in flight.
   void divert_unstarted();  // Gives up only the requests of which no part has been sent.
@@ -42,9 +43,6 @@ class RemoteIo {
   bool is_past_outage_limit() const { return clock_.is_past_limit(); }
   std::string_view holdup(TimePoint since) const;  // See Disk.
   bool is_quiet() const { return in_flight_.empty(); }
-  // For a flush whose failure no application has seen. If the server may not fail the next flush
-  // as well, we do.
-  void pass_on_flush_error(int error);
   void pump();
 
  private:
@@ -89,6 +87,7 @@ class RemoteIo {
   void send(Piece& piece, Slot slot);
   void ask_for_extents(Piece& piece, const rnbd::IoMessage& message);
   void on_returned(const Piece& piece, int status);
+  int settle_flush(const Piece& piece, int status);
   bool accept_success(const Piece& piece);
   void end_round_of(const Piece& piece);
   void on_answer(Piece& piece, int status);
@@ -111,7 +110,7 @@ class RemoteIo {
   RemoteDevice device_;
   std::uint64_t openings_ = 0;  // Counts the calls of start().
   std::uint64_t round_ = 0;
-  int owed_flush_error_ = 0;
+  const Io* own_flush_ = nullptr;
   Buffer zeroes_;
   Pool<Job> jobs_;
   Pool<Piece> pieces_;

@@ -57,7 +57,7 @@ void Replay::flush_after_last() {
   flush.offset = flush.length = 0;
   mark_ = store_.before_flush();
   ++in_flight_;
-  io_.submit(flush);
+  io_.submit_own_flush(flush);
 }
 
 void Replay::on_done(Request& request) {

@@ -53,7 +53,6 @@ class FarblkServer final : public ServerDialect {
     return std::nullopt;
   }
   bool needs_zeroes_as_data() const override { return false; }
-  bool remembers_failed_flush() const override { return true; }
 };
 
 class KernelServer final : public ServerDialect {
@@ -123,7 +122,6 @@ class KernelServer final : public ServerDialect {
   }
   // Some kernels report success for WRITE_ZEROES and do nothing, or run it as a read.
   bool needs_zeroes_as_data() const override { return true; }
-  bool remembers_failed_flush() const override { return false; }
 };
 
 }  // namespace

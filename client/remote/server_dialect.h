@@ -47,7 +47,6 @@ class ServerDialect {
   virtual std::optional<int> result_without_server(const Io& io,
                                                    const RemoteDevice& device) const = 0;
   virtual bool needs_zeroes_as_data() const = 0;
-  virtual bool remembers_failed_flush() const = 0;  // And fails all later ones.
 
  protected:
   ~ServerDialect() = default;

@@ -1,7 +1,5 @@
 #include "daemon/service/block_service.h"
 
-#include <algorithm>
-
 #include "core/log.h"
 #include "daemon/service/block_session.h"
 
@@ -28,11 +26,9 @@ void BlockService::recheck_access(const Session& session) {
 }
 
 void BlockService::end_if_cut_off(const Session& session) {
-  const std::vector<OpenedExport> opened = opened_by(session);
-  const auto is_cut_off = [](const OpenedExport& one) { return one.offer->volume->is_cut_off(); };
+  const auto* state = session.state<BlockSession>();
   // Linux's client would fail its I/O instead.
-  if (!session.peer().is_farblk || opened.empty() || !std::ranges::all_of(opened, is_cut_off))
-    return;
+  if (state == nullptr || !session.peer().is_farblk || !state->is_cut_off()) return;
   log::warning("session {}: closing it, since its disks are out of reach", session.name());
   Session(session).close();
 }

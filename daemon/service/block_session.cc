@@ -113,6 +113,12 @@ void BlockSession::finish_io(Transfer& transfer) {
     device.disk->submit(transfer);
     return;
   }
+  if (transfer.kind == IoKind::flush && transfer.error == 0 &&
+      std::exchange(device.is_replaying, false)) {
+    control_.post([offer = device.opened.offer, ticket = device.ticket] {
+      offer->volume->claims().end_replay(ticket);
+    });
+  }
   if (transfer.kind == IoKind::extents && transfer.error == 0) {
     answer_with(transfer.request, encode_extents(transfer.extents));
   } else if (transfer.in_file.keeper) {
@@ -221,7 +227,8 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect, st
             .round = attempt.request.round,
             .reply = std::move(outcome.reply),
             .ticket = outcome.ticket,
-            .disk = std::move(disk)};
+            .disk = std::move(disk),
+            .is_replaying = outcome.replays};
   if (device.round != 0) {
     device.reply.group = loop_.random_uuid();
     device.led_group = groups_.add({device.opened, device.reply}, closer_for(id));
@@ -355,6 +362,13 @@ std::vector<Peer> BlockSession::peers() const {
 bool BlockSession::admits(const Peer& peer) const {
   return std::ranges::all_of(devices_, [&](const auto& entry) {
     return entry.second.closing || catalog_.allows(*entry.second.opened.offer, peer);
+  });
+}
+
+// Devices that are closing count too: their requests are stuck all the same.
+bool BlockSession::is_cut_off() const {
+  return !devices_.empty() && std::ranges::all_of(devices_, [](const auto& entry) {
+    return entry.second.opened.offer->volume->is_cut_off();
   });
 }
 

@@ -19,6 +19,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
 
   std::vector<OpenedExport> opened() const;
   bool admits(const Peer& peer) const;
+  bool is_cut_off() const;  // It has disks, and this daemon can reach none of them.
   void close_all();
   void force_close(const Export& offer);
   void recheck_access();
@@ -34,6 +35,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
     std::uint64_t ticket = 0;
     std::unique_ptr<GatedDisk> disk;
     std::shared_ptr<QueueGroup> led_group, joined_group;  // At most one.
+    bool is_replaying = false;
     bool closing = false;
     bool claim_given_up = false;
     std::vector<Request> close_requests;

@@ -50,6 +50,7 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const Op
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
                      .replays = has_lost_writes(request, reply),
+                     .has_flushed_all = request.resumes && !request.expected.has_unflushed_writes,
                      .evict = attempt.evict,
                      .withdraw = attempt.withdraw};
   if (request.resumes && request.expected.was_writable) {
@@ -67,7 +68,8 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
   reply = {.geometry = volume.geometry(),
            .disk_id = volume.storage().id(),
            .cache_epoch = volume.storage().has_cache() ? volume.claims().cache_epoch() : Uuid(),
-           .writes_are_durable = outcome.offer->sync || !volume.storage().has_cache()};
+           .writes_are_durable = outcome.offer->sync || !volume.storage().has_cache(),
+           .has_gateways = volume.gateway() != nullptr};
   const bool wants_to_write = request.mode != AccessMode::read_only;
   reply.geometry.read_only |= outcome.offer->read_only || !wants_to_write;
   if (!attempt.accepts_read_only && wants_to_write && reply.geometry.read_only) {
@@ -76,6 +78,12 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
   }
   reply.allows_replay = request.mode == AccessMode::read_write && !reply.geometry.read_only &&
                         !outcome.offer->shared && volume.storage().can_be_fenced();
+  outcome.replays = has_lost_writes(request, reply);
+  if (request.resumes && reply.geometry.size < request.expected.size && reply.has_gateways &&
+      !volume.gateway()->has_rechecked_size(request.expected.size)) {
+    done(failed_open(EAGAIN, "it may have grown through another gateway"));
+    return;
+  }
   if (auto why = request.resumes ? why_not_resumable(request, reply, volume.storage()) : "";
       !why.empty()) {
     done(failed_open(ESTALE, std::move(why)));

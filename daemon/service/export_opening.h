@@ -19,6 +19,7 @@ struct OpenOutcome {
   OpenReply reply;                      // All but the device.
   std::shared_ptr<const Export> offer;  // Null if it failed.
   std::uint64_t ticket = 0;             // Of the claim, for a writer.
+  bool replays = false;                 // Until its first flush.
 };
 
 // Runs on the loop that owns the claims, as does `done`.

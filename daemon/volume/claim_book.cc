@@ -56,6 +56,8 @@ std::optional<ClaimResult> ClaimBook::objection(const ClaimRequest& request) con
                        "writes that were not flushed may be lost, and are not sent again, since "
                        "another writer has joined for a migration"};
   }
+  if (request.migration && rival != nullptr && rival->is_replaying && rival->ticket != 0)
+    return ClaimResult{EAGAIN, "its writer is sending lost writes again"};
   if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
   std::string reason =
       fmt::format("it is held by {} ({})",
@@ -89,7 +91,8 @@ bool ClaimBook::may_resume(const ClaimRequest& request, std::uint64_t generation
 }
 
 bool ClaimBook::is_sole_writer(const Writer* own) const {
-  return own != nullptr && !own->shared && own->generation == last_generation_ &&
+  return own != nullptr && !own->shared &&
+         std::max(own->generation, own->alone_at) == last_generation_ &&
          rival_of(own, false) == nullptr;
 }
 
@@ -151,6 +154,11 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request) {
     shared_generation_.reset();
     if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
   }
+  const bool is_alone_again = request.has_flushed_all && !request.shared &&
+                              own->generation != last_generation_ &&
+                              rival_of(own, false) == nullptr;
+  if (is_alone_again) own->alone_at = last_generation_;
+  own->is_replaying = request.replays;
   own->claimant = request.claimant;
   own->ticket = ++last_ticket_;
   own->evict = request.evict;
@@ -208,6 +216,17 @@ void ClaimBook::renew_grace() {
   for (Writer& writer : writers_) {
     if (writer.held_until != TimePoint::min()) writer.held_until = clock_->now() + grace_;
   }
+}
+
+void ClaimBook::prolong_grace() {
+  for (Writer& writer : writers_) {
+    if (holds(writer)) writer.held_until = clock_->now() + grace_;
+  }
+}
+
+void ClaimBook::end_replay(std::uint64_t ticket) {
+  const auto writer = std::ranges::find(writers_, ticket, &Writer::ticket);
+  if (writer != writers_.end()) writer->is_replaying = false;
 }
 
 std::vector<ClaimInfo> ClaimBook::holders() const {

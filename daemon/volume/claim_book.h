@@ -25,9 +25,10 @@ struct ClaimRequest {
   // May join one other writer, but only at its first open. Once that one has gone, it is a writer
   // like any other.
   bool migration = false;
-  bool has_written = false;  // This is not the mapping's first open.
-  bool shared = false;       // May join any number of writers that also share, and no others.
-  bool replays = false;      // Its old writes would bury those of any other writer.
+  bool has_written = false;      // This is not the mapping's first open.
+  bool shared = false;           // May join any number of writers that also share, and no others.
+  bool replays = false;          // Its old writes would bury those of any other writer.
+  bool has_flushed_all = false;  // So nothing that another has written is in danger from it.
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
@@ -47,7 +48,7 @@ struct ClaimResult {
   std::string reason;
   std::uint64_t ticket = 0;  // For detach.
   std::uint64_t generation = 0;
-  bool is_sole_writer = false;  // No other may write now, and none has come since this one did.
+  bool is_sole_writer = false;  // No other may write now, and none has over its unflushed writes.
 };
 
 struct ClaimInfo {
@@ -74,6 +75,8 @@ class ClaimBook {
   void release_all();
   std::vector<std::function<void()>> withdraw_all();  // The callbacks of those who are attached.
   void renew_grace();
+  void prolong_grace();  // The same, but not for those whose grace has ended.
+  void end_replay(std::uint64_t ticket);
 
   std::vector<ClaimInfo> holders() const;
   TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
@@ -89,6 +92,9 @@ class ClaimBook {
   struct Writer {
     Claimant claimant;
     std::uint64_t generation = 0;
+    // The book's last generation when it was last alone with all flushed, if that is not its own.
+    std::uint64_t alone_at = 0;
+    bool is_replaying = false;
     bool shared = false;
     bool transient = false;
     bool revoked = false;      // By an operator. It leaves the book once its writes have ended.

@@ -41,6 +41,7 @@ void ClaimBook::store_in(StateRecord& record) const {
     record.set(prefix + "generation", writer.generation);
     if (const auto mapping = writer.claimant.kernel_mapping)
       record.set(prefix + "mapping", mapping);
+    if (writer.alone_at != 0) record.set(prefix + "alone-at", writer.alone_at);
     record.set(prefix + "held", holds(writer) ? 1 : 0);
   }
   record.set("writers", count);
@@ -86,9 +87,11 @@ void ClaimBook::load(const StateRecord& record, TimePoint heard_at) {
                       .session = record.text(prefix + "session")};
     if (record.has(prefix + "mapping")) claimant.kernel_mapping = record.number(prefix + "mapping");
     if (is_kernel(claimant)) claimant.owner = renew_kernel_owner(claimant.owner, claimant.session);
-    writers_.push_back({.claimant = std::move(claimant),
-                        .generation = record.number(prefix + "generation"),
-                        .held_until = held ? heard_at + grace_ : TimePoint::min()});
+    writers_.push_back(
+        {.claimant = std::move(claimant),
+         .generation = record.number(prefix + "generation"),
+         .alone_at = record.has(prefix + "alone-at") ? record.number(prefix + "alone-at") : 0,
+         .held_until = held ? heard_at + grace_ : TimePoint::min()});
   }
 }
 

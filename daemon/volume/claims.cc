@@ -55,10 +55,18 @@ void Claims::follow(const std::optional<StateRecord>& stored, TimePoint heard_at
 
 void Claims::stand_down() {
   keeps_record_ = has_record_ = false;
-  being_stored_.reset();
   for (auto& withdraw : book_.withdraw_all()) loop_.post(std::move(withdraw));
-  for (const Waiter& waiter : std::exchange(waiters_, {}))
-    waiter.answer({EAGAIN, "another gateway has taken over"});
+  refuse_waiters({EAGAIN, "another gateway has taken over"});
+}
+
+void Claims::refuse_waiters(const ClaimResult& refusal) {
+  being_stored_.reset();
+  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer(refusal);
+}
+
+void Claims::prolong_grace() {
+  book_.prolong_grace();
+  watch_grace();
 }
 
 bool Claims::has_attached_writers() const {

@@ -28,6 +28,8 @@ class Claims {
     return book_.objection(request);
   }
   void stand_down();  // Stops keeping the record, and withdraws the disk from every writer.
+  void refuse_waiters(const ClaimResult& refusal);
+  void prolong_grace();
   bool has_attached_writers() const;
   bool is_at_rest() const { return holders().empty() && waiters_.empty() && !is_storing(); }
 
@@ -35,6 +37,7 @@ class Claims {
   // All I/O under the ticket has ended. A claim that was lost, not given up, is held for the grace
   // period.
   void detach(std::uint64_t ticket, bool given_up);
+  void end_replay(std::uint64_t ticket) { book_.end_replay(ticket); }
   // The operator's override: evicts every writer at once, and none of them resumes by itself.
   // `stored` says whether that will outlast a restart.
   void release_all(Done stored);

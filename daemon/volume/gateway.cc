@@ -60,6 +60,7 @@ void Gateway::acquire(ClaimRequest request, Claims::Answer answer) {
 template <class Call, class Receive>
 void Gateway::ask(Call call, Receive receive) {
   silent_ticks_ = 0;
+  asked_at_ = loop_.now();
   for (Waiter& waiter : waiters_) waiter.is_due = true;
   calls_.fetch([arbiter = arbiter_, call] { return call(*arbiter); },
                [this, receive](auto result, const Error* error) {
@@ -71,12 +72,14 @@ void Gateway::ask(Call call, Receive receive) {
 
 void Gateway::tick() {
   tick_.start(kTick);
-  if (calls_.is_idle()) return go_on();
+  // A writer cannot come back while we refuse all opens.
+  if (is_serving() && !problem_.empty()) claims_.prolong_grace();
+  if (calls_.is_idle() && role_ != Role::stepping_down) return go_on();
   const std::uint64_t completions = arbiter_->completions();
   silent_ticks_ =
       std::exchange(completions_seen_, completions) != completions ? 0 : silent_ticks_ + 1;
-  const bool is_routine = role_ == Role::standby || role_ == Role::serving;
-  if (silent_ticks_ == (is_routine ? kTicksUntilCutOff : kTicksUntilCutOffInTakeover))
+  if (silent_ticks_ ==
+      (role_ == Role::taking_over ? kTicksUntilCutOffInTakeover : kTicksUntilCutOff))
     set_cut_off("its cluster does not answer; check the network and 'ceph status'");
 }
 
@@ -97,33 +100,44 @@ void Gateway::go_on() {
       });
 }
 
+void Gateway::on_disk_reached() {
+  checked_at_ = asked_at_;
+  is_cut_off_ = false;
+  problem_.clear();
+}
+
+bool Gateway::has_rechecked_size(std::uint64_t size) {
+  if (std::exchange(doubted_size_, size) != size) doubted_at_ = loop_.now();
+  return checked_at_ > doubted_at_;
+}
+
 // Standing by.
 
 void Gateway::look() {
   ask([](Arbiter& arbiter) { return arbiter.look(); },
-      [this, asked_at = loop_.now()](const Arbiter::Standing& standing, const Error* error) {
+      [this](const Arbiter::Standing& standing, const Error* error) {
         if (error != nullptr) return set_cut_off(error->what());
         try {
-          on_look(standing, asked_at);
+          on_look(standing);
         } catch (const Error& damage) {
           set_cut_off(damage.what());
         }
       });
 }
 
-void Gateway::on_look(const Arbiter::Standing& standing, TimePoint asked_at) {
+void Gateway::on_look(const Arbiter::Standing& standing) {
   const std::pair seen(standing.version, standing.beats);
   const bool has_changed = std::exchange(last_seen_, seen) != seen && heard_at_;
   if (has_changed) ++changes_seen_;
   // While we could not reach the disk, the serving gateway may not have been able to either.
-  if (has_changed || !heard_at_ || is_cut_off_) heard_at_ = loop_.now();
+  const bool was_held_up = is_cut_off_ || loop_.now() - asked_at_ > 2 * kTick;
+  if (has_changed || !heard_at_ || was_held_up) heard_at_ = loop_.now();
   // Only until the question: the answer may have lain here for long.
-  const Duration silence = std::max(asked_at - *heard_at_, Duration::zero());
+  const Duration silence = std::max(asked_at_ - *heard_at_, Duration::zero());
   const TimePoint heard_at = loop_.now() - silence;
   latest_host_ = standing.gateway;
   claims_.follow(standing.record, heard_at);
-  is_cut_off_ = false;
-  problem_.clear();
+  on_disk_reached();
 
   bool may_take_over = false;
   std::vector<std::pair<Claims::Answer, ClaimResult>> refusals;
@@ -207,8 +221,7 @@ void Gateway::beat() {
           log::warning("disk {}: this gateway has been deposed, and stands by", disk_id_);
           return step_down();
         }
-        is_cut_off_ = false;
-        problem_.clear();
+        on_disk_reached();
         // With the lock free, the next gateway has nobody to fence.
         if (waiters_.empty() && claims_.is_at_rest()) return step_down();
         while (!waiters_.empty() && waiters_.front().is_due) {
@@ -222,6 +235,7 @@ void Gateway::beat() {
 void Gateway::step_down() {
   role_ = Role::stepping_down;
   heard_at_.reset();
+  silent_ticks_ = 0;
   claims_.stand_down();
   go_on();
 }
@@ -230,6 +244,7 @@ void Gateway::set_cut_off(std::string problem) {
   problem_ = std::move(problem);
   if (is_cut_off_.exchange(true)) return;
   refuse_waiters(unreachable());
+  claims_.refuse_waiters(unreachable());
   if (on_cut_off_) on_cut_off_();
 }
 

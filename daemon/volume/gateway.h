@@ -35,6 +35,9 @@ class Gateway {
   const std::string& latest_host() const { return latest_host_; }  // Whose term was the last.
   bool is_cut_off() const { return is_cut_off_; }  // From the disk: clients should go elsewhere.
   const std::string& problem() const { return problem_; }
+  // For a client that knows the disk with a larger size than we do: whether we have looked at the
+  // disk since the first such call.
+  bool has_rechecked_size(std::uint64_t size);
 
  private:
   enum class Role : std::uint8_t { standby, taking_over, serving, stepping_down };
@@ -50,7 +53,8 @@ class Gateway {
   void tick();
   void go_on();
   void look();
-  void on_look(const Arbiter::Standing& standing, TimePoint asked_at);
+  void on_look(const Arbiter::Standing& standing);
+  void on_disk_reached();
   std::optional<ClaimResult> judge(Waiter& waiter, const Arbiter::Standing& standing,
                                    Duration silence, bool& may_take_over);
   void take_over(const Arbiter::Standing& standing, TimePoint heard_at);
@@ -73,6 +77,9 @@ class Gateway {
   std::uint64_t changes_seen_ = 0;
   std::optional<TimePoint> heard_at_;  // From the serving gateway, as far as we can tell.
   std::string latest_host_;
+
+  std::uint64_t doubted_size_ = 0;
+  TimePoint doubted_at_, asked_at_, checked_at_;
 
   std::uint64_t completions_seen_ = 0;
   int silent_ticks_ = 0;

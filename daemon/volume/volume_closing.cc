@@ -79,7 +79,7 @@ void VolumeSet::store_claims(Member& member) {
   };
   if (member.stage != Member::Stage::flushing) return go_on();
   member.volume->claims().store([this, &member, go_on](const Error* error) {
-    if (error != nullptr) {
+    if (error != nullptr && error->code() != kNotServedHere) {
       log::error("{}: {}", member.opened_as.target, error->what());
       all_safe_ = false;
     }

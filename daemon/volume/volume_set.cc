@@ -74,7 +74,10 @@ void VolumeSet::open(const std::shared_ptr<Source>& source, const ExportSpec& sp
 void VolumeSet::share(Member& member, const ExportSpec& spec, const Opened& done) {
   if (const auto error = disagreement(member.opened_as, spec)) return done(nullptr, &*error);
   if (member.stage == Member::Stage::flushing) member.stage = Member::Stage::flushing_in_vain;
-  if (spec.read_only || member.volume->claims().keeps_record()) return done(member.volume, nullptr);
+  const bool is_writable = member.volume->gateway() != nullptr
+                               ? !member.storage->geometry().read_only
+                               : member.volume->claims().keeps_record();
+  if (spec.read_only || is_writable) return done(member.volume, nullptr);
 
   member.stage = Member::Stage::opening;
   member.disk_calls.offload([storage = member.storage] { storage->make_writable(); },

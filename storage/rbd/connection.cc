@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
+#include "core/log.h"
 #include "core/text.h"
 
 namespace farblk::rbd {
@@ -27,11 +29,22 @@ Values fixed_settings() {
           {"rados_osd_op_timeout", "0"}};         // A write that has timed out can still land.
 }
 
-// The module is never unloaded, since Ceph's libraries leave threads behind.
+// A helper thread may be inside Ceph's libraries for as long as the cluster does not answer. Their
+// static objects must not be destroyed beneath it, so this runs first and ends the process.
+void exit_before_ceph(int status, void* /*unused*/) {
+  log::drain();
+  (void)std::fflush(nullptr);
+  _exit(status);
+}
+
+// It is never unloaded.
 Entry& load_module(const std::string& action) {
   void* module = dlopen(kModule, RTLD_NOW);
   void* entry = module != nullptr ? dlsym(module, kEntryName) : nullptr;
-  if (entry != nullptr) return *reinterpret_cast<Entry*>(entry);
+  if (entry != nullptr) {
+    [[maybe_unused]] static const int once = on_exit(exit_before_ceph, nullptr);
+    return *reinterpret_cast<Entry*>(entry);
+  }
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
   throw Error(ENOPKG, action, fmt::format("the module for Ceph is missing ({})", dlerror()),
               "install farblk-ceph in the version of farblkd, or build with librbd-dev");

@@ -4,6 +4,8 @@
 // Every call may block and throws std::system_error, unless it says otherwise.
 #pragma once
 
+#include <sys/uio.h>
+
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -23,7 +25,7 @@ struct Transfer {
 
   Kind kind{};
   Range range;
-  std::byte* data = nullptr;
+  std::vector<iovec> data;
   // On any thread. `result` is a negative errno value; or else, for a read, the bytes that it got.
   void (*ended)(Transfer&, std::int64_t result) = nullptr;
 };

@@ -5,6 +5,8 @@
 namespace farblk::rbd {
 namespace {
 
+constexpr std::uint64_t kSmallestToJoin = 64 << 10, kLongestRun = 1 << 20;
+
 Transfer::Kind transfer_for(const Io& io) {
   if (io.kind == IoKind::read) return Transfer::Kind::read;
   if (io.kind == IoKind::write) return Transfer::Kind::write;
@@ -40,6 +42,7 @@ RbdDisk::RbdDisk(EventLoop& loop, const Storage& storage, ImageAccess& access,
                  std::shared_ptr<Helpers> helpers)
     : storage_(storage),
       access_(access),
+      send_run_(loop, [this] { send_run(); }),
       ended_(loop, [this](Request& request) { on_ended(request); }),
       completer_(loop),
       offloader_(loop, std::move(helpers)) {}
@@ -54,34 +57,54 @@ void RbdDisk::submit(Io& io) {
   if (!connection) return completer_.finish_later(io, modifies(io.kind) ? kNotServedHere : EIO);
   if (io.kind == IoKind::extents) return find_extents(io, std::move(connection));
 
-  Request& request = requests_.take();
-  request.kind = transfer_for(io);
-  request.range = {io.offset, io.length};
-  request.data = io.data;
-  request.ended = [](Transfer& transfer, std::int64_t result) {
+  if (!continues_run(io) || run_->connection != connection) {
+    send_run();
+    run_ = &requests_.take();
+    run_->kind = transfer_for(io);
+    run_->range = {io.offset, 0};
+    run_->data.clear();
+    run_->connection = std::move(connection);
+  }
+  run_->range.length += io.length;
+  run_->data.push_back({io.data, io.length});
+  run_->members.push_back(io);
+  const bool may_grow =
+      moves_data(io.kind) && io.length >= kSmallestToJoin && run_->range.length < kLongestRun;
+  may_grow ? send_run_.schedule_next_turn() : send_run();
+}
+
+bool RbdDisk::continues_run(const Io& io) const {
+  return run_ != nullptr && run_->kind == transfer_for(io) &&
+         run_->range.offset + run_->range.length == io.offset;
+}
+
+void RbdDisk::send_run() {
+  Request* request = std::exchange(run_, nullptr);
+  if (request == nullptr) return;
+  request->disk = this;
+  request->ended = [](Transfer& transfer, std::int64_t result) {
     auto& ended = static_cast<Request&>(transfer);
     ended.result = result;
     ended.disk->ended_.send(ended);
   };
-  request.disk = this;
-  request.io = &io;
-  request.connection = std::move(connection);
-  request.connection->image->submit(request);
+  request->connection->image->submit(*request);
 }
 
 void RbdDisk::on_ended(Request& request) {
-  Io& io = *request.io;
   int error = request.result < 0 ? static_cast<int>(-request.result) : 0;
+  const bool is_read = request.kind == Transfer::Kind::read;
   if (error == ESHUTDOWN || error == EROFS) {
     request.connection->is_shut_out = true;
     error = kNotServedHere;
-  } else if (error == 0 && io.kind == IoKind::read && std::cmp_less(request.result, io.length)) {
+  } else if (error == 0 && is_read && std::cmp_less(request.result, request.range.length)) {
     error = EIO;  // The image has shrunk.
   }
-  access_.note_answer(io.kind == IoKind::write, error);
+  access_.note_answer(request.kind == Transfer::Kind::write, error);
+  List<Io> members;
+  members.splice(request.members);
   request.connection.reset();
   requests_.give_back(request);
-  io.finish(error == EDQUOT ? ENOSPC : error);
+  while (Io* io = members.pop_front()) io->finish(error == EDQUOT ? ENOSPC : error);
 }
 
 void RbdDisk::find_extents(Io& io, std::shared_ptr<Connection> connection) {

@@ -1,4 +1,5 @@
-// One loop's view of an RBD image.
+// One loop's view of an RBD image. A session cuts large requests into slots, and each request costs
+// Ceph dearly. So neighbours that arrive one right after the other go to Ceph as one.
 #pragma once
 
 #include "block/completer.h"
@@ -21,17 +22,21 @@ class RbdDisk final : public Disk {
  private:
   struct Request : Transfer, ListNode {
     RbdDisk* disk = nullptr;
-    Io* io = nullptr;
+    List<Io> members;
     std::shared_ptr<Connection> connection;
     std::int64_t result = 0;
   };
 
+  bool continues_run(const Io& io) const;
+  void send_run();
   void on_ended(Request& request);
   void find_extents(Io& io, std::shared_ptr<Connection> connection);
 
   const Storage& storage_;
   ImageAccess& access_;
   Pool<Request> requests_;
+  Request* run_ = nullptr;  // It waits for further neighbours.
+  Task send_run_;
   Handover<Request> ended_;
   Completer completer_;
   Offloader offloader_;

@@ -68,6 +68,7 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
 
   Taken take(const std::string& snapshot) const override {
     const std::string action = "Ceph cannot make a snapshot of " + name();
+    if (!access_.address().snapshot.empty()) throw Error(EINVAL, action, "it is a snapshot itself");
     Taken taken;
     with_image(action, [&](rbd::Connection& connection) {
       const auto began = std::chrono::steady_clock::now();

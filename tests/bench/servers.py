@@ -11,6 +11,7 @@ from harness import Lab, wait_for
 
 EXPORT = "disk"
 KEY_NAME = "bench"
+Target = Path | str  # A file, or an address.
 
 
 class QuietLab(Lab):
@@ -32,7 +33,7 @@ class Endpoint:
 @dataclass(frozen=True)
 class Contender:
     name: str
-    start: Callable[[Lab, Path], Endpoint]
+    start: Callable[[Lab, Target], Endpoint]
     is_peer: bool = False  # A candidate for "the best peer".
 
 
@@ -79,7 +80,7 @@ def start_peer(lab: Lab, command: Callable[[int], list[str]], tls: bool = False)
 
 
 def nbdkit(*options: str, tls: bool = False) -> Contender:
-    def start(lab: Lab, image: Path) -> Endpoint:
+    def start(lab: Lab, image: Target) -> Endpoint:
         secure = ["--tls=require", f"--tls-psk={key_file(lab)}"] if tls else []
         return start_peer(lab, lambda port: ["nbdkit", "-f", "-i", "127.0.0.1", "-p", str(port),
                                              *secure, "file", str(image), *options], tls)
@@ -87,14 +88,14 @@ def nbdkit(*options: str, tls: bool = False) -> Contender:
 
 
 def qemu_nbd(*options: str) -> Contender:
-    def start(lab: Lab, image: Path) -> Endpoint:
+    def start(lab: Lab, image: Target) -> Endpoint:
         return start_peer(lab, lambda port: [
             "qemu-nbd", "--persistent", "--shared=0", "--format=raw", "--bind=127.0.0.1",
             f"--port={port}", f"--export-name={EXPORT}", *options, str(image)])
     return Contender(" ".join(["qemu-nbd", *options]), start, True)
 
 
-def start_nbd_server(lab: Lab, image: Path) -> Endpoint:
+def start_nbd_server(lab: Lab, image: Target) -> Endpoint:
     """It must go into the background: in the foreground it serves only one connection."""
     port, config, pid_file = free_port(), lab.path("config"), lab.path("pid")
     config.write_text(f"[generic]\nlistenaddr = 127.0.0.1\nport = {port}\n"
@@ -106,7 +107,7 @@ def start_nbd_server(lab: Lab, image: Path) -> Endpoint:
     return Endpoint(nbd_uri(lab, port, tls=False), [pid])
 
 
-def start_two_hop(lab: Lab, image: Path) -> Endpoint:
+def start_two_hop(lab: Lab, image: Target) -> Endpoint:
     far, near = nbdkit().start(lab, image), lab.path("socket")
     relay = lab.spawn("nbdkit", "-f", "-U", near, "nbd", f"uri={far.uri}")
     wait_for(near.exists)
@@ -114,7 +115,7 @@ def start_two_hop(lab: Lab, image: Path) -> Endpoint:
 
 
 def farblkd(name: str, scheme: str, export: str = "", options: tuple[str, ...] = ()) -> Contender:
-    def start(lab: Lab, image: Path) -> Endpoint:
+    def start(lab: Lab, image: Target) -> Endpoint:
         keys = ["--psk-file", str(key_file(lab))] if scheme in ("tls", "nbds") else []
         daemon = lab.daemon("--listen", f"{scheme}://127.0.0.1:0", *keys,
                             "--export", f"{EXPORT}={image}{export}")
@@ -133,7 +134,7 @@ def native(export: str = "") -> Contender:
 
 
 def mapping(export: str = "", flags: tuple[str, ...] = ()) -> Contender:
-    def start(lab: Lab, image: Path) -> Endpoint:
+    def start(lab: Lab, image: Target) -> Endpoint:
         far = native(export).start(lab, image)
         near = lab.map(EXPORT, far.uri, *flags)
         return Endpoint(near.uri, [*far.pids, near.pid])

@@ -46,7 +46,7 @@ class RbdSubject final : public Subject, Backing {
     std::string text(length, '\0');
     Read read;
     read.range = {offset, length};
-    read.data = reinterpret_cast<std::byte*>(text.data());
+    read.data = {{text.data(), length}};
     read.ended = [](rbd::Transfer& ended, std::int64_t result) {
       static_cast<Read&>(ended).result.set_value(result);
     };

@@ -38,7 +38,7 @@ class Host:
 @BOTH_KINDS
 def test_a_mounted_ext4_outlives_power_cuts_at_the_server(lab, machine, kernel_log):
     host = Host(lab)
-    mapping = machine.attach(host.daemon.uri, "--idle-flush", "0", "--queues", "2")
+    mapping = machine.attach(host.daemon.uri, "--idle-flush", "0", "--queues", "2", "--session", "s")
     folder = machine.mount_new_ext4(mapping.uri)
     data = random.Random(1).randbytes(MIB)
     (folder / "precious").write_bytes(bytes(len(data)))
@@ -53,7 +53,7 @@ def test_a_mounted_ext4_outlives_power_cuts_at_the_server(lab, machine, kernel_l
     host.daemon.start()
     lab.run("dd", f"if={folder}/precious", f"of={source}", "bs=1M", "iflag=direct")
     assert source.read_bytes() == data
-    assert get(lab, mapping, "block/disk/rnbd/replays") == "1"
+    assert get(lab, mapping, "rnbd-client/ctl/devices/disk@s/rnbd/replays") == "1"
 
     worker = lab.spawn(sys.executable, Path(__file__).with_name("busy_filesystem.py"), folder)
     for _ in range(3):

@@ -1,5 +1,6 @@
 """An RBD image as storage: what it offers, and what the operator hears when it cannot."""
 import errno
+import json
 import shutil
 import signal
 import socket
@@ -135,14 +136,17 @@ def test_without_the_module_it_says_what_to_install(lab, ceph):
 
 
 def test_a_cluster_that_hangs_is_an_outage_of_its_own_exports(lab, ceph):
-    daemon = ceph.gateway(lab, ceph.new_image(), "--export", f"local={lab.image()}")
+    daemon = ceph.gateway(lab, ceph.new_image(), "--export", f"local={lab.image()}",
+                          "--claim-grace", "1")
     disk, local = (lab.connect(lab.map(name, daemon.uri).uri) for name in ("disk", "local"))
     ceph.signal_osd(signal.SIGSTOP)
     try:
-        write = Pending(disk, NEW)
         wait_for(lambda: "does not answer" in problem_of(lab, daemon), "the message")
+        write = Pending(disk, NEW)
         local.pwrite(NEW, 0)
-        assert not write.is_answered()
+        assert write.stays_unanswered(2)
+        exports = json.loads(ask(lab, daemon, "status", "--json").output)["exports"]
+        assert [len(export["claims"]) for export in exports] == [1, 1], "its grace has run out"
     finally:
         ceph.signal_osd(signal.SIGCONT)
     write.wait()
@@ -150,22 +154,35 @@ def test_a_cluster_that_hangs_is_an_outage_of_its_own_exports(lab, ceph):
     wait_for(lambda: not problem_of(lab, daemon), "all to be well")
 
 
-def test_a_full_pool_fails_writes_and_says_so(lab, ceph):
-    ceph.run("ceph", "osd", "pool", "create", "small", "1")
-    ceph.run("rbd", "pool", "init", "small")
-    daemon = ceph.gateway(lab, ceph.new_image(pool="small"),
-                          "--export", f"other={ceph.target(ceph.new_image())}")
+def test_a_daemon_ends_in_order_while_it_waits_for_the_cluster(lab, ceph):
+    image = ceph.new_image()
+    ceph.signal_osd(signal.SIGSTOP)
+    try:
+        assert ceph.gateway(lab, image, "--export", f"local={lab.image()}").stop() in (0, 1)
+    finally:
+        ceph.signal_osd(signal.SIGCONT)
+
+
+def set_ratios(ceph, ratio):
+    for level in "nearfull", "backfillfull", "full":
+        ceph.run("ceph", "osd", f"set-{level}-ratio", ratio)
+
+
+def test_a_full_cluster_fails_writes_and_says_so(lab, ceph):
+    daemon = ceph.gateway(lab, ceph.new_image(), "--export", f"other={lab.image()}")
     disk, other = (lab.connect(lab.map(name, daemon.uri).uri) for name in ("disk", "other"))
     disk.pwrite(OLD, 0)
     # Only a manager would notice a quota, so the whole OSD has to count as full.
-    ceph.run("ceph", "osd", "set-full-ratio", "0.000001")
+    set_ratios(ceph, "0.000001")
     try:
         offsets = iter(range(4 * KIB, 64 * MIB, 4 * KIB))
         wait_for(lambda: error_of(disk.pwrite, NEW, next(offsets)) == errno.ENOSPC, "the error")
         assert "is full" in problem_of(lab, daemon)
-        assert disk.pread(len(OLD), 0) == OLD and other.pread(512, 0) == bytes(512)
+        other.pwrite(NEW, 0)
+        daemon.restart()  # A gateway must still be able to take over, or nobody could trim.
+        assert disk.pread(len(OLD), 0) == OLD
     finally:
-        ceph.run("ceph", "osd", "set-full-ratio", "0.95")
+        set_ratios(ceph, "0.95")
     wait_for(lambda: error_of(disk.pwrite, NEW, 32 * MIB) == 0, "room again")
     assert not problem_of(lab, daemon)
 

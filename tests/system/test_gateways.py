@@ -39,7 +39,7 @@ class Pair:
 
 @pytest.mark.parametrize("queues", ["1", "3"])
 def test_a_load_sees_no_error_while_gateways_die_hang_and_stop(lab, ceph, queues):
-    pair = Pair(lab, ceph, "--queues", queues)
+    pair = Pair(lab, ceph, "--queues", queues, "--session", "s")
     load = lab.fio(pair.mapping.uri, "churn", seconds=600)
     serving, spare = pair.a, pair.b
     for end in signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM:
@@ -53,7 +53,7 @@ def test_a_load_sees_no_error_while_gateways_die_hang_and_stop(lab, ceph, queues
             assert serving.wait() in (0, -signal.SIGKILL)
             serving.start()
         serving, spare = spare, serving
-    last = f"block/disk/rnbd/queues/{int(queues) - 1}/joined"
+    last = f"rnbd-client/ctl/devices/disk@s/rnbd/queues/{int(queues) - 1}/joined"
     wait_for(lambda: get(lab, pair.mapping, last) == "1", "the queues to follow")
     load.finish()
 
@@ -93,6 +93,18 @@ def test_writes_that_the_network_held_back_do_not_land_through_the_old_gateway(l
     pair.networks[pair.a].release()
     wait_for(lambda: get(lab, pair.a, "exports/disk/connections") == "0", "its session to end")
     assert pair.disk.pread(len(NEW), 0) == NEW
+
+
+def test_a_move_right_after_a_resize_is_no_shrink(lab, ceph):
+    pair = Pair(lab, ceph)
+    pair.wait_for_spare()
+    with pair.b.frozen():
+        put(lab, pair.a, "exports/disk/resize", "128M")
+        pair.mapping.wait_for_log("it has grown")
+        pair.a.kill()
+        write = Pending(pair.disk, NEW)
+        assert write.stays_unanswered(0.6)  # Its next attempt is then in line at the other.
+    write.wait()
 
 
 def test_a_stranger_is_refused_and_disturbs_nobody(lab, ceph):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from daemon_tools import ask, listed, scrape
+from daemon_tools import ask, listed, put, scrape
 from harness import FARBLK, KIB, MIB, error_of, read_at, wait_for
 from state_files import pretend_reboot
 
@@ -76,13 +76,18 @@ def test_an_idle_mapping_flushes_by_itself(lab):
     assert (site.state()["replay"], site.state()["replays"]) == ("off", 0)
 
 
-def test_the_failure_of_an_idle_flush_sticks(lab, storage):
-    site = Site(lab, target=storage.uri)
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_the_failure_of_an_idle_flush_reaches_the_application(lab, storage, is_cleared):
+    site = Site(lab, "--queues", "2", target=storage.uri)
+    other_queue = lab.connect(site.mapping.uri)
     storage.fail("flush", "EIO")
     site.disk.pwrite(NEW, 0)
     wait_for(lambda: site.state()["status"] == "failing", "the flush to fail")
     storage.mend("flush")
-    assert error_of(site.disk.flush) == errno.EIO
+    if is_cleared:
+        put(lab, site.daemon, "exports/disk/clear_sync_error", "1")
+    assert error_of(other_queue.flush) == errno.EIO
+    assert error_of(site.disk.flush) == (0 if is_cleared else errno.EIO)
 
 
 def test_a_full_store_exposes_the_mapping_until_its_next_flush(lab, storage):
@@ -112,7 +117,7 @@ def test_a_store_that_has_overflowed_is_not_replayed(lab):
 def test_what_the_operator_has_given_up_is_never_replayed(lab):
     site = Site(lab, *NO_IDLE_FLUSH)
     site.disk.pwrite(OLD, 0)
-    lab.farblk("set", "exports/disk/release_claim", "1", "--control", site.daemon.control)
+    put(lab, site.daemon, "exports/disk/release_claim", "1")
     assert error_of(site.disk.pread, 512, 0) == errno.EIO
     lab.farblk("resume", "disk", "--control", site.mapping.control)
     site.disk.pwrite(NEW, MIB)
@@ -138,6 +143,30 @@ def test_the_source_of_a_migration_does_not_bury_the_writes_of_its_target(lab):
     assert target.stop() == 0
     site.cut_power()
     site.expect_block("another writer")
+
+
+def test_the_source_of_a_failed_migration_replays_again_once_it_has_reopened(lab):
+    site = Site(lab, *NO_IDLE_FLUSH)
+    assert lab.map("disk", site.daemon.uri, "--migration").stop() == 0
+    site.daemon.restart()
+    site.disk.pwrite(NEW, 0)
+    site.cut_power()
+    assert site.disk.pread(len(NEW), 0) == NEW
+
+
+def test_no_migration_joins_during_a_replay(lab, storage):
+    site = Site(lab, *NO_IDLE_FLUSH, target=storage.as_file())
+    site.disk.pwrite(NEW, 0)
+    site.daemon.kill()
+    storage.trap_next("flush")
+    pretend_reboot(site.daemon)
+    site.daemon.start()
+    storage.wait_until_stuck()
+    target = lab.map("disk", site.daemon.uri, "--migration", wait=False)
+    assert target.wait() == 1 and "sending lost writes again" in target.log
+    storage.let_go()
+    site.disk.flush()
+    target.start()
 
 
 def test_the_successor_of_a_crashed_mapping_has_nothing_to_replay(lab):

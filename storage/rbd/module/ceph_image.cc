@@ -120,12 +120,12 @@ class CephImage final : public Image {
 
   int start(const Transfer& transfer, rbd_completion_t completion) const {
     const auto [offset, length] = transfer.range;
-    auto* data = reinterpret_cast<char*>(transfer.data);
+    const int parts = static_cast<int>(transfer.data.size());
     switch (transfer.kind) {
       case Transfer::Kind::read:
-        return rbd_aio_read(image(), offset, length, data, completion);
+        return rbd_aio_readv(image(), transfer.data.data(), parts, offset, completion);
       case Transfer::Kind::write:
-        return rbd_aio_write(image(), offset, length, data, completion);
+        return rbd_aio_writev(image(), transfer.data.data(), parts, offset, completion);
       case Transfer::Kind::discard:
         return rbd_aio_discard(image(), offset, length, completion);
       case Transfer::Kind::zero:
