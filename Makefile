@@ -22,7 +22,7 @@ FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|nbd|contract|transport|config|daemon|e2e|outages|one_writer|daemon_config
 THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream|queues
-THREADED := $(THREADED)|export_commands|unavailable|limits|freeze|watching
+THREADED := $(THREADED)|export_commands|unavailable|limits|freeze|watching|replay
 # Slow there, and its requests take the same ways as those of the other contract tests.
 BULK_DATA = DataOfAnySize
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.

@@ -35,7 +35,7 @@ constexpr std::string_view kExportOptionsHelp =
 constexpr std::array kSnapshotCommands{
     Command{"create", "EXPORT NAME", "Keep a disk as it is now, as the export EXPORT@NAME",
             "vm1 nightly", run_snapshot_create},
-    Command{"delete", "EXPORT NAME", "Delete a snapshot and its file", "vm1 nightly",
+    Command{"delete", "EXPORT NAME", "Delete a snapshot and its data", "vm1 nightly",
             run_snapshot_delete},
     Command{"list", "[EXPORT]", "Show the snapshots, oldest first", "vm1", run_snapshot_list},
 };

@@ -38,7 +38,8 @@ class Host:
 @BOTH_KINDS
 def test_a_mounted_ext4_outlives_power_cuts_at_the_server(lab, machine, kernel_log):
     host = Host(lab)
-    mapping = machine.attach(host.daemon.uri, "--idle-flush", "0", "--queues", "2", "--session", "s")
+    mapping = machine.attach(host.daemon.uri, "--idle-flush", "0", "--session", "s",
+                             "--queues", "2" if machine.kind == "ublk" else "1")
     folder = machine.mount_new_ext4(mapping.uri)
     data = random.Random(1).randbytes(MIB)
     (folder / "precious").write_bytes(bytes(len(data)))

@@ -12,6 +12,7 @@ from pathlib import Path
 import nbd
 import pytest
 
+from ceph_cluster import Ceph
 from every_setting import EVERY_DAEMON_SETTING, EVERY_MAPPING_SETTING
 from harness import BIN, MIB, read_at, wait_for
 from local_disks import loop_device
@@ -179,6 +180,21 @@ def test_every_documented_setting_works_under_the_units(lab):
         assert show(MAP, "Result") == "success"
     assert not list(Path("/sys/block").glob("nbd*/pid")), "stopping the unit did not unmap"
     sh("systemctl stop farblkd")
+
+
+def test_the_sandbox_lets_ceph_through(lab):
+    sh(f"{INSTALL}farblk-ceph_*.deb")
+    lab.env["TMPDIR"] = "/srv"  # The unit has a /tmp of its own.
+    ceph = Ceph(lab)
+    CONFIG.write_text(f"listen = nbd://127.0.0.1\n[export.vm1]\n"
+                      f"path = {ceph.target(ceph.new_image())}\n")
+    sh("systemctl start farblkd")
+    wait_for(lambda: not sh("farblk status --check || true"), "the image to be opened")
+    disk = lab.connect("nbd://127.0.0.1/vm1")
+    disk.pwrite(b"data", 0)
+    assert disk.pread(4, 0) == b"data"
+    sh("systemctl stop farblkd")
+    assert show("farblkd", "Result") == "success"
 
 
 def test_both_sandboxes_let_rdma_through():

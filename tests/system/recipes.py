@@ -1,12 +1,12 @@
-"""Runs the commands of docs/operations.md, so that what it tells people is what is tested."""
+"""Runs the commands of the manual, so that what it tells people is what is tested."""
 import re
 
 from harness import BIN, SOURCE
 
 
-def blocks_of(heading, replacements=()):
+def blocks_of(heading, replacements=(), page="operations.md"):
     """The section's blocks of shell commands, with each key of `replacements` replaced."""
-    text = (SOURCE / "docs/operations.md").read_text()
+    text = (SOURCE / "docs" / page).read_text()
     section = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
     for old, new in dict(replacements).items():
         assert old in section

@@ -8,8 +8,9 @@ import pytest
 
 from ceph_cluster import Ceph
 from daemon_tools import NBD, ask, get, put
-from harness import KIB, LISTEN, MIB, Pending, error_of, wait_for
+from harness import FARBLK, KIB, LISTEN, MIB, Pending, Server, error_of, wait_for
 from proxy import Proxy
+from recipes import blocks_of, run_block
 
 OLD, NEW = b"old." * KIB, b"new!" * KIB
 
@@ -141,7 +142,7 @@ def test_a_mapping_blocks_if_another_has_written_through_the_other_gateway(lab, 
         pair.a.kill()
         rival = lab.connect(pair.b.uri_of("nbd"))
         wait_for(lambda: error_of(rival.pwrite, NEW, 0) == 0, "the grace period to end")
-        del rival
+        rival.shutdown()
         pair.a.start()
     assert error_of(pair.disk.pwrite, OLD, 0) == errno.EIO
     assert "another writer" in pair.mapping.log
@@ -184,6 +185,26 @@ def test_a_gateway_that_an_operator_has_blocklisted_recovers(lab, ceph):
              ceph.run("rbd", "lock", "ls", image).output.split()[-1])
     wait_for(lambda: disk.pwrite(NEW, 0) or "resumed" in mapping.log, "a new term")
     assert ceph.contents(image)[:len(NEW)] == NEW
+
+
+def test_the_recipe_for_two_gateways(lab, ceph):
+    conf, keys = lab.path("conf"), lab.path("keys")
+    conf.write_text(f"{ceph.conf.read_text()}[client.farblk]\nkeyring = {keys}\n")
+    lab.env["CEPH_CONF"] = str(conf)
+    gateways = [lab.daemon() for _ in range(2)]
+    prepare, add, map_it = blocks_of("Two gateways", {
+        "/etc/ceph/ceph.client.farblk.keyring": keys, "allow=192.0.2.2": 'allow=127.0.0.1 $AT',
+        "tcp://192.0.2.1": gateways[0].uri, "tcp://192.0.2.3": gateways[1].uri,
+        "/run/vm1.sock": lab.dir / "vm1.sock"}, "ceph.md")
+    run_block(lab, prepare)
+    for gateway in gateways:
+        run_block(lab, add, AT=f"--control={gateway.control}")
+    mapping = lab.spawn(FARBLK, *map_it.split()[1:], kind=Server).wait_until_ready()
+    for gateway in gateways:
+        gateway.kill()
+        lab.farblk("bench", "--vhost", mapping.uri, "--seconds", "0.1", "--rw", "randwrite",
+                   "--destroy-data")
+        gateway.start()
 
 
 def test_paths_to_different_disks_are_refused(lab):
