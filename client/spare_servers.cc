@@ -135,11 +135,12 @@ void SpareServers::on_answer(std::uint32_t path, const OpenReply& reply) {
 }
 
 bool SpareServers::is_settled() const {
-  if (!first_open_ || loop_.now() >= *first_open_ + kPatienceAtStart) return true;
-  return std::ranges::all_of(uplink_.session().paths(), [this](const PathInfo& path) {
+  if (!first_open_) return true;
+  const bool is_late = loop_.now() >= *first_open_ + kPatienceAtStart;
+  return std::ranges::all_of(uplink_.session().paths(), [&](const PathInfo& path) {
     const auto spare = spares_.find(path.id);
     if (spare != spares_.end()) return spare->second.answered_at.has_value();
-    return path.connected || uplink_.has_failed(path.id);
+    return is_late || path.connected || uplink_.has_failed(path.id);
   });
 }
 

@@ -58,13 +58,13 @@ void Gateway::acquire(ClaimRequest request, Claims::Answer answer) {
 
 // One call runs at a time. `receive` gets its result, and null or why it failed.
 template <class Call, class Receive>
-void Gateway::ask(Call call, Receive receive) {
+void Gateway::ask(const Call& call, const Receive& receive) {
   silent_ticks_ = 0;
   asked_at_ = loop_.now();
   for (Waiter& waiter : waiters_) waiter.is_due = true;
   calls_.fetch([arbiter = arbiter_, call] { return call(*arbiter); },
-               [this, receive](auto result, const Error* error) {
-                 receive(std::move(result), error);
+               [this, receive](const auto& result, const Error* error) {
+                 receive(result, error);
                  const auto is_new = [](const Waiter& waiter) { return !waiter.is_due; };
                  if (std::ranges::any_of(waiters_, is_new)) go_on();
                });

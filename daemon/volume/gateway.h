@@ -49,7 +49,7 @@ class Gateway {
   };
 
   template <class Call, class Receive>
-  void ask(Call call, Receive receive);
+  void ask(const Call& call, const Receive& receive);
   void tick();
   void go_on();
   void look();

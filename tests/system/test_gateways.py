@@ -109,7 +109,7 @@ def test_a_move_right_after_a_resize_is_no_shrink(lab, ceph):
 
 
 def test_a_stranger_is_refused_and_disturbs_nobody(lab, ceph):
-    pair = Pair(lab, ceph, "--session", "rightful", grace="1")
+    pair = Pair(lab, ceph, "--session", "rightful")
     pair.disk.pwrite(NEW, 0)
     blocklist = ceph.blocklist()
     for _ in range(3):
