@@ -13,11 +13,11 @@ std::optional<MappingState> next_state(MappingState state, MappingEvent event) {
       break;
     case opening:
       if (event == cache_lost) return replaying;
+      if (event == turned_down) return rejected;
       [[fallthrough]];
     case replaying:
       if (event == granted) return recording;
       if (event == danger) return blocked;
-      if (event == turned_down) return rejected;
       if (was_interrupted) return waiting;
       break;
     case recording:

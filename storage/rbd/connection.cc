@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include "core/log.h"
+#include "core/process/locations.h"
+#include "core/system.h"
 #include "core/text.h"
 
 namespace farblk::rbd {
 namespace {
-
-constexpr const char* kModule = "$ORIGIN/../lib/farblk/ceph.so";
 
 // The operator's configuration may change these.
 Values default_settings() {
@@ -39,7 +39,8 @@ void exit_before_ceph(int status, void* /*unused*/) {
 
 // It is never unloaded.
 Entry& load_module(const std::string& action) {
-  void* module = dlopen(kModule, RTLD_NOW);
+  const std::string path = folder_of(read_link("/proc/self/exe")) + "/../lib/farblk/ceph.so";
+  void* module = dlopen(path.c_str(), RTLD_NOW);
   void* entry = module != nullptr ? dlsym(module, kEntryName) : nullptr;
   if (entry != nullptr) {
     [[maybe_unused]] static const int once = on_exit(exit_before_ceph, nullptr);

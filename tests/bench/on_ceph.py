@@ -25,7 +25,8 @@ def longest_wait_ms(lab: Lab, ceph: Ceph, end: signal.Signals) -> float:
     image = ceph.new_image()
     gateways = [ceph.gateway(lab, image) for _ in range(2)]
     near = lab.map(EXPORT, [gateway.uri for gateway in gateways])
-    serving = min(gateways, key=lambda one: get(lab, one, f"exports/{EXPORT}/gateway_role"))
+    serving, = (one for one in gateways
+                if get(lab, one, f"exports/{EXPORT}/gateway_role") == "serving")
     load = Load(fio, "randwrite", 4 * KIB, 32)
     job = start_fio(lab, Endpoint(near.uri, []), load, seconds=3)
     time.sleep(2)

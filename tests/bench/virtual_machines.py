@@ -6,11 +6,11 @@ from comparisons import LONE_READS, SMALL_READS, SMALL_WRITES, compare
 from harness import Lab, wait_for
 from loads import Load, farblk_bench
 from report import Report
-from servers import EXPORT, Contender, Endpoint, native, nbdkit
+from servers import EXPORT, Contender, Endpoint, Target, native, nbdkit
 from settings import MIB, Settings
 
 
-def start_mapping(lab: Lab, image: Path) -> Endpoint:
+def start_mapping(lab: Lab, image: Target) -> Endpoint:
     far = native().start(lab, image)
     near = lab.map(EXPORT, far.uri, "--vhost", lab.path("vhost"))
     return Endpoint(near.uri, [*far.pids, near.pid], is_vhost=True)
@@ -28,7 +28,7 @@ def start_storage_daemon(lab: Lab, source: str, behind: list[int]) -> Endpoint:
 
 
 def qsd_on_nbdkit(*options: str) -> Contender:
-    def start(lab: Lab, image: Path) -> Endpoint:
+    def start(lab: Lab, image: Target) -> Endpoint:
         far = nbdkit(*options).start(lab, image)
         return start_storage_daemon(
             lab, f"driver=nbd,export={EXPORT},server.type=inet,server.host=127.0.0.1,"

@@ -100,7 +100,7 @@ def test_a_start_settles_an_export_whose_file_was_about_to_get_its_name(lab, dae
     (["a", "new", "--size", "1M", "fast"], "'fast' is not an option"),
     (["a", "new", "--size", "1M", "id=one"], "same id"),
     (["a", "new", "--from", "nosuch"], "there is no 'nosuch'"),
-    (["a", "nbd://127.0.0.1:1", "--size", "1M"], "absolute path"),
+    (["a", "nbd://127.0.0.1:1", "--size", "1M"], "only a file"),
 ])
 def test_a_bad_add_leaves_nothing_behind(lab, daemon, arguments, words):
     (lab.dir / "precious").write_text("data")
