@@ -1,5 +1,4 @@
 """vhost-user-blk back-ends, with `farblk bench --vhost` in the place of the virtual machine."""
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from comparisons import LONE_READS, SMALL_READS, SMALL_WRITES, compare

@@ -36,7 +36,7 @@ class Ceph:
 
     def contents(self, image: str) -> bytes:
         copy: Path = self._lab.path("copy")
-        self.run("rbd", "export", image, copy)
+        self.run("rbd", "export", "--no-progress", image, copy)
         data = copy.read_bytes()
         copy.unlink()
         return data

@@ -266,7 +266,7 @@ def test_a_mapping_leaves_a_gateway_that_is_cut_off_from_ceph(lab):
     disk.pwrite(NEW, 0)
     assert "does not answer" in get(lab, a, "exports/disk/problem")
     home.ip("link set storage arp on")
-    wait_for(lambda: not get(lab, a, "exports/disk/problem"), "it to find Ceph again")
-    assert get(lab, a, "exports/disk/gateway_role") == "standby"
+    wait_for(lambda: not get(lab, a, "exports/disk/problem")
+             and get(lab, a, "exports/disk/gateway_role") == "standby", "it to find Ceph again")
     b.kill()
     assert disk.pread(len(NEW), 0) == NEW
