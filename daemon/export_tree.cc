@@ -22,7 +22,7 @@ void list_export_stats(Directory& out, const Export& offer) {
 }
 
 void list_claims(Directory& out, Volume& volume) {
-  const bool is_standby = volume.gateway() != nullptr && !volume.gateway()->is_serving();
+  const bool is_standby = volume.stands_by();
   for (const ClaimInfo& claim : volume.claims().holders()) {
     out.directory(claim.claimant.session, [claim, is_standby](Directory& one) {
       one.value("hostname", claim.claimant.hostname);

@@ -68,8 +68,7 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
                   "its sectors have grown from {} to {} bytes, so smaller requests would fail",
                   told, offered.block_size),
               "export it as before, or with sector-size=, and run 'farblk resume'; or unmap it and "
-              "map "
-              "it again"));
+              "map it again"));
   }
   granted_ = std::move(answer.reply);
   if (options_.queues == 1) granted_.group = {};  // We have not asked for one.

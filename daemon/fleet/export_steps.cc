@@ -14,9 +14,8 @@ constexpr std::chrono::seconds kClosingPatience{5};
 
 // Empty if nobody uses the export.
 std::string describe_users(const Export& offer) {
-  const Gateway* gateway = offer.volume->gateway();
-  const bool is_standby = gateway != nullptr && !gateway->is_serving();
-  const auto holders = is_standby ? std::vector<ClaimInfo>() : offer.volume->claims().holders();
+  const auto holders =
+      offer.volume->stands_by() ? std::vector<ClaimInfo>() : offer.volume->claims().holders();
   const std::size_t connections = offer.meter->view_count();
   for (const ClaimInfo& claim : holders) {
     if (offer.read_only || (claim.attached && connections == 0)) continue;  // Under another name.

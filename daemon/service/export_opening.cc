@@ -38,7 +38,7 @@ std::string why_not_resumable(const OpenRequest& request, const OpenReply& now,
   return goes_on_writing && now.geometry.read_only ? "it is read-only now" : "";
 }
 
-ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const OpenReply& reply) {
+ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, bool replays) {
   const OpenRequest& request = attempt.request;
   ClaimRequest claim{.claimant = {.owner = request.owner,
                                   .run = request.run,
@@ -49,7 +49,7 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, const Op
                      .migration = request.mode == AccessMode::migration,
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
-                     .replays = has_lost_writes(request, reply),
+                     .replays = replays,
                      .has_flushed_all = request.resumes && !request.expected.has_unflushed_writes,
                      .evict = attempt.evict,
                      .withdraw = attempt.withdraw};
@@ -93,7 +93,7 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     done(std::move(outcome));
     return;
   }
-  volume.acquire_claim(claim_for(attempt, *outcome.offer, reply),
+  volume.acquire_claim(claim_for(attempt, *outcome.offer, outcome.replays),
                        [outcome, done](const ClaimResult& claim) mutable {
                          outcome.ticket = claim.ticket;
                          outcome.reply.generation = claim.generation;

@@ -45,6 +45,7 @@ class Volume {
   SyncQueue& syncs() { return syncs_; }
   Claims& claims() { return claims_; }
   Gateway* gateway() { return gateway_.get(); }  // Null unless several daemons may offer the disk.
+  bool stands_by() const { return gateway_ && !gateway_->is_serving(); }
   bool is_cut_off() const { return gateway_ && gateway_->is_cut_off(); }
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
 
