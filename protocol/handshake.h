@@ -32,6 +32,7 @@ struct Hello {
   Uuid owner{};
   std::string session_name, service, hostname, private_data;
 
+  // In the verbs:// exchange, other fields follow these, and those of a Welcome.
   static void fields(auto& self, auto& codec) {
     codec(self.version)(self.features)(self.session)(self.incarnation.path);
     codec(self.incarnation.count)(self.may_create_session)(self.owner);

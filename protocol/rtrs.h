@@ -134,6 +134,10 @@ enum class ImmediateType : std::uint8_t {
 };
 inline constexpr unsigned kPayloadBits = 28;
 inline constexpr unsigned kResponseSlotBits = 19;
+// A heartbeat with this payload asks for an answer of kLargestPacket bytes. A kernel, and farblk
+// before 0.6.0, give the usual empty one.
+inline constexpr std::uint32_t kAnswerAtFullSize = 1;
+inline constexpr std::uint32_t kLargestPacket = 4096;
 
 constexpr std::uint32_t immediate(ImmediateType type, std::uint32_t payload = 0) {
   return static_cast<std::uint32_t>(type) << kPayloadBits | payload;

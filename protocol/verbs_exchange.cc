@@ -16,12 +16,16 @@ void address_fields(auto& address, auto& codec) {
 void offer_fields(auto& offer, auto& codec) {
   address_fields(offer.address, codec);
   Hello::fields(offer.hello, codec);
+  if (!codec.has_more()) return;
+  codec(offer.address.needs_global_route)(offer.traffic.tos)(offer.traffic.service_level);
+  codec(offer.traffic.ack_timeout)(offer.traffic.partition_key);
 }
 
 void answer_fields(auto& answer, auto& codec) {
   address_fields(answer.address, codec);
   codec(answer.slots.address)(answer.slots.length)(answer.slots.key);
   Welcome::fields(answer.welcome, codec);
+  if (codec.has_more()) codec(answer.address.needs_global_route);
 }
 
 bool is_plausible(const QueueAddress& address) {
@@ -30,6 +34,11 @@ bool is_plausible(const QueueAddress& address) {
   const auto is_pair = [](std::uint32_t n) { return n >= kFirstOrdinaryPair && n < kNumbers; };
   return address.mtu >= 1 && address.mtu <= 5 && address.first_packet < kNumbers &&
          is_pair(address.queue_pairs[0]) && is_pair(address.queue_pairs[1]);
+}
+
+bool is_plausible(const Traffic& traffic) {
+  return traffic.service_level <= kLastServiceLevel && traffic.ack_timeout >= 1 &&
+         traffic.ack_timeout <= kLongestAckTimeout;
 }
 
 std::vector<std::byte> framed(Kind kind, ConstBytes body) {
@@ -74,7 +83,10 @@ std::optional<Offer> parse_offer(ConstBytes frame) {
   Offer offer;
   Decoder decoder(frame_body(Kind::offer, frame).value_or(ConstBytes()));
   offer_fields(offer, decoder);
-  if (!decoder.ok() || !is_plausible(offer.address) || offer.hello.version == 0) return {};
+  if (!decoder.ok() || !is_plausible(offer.address) || !is_plausible(offer.traffic) ||
+      offer.hello.version == 0) {
+    return std::nullopt;
+  }
   return offer;
 }
 

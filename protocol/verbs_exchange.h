@@ -14,13 +14,27 @@ struct QueueAddress {
   std::uint8_t mtu = 0;  // As the verbs library numbers them: 1 is 256 bytes, 5 is 4096.
   std::uint32_t first_packet = 0;
   std::array<std::uint32_t, 2> queue_pairs{};
+  bool needs_global_route = false;  // Its port takes only packets with a GRH.
 
   bool operator==(const QueueAddress&) const = default;
 };
 
+// How the client's queue pairs will send, which the server follows. The defaults are what farblk
+// before 0.6.0 does, which does not send this.
+struct Traffic {
+  std::uint8_t tos = 0;
+  std::uint8_t service_level = 0;
+  std::uint8_t ack_timeout = 17;    // 4.096 microseconds times 2 to this power.
+  std::uint16_t partition_key = 0;  // 0 for the port's first.
+
+  bool operator==(const Traffic&) const = default;
+};
+inline constexpr std::uint8_t kLastServiceLevel = 15, kLongestAckTimeout = 31;
+
 struct Offer {
   QueueAddress address;
   Hello hello;
+  Traffic traffic;
 };
 
 struct Answer {

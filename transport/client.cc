@@ -8,8 +8,8 @@ namespace farblk {
 
 struct BufferState {
   BufferState(std::size_t size, const std::shared_ptr<ClientSession>& owner)
-      : region(std::make_unique<Region>(size)), session(owner) {
-    owner->add_memory(region->bytes());
+      : region(std::make_shared<Region>(size)), session(owner) {
+    owner->add_memory(region);
   }
   BufferState(const BufferState&) = delete;
   BufferState& operator=(const BufferState&) = delete;
@@ -17,7 +17,7 @@ struct BufferState {
     if (const auto owner = session.lock()) owner->retire_memory(std::move(region));
   }
 
-  std::unique_ptr<Region> region;
+  std::shared_ptr<const Region> region;
   std::weak_ptr<ClientSession> session;
 };
 

@@ -11,8 +11,6 @@ constexpr Duration kFirstPause = std::chrono::milliseconds(5);
 // A kernel server cannot prove that unflushed writes survived a reconnect, so its last path is
 // given up about as late as the kernel itself would.
 constexpr int kKernelLastPathFactor = 25;
-// A server that has begun to answer may need a while to register its slots.
-constexpr int kAnsweredTimeoutFactor = 9;
 
 }  // namespace
 
@@ -46,13 +44,13 @@ void ClientPath::start() {
 
 void ClientPath::stop(std::string_view why) {
   const bool had_link = is_up();
-  drop_link();
+  ClientLink* closed = drop_link();
   state_ = State::stopped;
   leads_elsewhere_ = false;
   timer_.cancel();
   if (!had_link) return;
   info_.last_error = why;
-  session_.on_path_down(*this);
+  session_.on_path_down(*this, *closed);
   report(PathEvent::Kind::disconnected, ESHUTDOWN);
 }
 
@@ -80,8 +78,12 @@ void ClientPath::connect() {
   ++incarnation_.count;
   timer_.start(session_.options().connect_timeout);
   try {
-    link_ = session_.dial(uri_, incarnation_, !session_.is_connected(), first_address_, *this);
-    for (const Bytes memory : session_.memory()) link_->add_memory(memory);
+    DialParameters parameters = session_.dial_parameters(incarnation_, first_address_);
+    parameters.hello.may_create_session = !session_.is_connected();
+    parameters.leftover = &leftover_;
+    link_ = session_.network().dial(session_.loop(), uri_, parameters, *this);
+    if (link_->has_own_deadlines()) timer_.cancel();
+    for (const auto& memory : session_.memory()) link_->add_memory(memory);
   } catch (const Error& error) {
     on_failed(error);
   }
@@ -98,17 +100,19 @@ bool ClientPath::try_another_address() {
   return true;
 }
 
-void ClientPath::drop_link() {
+ClientLink* ClientPath::drop_link() {
   heartbeat_sent_.reset();
   silent_ticks_ = 0;
-  if (!link_) return;
-  link_->close();
+  ClientLink* link = link_.get();
+  if (link == nullptr) return nullptr;
+  link->close();
   session_.loop().dispose(std::move(link_));
+  return link;
 }
 
 void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refusal) {
   const bool had_link = is_up();
-  drop_link();
+  ClientLink* closed = drop_link();
   addresses_failed_ = 0;
   leads_elsewhere_ =
       refusal && refusal->code == RefusalCode::unknown_session && session_.is_connected();
@@ -138,7 +142,7 @@ void ClientPath::go_down(int error, std::string why, std::optional<Refusal> refu
   if (had_link) {
     // Made first, so that it still counts the requests that were in flight.
     PathEvent event{.kind = PathEvent::Kind::disconnected, .path = info(), .error = error};
-    session_.on_path_down(*this);
+    session_.on_path_down(*this, *closed);
     session_.report(std::move(event));
   } else {
     const auto kind = refusal ? PathEvent::Kind::refused : PathEvent::Kind::failed;
@@ -177,6 +181,8 @@ void ClientPath::on_resolved() {
   copy_link_info(link_->info(), info_);
   report(PathEvent::Kind::resolved);
 }
+
+void ClientPath::on_accepted_by_kernel() { session_.on_accepted_by_kernel(*this); }
 
 void ClientPath::on_connected(const Welcome& welcome) {
   if (const auto refusal = session_.objection_to(welcome)) {

@@ -44,11 +44,12 @@ class ClientPath final : ClientLinkEvents {
   void on_timer();
   void connect();
   bool try_another_address();
-  void drop_link();
+  ClientLink* drop_link();  // The closed link, if any, lasts until the end of the turn.
   void go_down(int error, std::string why, std::optional<Refusal> refusal = {});
   void report(PathEvent::Kind kind, int error = 0, std::optional<Refusal> refusal = {});
 
   void on_resolved() override;
+  void on_accepted_by_kernel() override;
   void on_connected(const Welcome& welcome) override;
   void on_refused(const Refusal& refusal) override;
   void on_response(const LinkResponse& response) override;
@@ -62,7 +63,8 @@ class ClientPath final : ClientLinkEvents {
   Incarnation incarnation_;
   State state_ = State::stopped;
   std::unique_ptr<ClientLink> link_;
-  Timer timer_;  // The pause before an attempt, or the attempt's timeout.
+  std::shared_ptr<void> leftover_;  // See DialParameters.
+  Timer timer_;                     // The pause before an attempt, or the attempt's timeout.
   bool timeout_extended_ = false;
   bool was_up_ = false, leads_elsewhere_ = false;
   int failed_attempts_ = 0;

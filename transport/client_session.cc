@@ -107,7 +107,7 @@ int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Byt
   SlotState* state = held_slot(slot);
   if (state == nullptr) return slot.use != 0 && slot.use <= last_lost_use_ ? ECONNRESET : EINVAL;
 
-  const auto holds_data = [&](Bytes memory) { return contains(memory, data); };
+  const auto holds_data = [&](const auto& region) { return contains(region->bytes(), data); };
   int error = 0;
   if (!done) {
     error = EINVAL;
@@ -186,6 +186,7 @@ void ClientSession::expire(Slot slot) {
 }
 
 void ClientSession::time_out(SlotState& slot) {
+  if (slot.fence != nullptr && slot.fence->stop) return;  // on_stopped() comes back to it.
   // The server may still carry it out, so nothing new is sent until the fence says otherwise.
   if (slot.fence != nullptr) slot.fence->abandoned = true;
   fail(slot, ETIMEDOUT);
@@ -193,10 +194,14 @@ void ClientSession::time_out(SlotState& slot) {
 
 // Only while nothing is in flight on a link.
 void ClientSession::fail_all(int error) {
-  for (Fence& fence : fences_) fence.abandoned = true;
+  for (Fence& fence : fences_) {
+    fence.abandoned = true;
+    fence.stop.reset();
+  }
   for (SlotState& slot : slots_) {
     if (slot.stage == SlotState::Stage::submitted) fail(slot, error);
   }
+  std::erase_if(fences_, [](const Fence& fence) { return fence.is_confirmed; });
 }
 
 // Messages.
@@ -271,20 +276,21 @@ std::vector<PathInfo> ClientSession::path_infos() const {
   return infos;
 }
 
-std::unique_ptr<ClientLink> ClientSession::dial(const Uri& uri, const Incarnation& incarnation,
-                                                bool may_create, std::size_t first_address,
-                                                ClientLinkEvents& events) {
+DialParameters ClientSession::dial_parameters(const Incarnation& incarnation,
+                                              std::size_t first_address) const {
   const Hello hello{.features = options_.checksum ? kFeatureChecksum : 0,
                     .session = id_,
                     .incarnation = incarnation,
-                    .may_create_session = may_create,
                     .owner = options_.owner,
                     .session_name = name(),
                     .service = options_.service,
                     .hostname = local_hostname(),
                     .private_data = options_.private_data};
-  return network().dial(
-      loop_, uri, {.hello = hello, .tls = options_.tls, .first_address = first_address}, events);
+  return {.hello = hello,
+          .tls = options_.tls,
+          .first_address = first_address,
+          .connect_timeout = options_.connect_timeout,
+          .path_timeout = options_.path_timeout};
 }
 
 std::optional<Refusal> ClientSession::objection_to(const Welcome& welcome) const {
@@ -317,15 +323,8 @@ void ClientSession::on_path_up(ClientPath& path, const Welcome& welcome) {
   std::erase_if(dormant_fences_, [&](const Fence& fence) {
     return fence.incarnation.path == path.incarnation().path;
   });
-  // A kernel accepts a path only once its earlier connection has drained.
-  for (auto next = fences_.begin(); next != fences_.end();) {
-    Fence& fence = *next++;
-    if (is_kernel && fence.incarnation.path == path.incarnation().path) {
-      on_fenced(Incarnation(fence.incarnation));
-    } else {
-      pursue(fence);
-    }
-  }
+  if (is_kernel) on_accepted_by_kernel(path);
+  for (Fence& fence : fences_) pursue(fence);
   dispatch_waiting();
   path.tick(false);  // Measures its latency.
   if (dozing_) tick_soon();
@@ -351,12 +350,13 @@ void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
   });
 }
 
-void ClientSession::on_path_down(ClientPath& path) {
+void ClientSession::on_path_down(ClientPath& path, ClientLink& closed) {
   if (--paths_up_ == 0) start_outage();
   if (std::exchange(path.stats().in_flight, 0) == 0) return;
   Fence& fence = fences_.emplace_back();
   fence.incarnation = path.incarnation();
   fence.epoch = server_.epoch;
+  fence.stop = closed.pending_stop([this, &fence] { on_stopped(fence); });
   for (SlotState& slot : slots_) {
     if (slot.path != &path) continue;
     slot.path = nullptr;
@@ -406,26 +406,26 @@ void ClientSession::tick() {
 
 // Memory.
 
-void ClientSession::add_memory(Bytes memory) {
-  memory_.push_back(memory);
+void ClientSession::add_memory(const std::shared_ptr<const Region>& region) {
+  memory_.push_back(region);
   for (const auto& path : paths_) {
-    if (path->link() != nullptr) path->link()->add_memory(memory);
+    if (path->link() != nullptr) path->link()->add_memory(region);
   }
 }
 
-void ClientSession::retire_memory(std::unique_ptr<Region> region) {
+void ClientSession::retire_memory(std::shared_ptr<const Region> region) {
   retired_memory_.push_back(std::move(region));
   free_retired_memory();
 }
 
 void ClientSession::free_retired_memory() {
-  std::erase_if(retired_memory_, [&](const std::unique_ptr<Region>& region) {
+  std::erase_if(retired_memory_, [&](const auto& region) {
     const Bytes memory = region->bytes();
     for (const SlotState& slot : slots_) {
       if (slot.stage == SlotState::Stage::submitted && contains(memory, slot.request.data))
         return false;
     }
-    std::erase_if(memory_, [&](Bytes other) { return other.data() == memory.data(); });
+    std::erase(memory_, region);
     for (const auto& path : paths_) {
       if (path->link() != nullptr) path->link()->remove_memory(memory);
     }

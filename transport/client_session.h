@@ -29,9 +29,9 @@ class ClientSession {
   void close();
   void silence() { silenced_ = true; }  // The application is gone.
 
-  void add_memory(Bytes memory);
+  void add_memory(const std::shared_ptr<const Region>& region);
   // Keeps the region until no request uses it.
-  void retire_memory(std::unique_ptr<Region> region);
+  void retire_memory(std::shared_ptr<const Region> region);
   std::uint32_t key_of(Bytes memory) const;
 
   bool is_connected() const { return paths_up_ > 0; }
@@ -46,12 +46,12 @@ class ClientSession {
   EventLoop& loop() const { return loop_; }
   Network& network() const { return *options_.network; }
   const ClientOptions& options() const { return options_; }
-  const std::vector<Bytes>& memory() const { return memory_; }
-  std::unique_ptr<ClientLink> dial(const Uri& uri, const Incarnation& incarnation, bool may_create,
-                                   std::size_t first_address, ClientLinkEvents& events);
+  const std::vector<std::shared_ptr<const Region>>& memory() const { return memory_; }
+  DialParameters dial_parameters(const Incarnation& incarnation, std::size_t first_address) const;
   std::optional<Refusal> objection_to(const Welcome& welcome) const;
+  void on_accepted_by_kernel(const ClientPath& path);
   void on_path_up(ClientPath& path, const Welcome& welcome);
-  void on_path_down(ClientPath& path);
+  void on_path_down(ClientPath& path, ClientLink& closed);
   void on_response(ClientPath& path, const LinkResponse& response);
   void on_control(ClientPath& path, ConstBytes bytes);
   void report(PathEvent event);
@@ -81,6 +81,9 @@ class ClientSession {
     List<SlotState> stranded;
     // They were failed instead of kept, so the application may write to the same places again.
     bool abandoned = false;
+    bool is_confirmed = false;  // By the server.
+    // While our own adapter may still use their buffers, they are neither sent again nor failed.
+    std::unique_ptr<PendingStop> stop;
     std::shared_ptr<KernelProbe> probe;
     int ticks_since_probe = 0;
   };
@@ -98,6 +101,8 @@ class ClientSession {
   void probe_kernel(Fence& fence);
   void drop_probe(Fence& fence);
   void on_fenced(const Incarnation& incarnation);
+  void on_stopped(Fence& fence);
+  void lift(Fence& fence);
   void start_outage();
   void on_outage_expired();
   Duration tick_period() const { return Duration(options_.path_timeout) / kTicksPerTimeout; }
@@ -121,8 +126,7 @@ class ClientSession {
   std::uint64_t server_sessions_ = 0;  // How many the server has made for us.
   bool announced_ = false;             // The application knows of the current one.
 
-  std::vector<Bytes> memory_;
-  std::vector<std::unique_ptr<Region>> retired_memory_;
+  std::vector<std::shared_ptr<const Region>> memory_, retired_memory_;
 
   std::vector<SlotState> slots_;
   std::vector<std::uint32_t> free_slots_;  // A stack: a light load stays in few, warm slots.

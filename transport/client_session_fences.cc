@@ -27,6 +27,7 @@ void ClientSession::switch_fences_to(const Uuid& epoch) {
 }
 
 void ClientSession::pursue(Fence& fence) {
+  if (fence.is_confirmed) return;
   if (!peer_.is_farblk) {
     probe_kernel(fence);
     return;
@@ -51,7 +52,8 @@ void ClientSession::probe_kernel(Fence& fence) {
   try {
     fence.probe = std::make_shared<KernelProbe>(
         [&](ClientLinkEvents& events) {
-          return dial(live->uri(), dead, false, live->first_address(), events);
+          return network().dial(loop_, live->uri(), dial_parameters(dead, live->first_address()),
+                                events);
         },
         [this, dead] { on_fenced(dead); });
   } catch (const Error& error) {
@@ -66,15 +68,38 @@ void ClientSession::drop_probe(Fence& fence) {
   loop_.dispose(std::move(fence.probe));
 }
 
+// It accepts a path only once its earlier connection has drained. This cannot wait until the path
+// is up: an attempt that never gets so far looks to a probe like that earlier connection.
+void ClientSession::on_accepted_by_kernel(const ClientPath& path) {
+  if (peer_.is_farblk) return;
+  for (auto next = fences_.begin(); next != fences_.end();) {
+    const Incarnation fenced = next++->incarnation;
+    if (fenced.path == path.incarnation().path) on_fenced(fenced);
+  }
+}
+
 void ClientSession::on_fenced(const Incarnation& incarnation) {
   const auto fence = std::ranges::find(fences_, incarnation, &Fence::incarnation);
   if (fence == fences_.end()) return;
-  while (SlotState* slot = fence->stranded.pop_front()) {
+  fence->is_confirmed = true;
+  drop_probe(*fence);
+  if (!fence->stop) lift(*fence);
+}
+
+void ClientSession::on_stopped(Fence& fence) {
+  fence.stop.reset();
+  for (SlotState& slot : slots_) {
+    if (slot.fence == &fence && slot.is_overdue) time_out(slot);
+  }
+  if (fence.is_confirmed) lift(fence);
+}
+
+void ClientSession::lift(Fence& fence) {
+  while (SlotState* slot = fence.stranded.pop_front()) {
     slot->fence = nullptr;
     waiting_.push_back(*slot);
   }
-  drop_probe(*fence);
-  fences_.erase(fence);
+  std::erase_if(fences_, [&](const Fence& other) { return &other == &fence; });
   dispatch_waiting();
 }
 

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "core/loop/event_loop.h"
+#include "core/memory.h"
 #include "core/net/uri.h"
 #include "farblk/server.h"
 #include "protocol/handshake.h"
@@ -75,8 +76,8 @@ class Link {
   // Between two farblk ends: up to kMaxControlSize bytes, copied, in order and without a slot.
   // False if too many are queued.
   virtual bool send_control(ConstBytes message) = 0;
-  // When it returns, there are no more events, and the network touches no buffer or slot. The
-  // slots stay valid memory until the link is destroyed. Every call after it does nothing.
+  // When it returns, there are no more events, and every later call does nothing. A server's slots
+  // stay valid memory until the link is destroyed. For a client's buffers, see pending_stop().
   virtual void close() = 0;
   // The link has been idle, and may give memory back.
   virtual void trim() {}
@@ -85,6 +86,8 @@ class Link {
 class ClientLinkEvents : public LinkEvents {
  public:
   virtual void on_resolved() = 0;  // info() has the addresses and the device.
+  // A kernel server has taken the first connection, though the attempt may still fail.
+  virtual void on_accepted_by_kernel() {}
   virtual void on_connected(const Welcome& welcome) = 0;       // Its limits are valid.
   virtual void on_refused(const Refusal& refusal) = 0;         // The link has closed itself.
   virtual void on_response(const LinkResponse& response) = 0;  // For a slot that is in flight.
@@ -93,14 +96,28 @@ class ClientLinkEvents : public LinkEvents {
   ~ClientLinkEvents() = default;
 };
 
+// An adapter that has been told to stop, and may use its buffers until it has. Destroying this
+// waits for that moment.
+class PendingStop {
+ public:
+  virtual ~PendingStop() = default;
+};
+
 class ClientLink : public Link {
  public:
   // Once connected, for a slot that is not in flight. All of one turn leave together.
   virtual void submit(const LinkRequest& request) = 0;
   // Requests take their data from such memory. Allowed at any time; a failure fails the link.
-  virtual void add_memory(Bytes /*memory*/) {}
+  virtual void add_memory(const std::shared_ptr<const Region>& /*memory*/) {}
   virtual void remove_memory(Bytes /*memory*/) {}
   virtual std::uint32_t key_of(Bytes /*memory*/) const { return 0; }
+  // Whether it gives each step of connecting a deadline, so that the whole needs none.
+  virtual bool has_own_deadlines() const { return false; }
+  // After close(): null if the buffers of the requests in flight are free. Otherwise they are once
+  // `stopped` is called from the loop, or once the result has been destroyed.
+  virtual std::unique_ptr<PendingStop> pending_stop(const std::function<void()>& /*stopped*/) {
+    return nullptr;
+  }
 };
 
 class ServerLinkEvents : public LinkEvents {
@@ -116,9 +133,9 @@ class ServerLink : public Link {
   // Allowed from on_request. All of one turn leave together.
   virtual void respond(const LinkResponse& response) = 0;
   virtual bool prefers_mapped() const { return false; }  // See Request::prefers_mapped.
-  // Whether the peer has accepted data since the last call. On a slow link, a heartbeat may wait
-  // behind that data for longer than any timeout.
-  virtual bool has_delivered() { return false; }
+  // Whether the peer's silence since the last call was our doing. On a slow link, a heartbeat may
+  // wait behind data that the peer is accepting; an RDMA link may still be registering its slots.
+  virtual bool has_kept_peer_waiting() { return false; }
 };
 
 // A connection that has said hello. It belongs to no loop, so it can go to a worker. At most one
@@ -155,10 +172,17 @@ struct ListenParameters {
   std::function<void(std::unique_ptr<Incoming>)> incoming;
 };
 
+// A server that has begun to answer may need this many more connect timeouts to register its slots.
+inline constexpr int kAnsweredTimeoutFactor = 9;
+
 struct DialParameters {
   Hello hello;
   TlsOptions tls;
   std::size_t first_address = 0;  // Of a host with several; it counts round and round them.
+  Duration connect_timeout = std::chrono::seconds(3);
+  Duration path_timeout = std::chrono::seconds(3);
+  // If not null: where a failed attempt may leave something for the path's later ones.
+  std::shared_ptr<void>* leftover = nullptr;
 };
 
 class Network {
@@ -166,7 +190,7 @@ class Network {
   virtual ~Network() = default;
   // Throws if `uri` can never work with these options.
   virtual void check(const Uri& /*uri*/, const TlsOptions& /*tls*/) const {}
-  // Both may throw. A dial has no timeout of its own.
+  // Both may throw. A dial has no timeout, unless the link has_own_deadlines().
   virtual std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                            const DialParameters& parameters,
                                            ClientLinkEvents& events) = 0;

@@ -41,7 +41,7 @@ void ServerPath::tick() {
   if (!is_open()) return;
   const std::uint64_t arrivals = link_->info().arrivals;
   const bool has_spoken = std::exchange(arrivals_seen_, arrivals) != arrivals;
-  silent_ticks_ = link_->has_delivered() || has_spoken ? 0 : silent_ticks_ + 1;
+  silent_ticks_ = link_->has_kept_peer_waiting() || has_spoken ? 0 : silent_ticks_ + 1;
   if (silent_ticks_ == 1) link_->send_heartbeat();
   if (silent_ticks_ >= kServerTicksPerTimeout) fail("the client fell silent");
   if (info_.stats.in_flight == 0 && ++idle_ticks_ == 2) link_->trim();

@@ -68,7 +68,8 @@ constexpr std::array kCommands{
             "rtrs-client/s1/add_path tcp://192.0.2.2", run_set},
     Command{"mount", "DIRECTORY", "Show the attributes as files, until unmounted", "/mnt/farblk",
             run_mount},
-    Command{"doctor", "", "Check what this machine lacks, and say how to fix it", "", run_doctor},
+    Command{"doctor", "", "Check this machine, or a path, and say how to fix it",
+            "--path rdma://192.0.2.1", run_doctor},
 };
 
 struct HelpWasPrinted : std::exception {};

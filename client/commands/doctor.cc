@@ -1,12 +1,12 @@
-// farblk doctor: what this machine lacks, and how to get it.
+// farblk doctor: what this machine or a path lacks, and how to get it.
 #include <fmt/format.h>
 #include <linux/capability.h>
 #include <sys/resource.h>
 
-#include <algorithm>
-#include <filesystem>
-
 #include "client/commands/commands.h"
+#include "client/commands/path_trial.h"
+#include "client/commands/rdma_checks.h"
+#include "client/commands/session_options.h"
 #include "client/remote/block_client.h"
 #include "core/system.h"
 #include "core/text.h"
@@ -14,29 +14,6 @@
 
 namespace farblk::cli {
 namespace {
-
-enum class Verdict : std::uint8_t { ok, limited, broken };
-
-struct Finding {
-  Verdict verdict = Verdict::ok;
-  std::string topic, fact, fix;
-};
-
-std::string sysfs_text(const std::string& path) {
-  return std::string(trim(read_file(path).value_or("")));
-}
-
-// Sorted, with numbers in their order.
-std::vector<std::string> names_in(const std::string& folder) {
-  std::vector<std::string> names;
-  std::error_code absent;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
-    names.push_back(entry.path().filename());
-  }
-  std::ranges::sort(names, {},
-                    [](const std::string& name) { return std::pair(name.size(), name); });
-  return names;
-}
 
 bool has_capability(int capability) {
   const std::string status = read_file("/proc/self/status").value_or("");
@@ -47,21 +24,12 @@ bool has_capability(int capability) {
   return false;
 }
 
-// Uses the error's own fix if it has one.
-Finding finding_from(const Error& error, Verdict verdict, const std::string& topic,
-                     const std::string& other_fix) {
-  const std::string sentence = error.what();
-  const std::size_t fix = sentence.find("; ");
-  return {verdict, topic, sentence.substr(0, fix),
-          fix == std::string::npos ? other_fix : sentence.substr(fix + 2)};
-}
-
 Finding check_io_uring() {
   try {
     Loop::create();
     return {Verdict::ok, "io_uring", "it works"};
   } catch (const Error& error) {
-    return finding_from(error, Verdict::broken, "io_uring", "use Linux 5.15 or later");
+    return finding_from(error.what(), Verdict::broken, "io_uring", "use Linux 5.15 or later");
   }
 }
 
@@ -70,56 +38,7 @@ Finding check_ublk() {
     const bool resizes = (ublk::Control().features() & ublk::kResizes) != 0;
     return {Verdict::ok, "ublk", resizes ? "it works" : "it works, but cannot resize a device"};
   } catch (const Error& error) {
-    return finding_from(error, Verdict::limited, "ublk", "use --device auto for NBD");
-  }
-}
-
-void check_rdma_port(const std::string& device, const std::string& port,
-                     std::vector<Finding>& findings) {
-  const std::string folder = fmt::format("/sys/class/infiniband/{}/ports/{}", device, port);
-  const std::string name = fmt::format("{} port {}", device, port);
-  const std::string state = sysfs_text(folder + "/state");
-  const std::string link = sysfs_text(folder + "/link_layer");
-  if (!state.ends_with("ACTIVE")) {
-    findings.push_back({Verdict::limited, "RDMA", fmt::format("{} is not active ({})", name, state),
-                        link == "InfiniBand" ? "check the cable, and that a subnet manager runs"
-                                             : "check the cable, and run 'ip link set NETDEV up'"});
-    return;
-  }
-  findings.push_back({Verdict::ok, "RDMA", fmt::format("{} is active ({})", name, link)});
-  bool routable = link == "InfiniBand";
-  for (const std::string& index : names_in(folder + "/gids")) {
-    const std::string gid = sysfs_text(fmt::format("{}/gids/{}", folder, index));
-    if (gid.empty() || gid.ends_with("0000:0000:0000:0000")) continue;
-    routable = routable || !gid.starts_with("fe80");
-    const auto attribute = [&](std::string_view kind) {
-      return sysfs_text(fmt::format("{}/gid_attrs/{}/{}", folder, kind, index));
-    };
-    findings.push_back({Verdict::ok, "GID",
-                        fmt::format("{} index {}: {} {} {}", name, index, gid, attribute("types"),
-                                    attribute("ndevs"))});
-  }
-  if (routable) return;
-  findings.push_back({Verdict::limited, "GID", name + " has no GID for an IP address",
-                      "give its network interface one: 'ip address add ADDRESS/BITS dev NETDEV'"});
-}
-
-void check_rdma(std::vector<Finding>& findings) {
-  const auto devices = names_in("/sys/class/infiniband");
-  if (devices.empty()) {
-    findings.push_back({Verdict::limited, "RDMA", "no device, so only tcp:// and tls:// work",
-                        "load the adapter's driver, or make a software one: 'rdma link add rxe0 "
-                        "type rxe netdev NETDEV'"});
-    return;
-  }
-  for (const std::string& device : devices) {
-    for (const std::string& port : names_in("/sys/class/infiniband/" + device + "/ports")) {
-      check_rdma_port(device, port, findings);
-    }
-  }
-  if (access("/dev/infiniband/rdma_cm", R_OK | W_OK) != 0) {
-    findings.push_back({Verdict::limited, "RDMA", "/dev/infiniband/rdma_cm: " + errno_text(errno),
-                        "install rdma-core and ibverbs-providers, and run 'modprobe rdma_ucm'"});
+    return finding_from(error.what(), Verdict::limited, "ublk", "use --device auto for NBD");
   }
 }
 
@@ -157,19 +76,33 @@ Finding check_fuse() {
 }  // namespace
 
 int run_doctor(Invocation& call) {
+  ClientOptions session;
+  std::chrono::milliseconds load_time{3000};
+  add_path_options(call.options(), session);
+  call.options().value("seconds", "N", "how long to load each path (default 3)",
+                       [&](const std::string& text) { load_time = to_timeout(text); });
+  add_session_options(call.options(), session);
   call.parse(0, 0);
-  std::vector<Finding> findings{check_io_uring()};
-  check_rdma(findings);
-  findings.insert(findings.end(),
-                  {check_locked_memory(), check_nbd_module(), check_ublk(), check_fuse()});
-  for (const auto& [verdict, topic, fact, fix] : findings) {
-    const std::string_view label = verdict == Verdict::ok        ? "ok"
-                                   : verdict == Verdict::limited ? "warning"
-                                                                 : "FAILED";
-    print(fmt::format("{:<9}{:<15}{}\n", label, topic, printable(trim(fact))));
-    if (!fix.empty()) print(fmt::format("{:<24}fix: {}\n", "", fix));
+
+  bool has_failed = false;
+  const auto report = [&](const Finding& finding) {
+    print_finding(finding);
+    has_failed = has_failed || finding.verdict == Verdict::broken;
+  };
+  report({Verdict::ok, "version",
+          fmt::format("farblk {} on Linux {}", version(),
+                      read_attribute("/proc/sys/kernel/osrelease"))});
+  report(check_io_uring());
+  const bool can_connect = !has_failed;
+  check_rdma(report);
+  for (const auto check : {check_locked_memory, check_nbd_module, check_ublk, check_fuse}) {
+    report(check());
   }
-  return std::ranges::count(findings, Verdict::broken, &Finding::verdict) == 0 ? 0 : 1;
+  for (const std::string& uri : std::exchange(session.paths, {})) {
+    print(fmt::format("\npath {}\n", printable(uri)));
+    if (can_connect) try_path(uri, session, load_time, report);
+  }
+  return has_failed ? 1 : 0;
 }
 
 }  // namespace farblk::cli

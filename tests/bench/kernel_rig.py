@@ -50,11 +50,13 @@ class Rig(contextlib.ExitStack):
             Path(disk).write_bytes(b"\xa5" * (DISK_MIB << 20))
         return disks
 
-    def start_daemon(self, first: str, second: str) -> Server:
-        daemon: Server = self.lab.daemon("--listen", f"rdma://{self.server}:0",
+    def start_daemon(self, first: str, second: str, query: str = "") -> Server:
+        daemon: Server = self.lab.daemon("--listen", f"rdma://{self.server}:0{query}",
                                          "--export", f"kernel={first}",
                                          "--export", f"native={second}")
         self.callback(daemon.stop)
+        for disk in first, second:
+            Path(disk).read_bytes()  # The daemon reads through the page cache, still empty.
         return daemon
 
     def new_device(self, pattern: str, control: str, command: str) -> Path:
@@ -73,8 +75,8 @@ class Rig(contextlib.ExitStack):
         self.callback((block / "rnbd/unmap_device").write_text, "normal")
         return f"/dev/{block.name}"
 
-    def kernel_rnbd(self, disk: str) -> str:
-        self.load_unused("rtrs-server", "always_invalidate=N")
+    def kernel_rnbd(self, disk: str, always_invalidate: str = "N") -> str:
+        self.load_unused("rtrs-server", f"always_invalidate={always_invalidate}")
         self.load_unused("rnbd-server")
         return self.map_rnbd("bench-kernel", 1234, disk)
 

@@ -13,6 +13,7 @@ from block_devices import compare_devices
 from harness import Lab, Server
 from kernel_rig import Rig, Series, compare, run
 from report import Report, figure
+from retrying_path import measure_retrying_path
 
 TRACING = Path("/sys/kernel/tracing")
 
@@ -65,6 +66,10 @@ def parse_options() -> argparse.Namespace:
     add("--client", metavar="ADDRESS", help="of another port that reaches it (the same)")
     add("--devices", action="store_true",
         help="compare block devices instead, at fixed depths and over TCP too")
+    add("--retrying", action="store_true",
+        help="measure instead how a path that cannot connect delays a healthy one")
+    add("--always-invalidate", choices=["N", "Y"], default="N",
+        help="rnbd_server's parameter: N is its fastest, and Y its default")
     add("--rounds", type=int, default=7, help="turns of each contender (7)")
     add("--seconds", type=int, default=3, help="length of a turn (3)")
     add("--depth", type=int, default=32, help="requests in flight (32)")
@@ -79,21 +84,29 @@ def main() -> None:
     options, report = parse_options(), Report()
     if options.devices:
         return compare_devices(report, options)
+    if options.retrying:
+        return measure_retrying_path(report, options)
     with Rig(options) as rig:
-        disks = rig.make_disks(4)
+        disks = rig.make_disks(6)
         daemon = rig.start_daemon(disks[0], disks[1])
         uri = f"{daemon.uri}?src={rig.client}"
-        rnbd, nvme = rig.kernel_rnbd(disks[2]), rig.kernel_nvme(disks[3])
+        rnbd = rig.kernel_rnbd(disks[2], options.always_invalidate)
+        nvme = rig.kernel_nvme(disks[3])
         on_farblkd = rig.map_rnbd("bench-farblkd", daemon.port, "kernel")
+        lean = rig.start_daemon(disks[4], disks[5], "?client-invalidates")
+        on_lean = rig.map_rnbd("bench-lean", lean.port, "kernel")
         report.add(f"Between {rig.client} and {rig.server}." if options.server else
                    "Soft-RoCE in the guest: the ratios say nothing about real adapters.")
         compare(report, [
-            Series("fio on rnbd_client, rnbd_server (always_invalidate=N)", lambda: rig.fio(rnbd)),
+            Series("fio on rnbd_client, rnbd_server "
+                   f"(always_invalidate={options.always_invalidate})", lambda: rig.fio(rnbd)),
             Series("fio on rnbd_client, farblkd", lambda: rig.fio(on_farblkd)),
+            Series("fio on rnbd_client, farblkd ?client-invalidates", lambda: rig.fio(on_lean)),
             Series("fio on nvme-rdma, nvmet-rdma", lambda: rig.fio(nvme)),
             Series("farblk bench, farblkd", lambda: rig.native(uri))], options)
 
         rows = list(cost_rows(rig, on_farblkd, {"farblkd under rnbd_client": daemon}))
+        rows += cost_rows(rig, on_lean, {"the same with ?client-invalidates": lean})
         mapping = rig.lab.map("native", uri)
         rig.callback(mapping.stop)
         rows += cost_rows(rig, mapping.uri, {"farblkd under farblk map": daemon,

@@ -13,6 +13,7 @@
 #include "storage/rbd/address.h"
 #include "sysfs-like-config/control_protocol.h"
 #include "tests/fuzz/targets.h"
+#include "transport/rdma/fabric_options.h"
 
 #include <fmt/format.h>
 
@@ -76,6 +77,16 @@ bool run_uri(ConstBytes input) {
   return true;
 }
 
+bool run_fabric_options(ConstBytes input) {
+  verbs_exchange::Offer offer{.address = {.mtu = 1, .queue_pairs = {2, 3}}};
+  const auto parse = [&] {
+    offer.traffic = rdma::FabricOptions::of(Uri::parse(text_of(input))).applied_to({});
+  };
+  if (accepts(parse) == 0) return false;
+  FARBLK_CHECK(verbs_exchange::parse_offer(frame_of(offer)).has_value());
+  return true;
+}
+
 bool run_rbd_address(ConstBytes input) {
   rbd::Address address;
   if (accepts([&] { address = rbd::Address::parse(std::string(text_of(input))); }) == 0)
@@ -132,6 +143,10 @@ std::vector<Target> text_targets() {
        run_uri,
        {"tls://key@[::1]:7?standby", "nbd+unix:///a%20b?socket=/s", "gid:fe80::1,gid:fe80::2",
         "verbs://h?dev=x&gid=1"}},
+      {"fabric_options",
+       run_fabric_options,
+       {"verbs://h?tos=106&sl=3&pkey=0x8001&mtu=1024&ack-timeout=14",
+        "rdma://h?ack-timeout=250ms"}},
       {"rbd_address",
        run_rbd_address,
        {"rbd://pool/vm", "rbd://p/space/a%20b@snap?conf=/etc/c.conf&user=client.me"}},

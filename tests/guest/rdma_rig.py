@@ -1,5 +1,7 @@
 """RDMA links that can be cut, the kernel's own RNBD ends, and test programs."""
+import re
 import subprocess
+import uuid
 from pathlib import Path
 
 from harness import BIN, wait_for
@@ -7,6 +9,9 @@ from harness import BIN, wait_for
 ADDRESS = "192.0.2.1"
 # An emulated CPU can be silent for longer than the default allows.
 PATIENT = ["--path-timeout", "10"]
+# Kinds of packet, for Link.cut(). The connection manager's have the opcode of a datagram.
+LARGE = "meta length > 1500"
+OF_CM, OF_CONNECTIONS = "@th,64,8 == 0x64", "@th,64,8 != 0x64"
 
 
 def shell(script):
@@ -44,10 +49,21 @@ class Link:
     def uri(self, scheme, port):
         return f"{scheme}://{self.server}:{port}?src={self.client}"
 
-    def cut(self):
-        """Drops its RDMA packets in silence. TCP is not affected."""
-        shell(f"nft 'add rule inet cut pre iifname {{ {self._near}, {self._far} }} "
-              "udp dport 4791 drop'")
+    def cut(self, which="", towards=("client", "server")):
+        """Drops its RDMA packets in silence, or those that match. TCP is not affected."""
+        return self._add_rule(which, towards, "drop")
+
+    def count(self, which, towards):
+        return self._add_rule(which, towards, "")
+
+    def _add_rule(self, which, towards, verdict):
+        """Returns a function that says how many packets have matched."""
+        names = ", ".join({"client": self._near, "server": self._far}[end] for end in towards)
+        counter = f"n{uuid.uuid4().hex}"
+        shell(f"nft 'add counter inet cut {counter}; add rule inet cut pre iifname {{ {names} }} "
+              f"udp dport 4791 {which} counter name {counter} {verdict}'")
+        listing = ["nft", "list", "counter", "inet", "cut", counter]
+        return lambda: int(re.search(rb"packets (\d+)", subprocess.check_output(listing))[1])
 
     @property
     def packets(self):
@@ -77,10 +93,10 @@ class KernelClient:
         self._lab, self.session, self._block = lab, lab.dir.name, None
         shell("modprobe rnbd-client")
 
-    def map(self, export, port, paths=(f"ip:{ADDRESS},ip:{ADDRESS}",), mode="rw"):
+    def map(self, export, port, paths=(f"ip:{ADDRESS},ip:{ADDRESS}",), mode="rw", options=()):
         """Returns the device, or raises OSError."""
         words = [f"dest_port={port}", f"sessname={self.session}", *(f"path={p}" for p in paths),
-                 f"device_path={export}", f"access_mode={mode}"]
+                 f"device_path={export}", f"access_mode={mode}", *options]
         Path("/sys/class/rnbd-client/ctl/map_device").write_text(" ".join(words))
         self._block, = Path("/sys/block").glob("rnbd*")
         return Path("/dev") / self._block.name

@@ -35,4 +35,16 @@ def test_doctor_finds_the_devices_and_their_gids(lab, fabric):
     report = lab.farblk("doctor").output
     assert re.search(r"ok +RDMA +rxe_c0 port 1 is active", report)
     assert re.search(r"ok +GID +rxe_c0 port 1 index \d+: \S+:ffff:cb00:7101 RoCE v2 c0", report)
+    assert re.search(r"ok +RDMA +rxe_c0 opens", report)
+    assert re.search(r"ok +MTU +rxe_c0 port 1: 4096 bytes .* c0 has an MTU of 9000", report)
     assert re.search(r"ok +nbd module", report)
+
+
+def test_doctor_shows_the_default_traffic_class_and_a_device_that_does_not_open(lab):
+    script = """mount -t configfs configfs /sys/kernel/config; cd /sys/kernel/config/rdma_cm
+                mkdir rxe1; echo 106 >rxe1/ports/1/default_roce_tos
+                mount --bind /dev/null /dev/infiniband/uverbs0
+                "$0" doctor; echo 0 >rxe1/ports/1/default_roce_tos; rmdir rxe1"""
+    report = lab.run("unshare", "--mount", "sh", "-c", script, FARBLK).output
+    assert re.search(r"traffic class +rxe1 port 1: .* rdma:// uses 106 \(DSCP 26\)", report)
+    assert re.search(r"warning +RDMA +rxe0 does not open.*\n +fix: .*uverbs0", report), report

@@ -1,6 +1,8 @@
 """farblk in place of either end of Linux's own RNBD."""
 import errno
 import os
+import re
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +24,21 @@ def test_the_kernel_client_runs_a_filesystem_on_farblkd(lab, kernel_client, kern
     check_filesystem(lab, image, *exercise_filesystem(lab, device))
     lab.run("blkdiscard", "-f", device)
     assert image.stat().st_blocks == 0
+    assert "WARNING" not in kernel_log()
+
+
+@pytest.mark.parametrize("option, most", [("", 2.9), ("?client-invalidates", 1.1)])
+def test_the_kernel_clients_reads_share_work_requests(lab, kernel_client, kernel_log, option, most):
+    image = lab.image(MIB)
+    image.write_bytes(os.urandom(MIB))
+    daemon = lab.daemon("--listen", f"rdma://{ADDRESS}:0{option}", f"--export=disk={image}")
+    device = kernel_client.map("disk", daemon.port)
+    lab.run("fio", "--name=reads", f"--filename={device}", "--ioengine=io_uring", "--direct=1",
+            "--rw=randwrite", "--bs=4k", "--iodepth=32", "--verify=crc32c", "--verify_state_save=0")
+    tree = ask(lab, daemon, "tree").output
+    reads, writes = map(int, re.search(r"/stats/rdma = (\d+) \d+ (\d+)", tree).groups())
+    work_requests = int(re.search(r"/stats/work_requests = (\d+)", tree)[1])
+    assert reads >= 256 and work_requests - writes < most * reads
     assert "WARNING" not in kernel_log()
 
 
@@ -103,3 +120,17 @@ def test_a_released_claim_stays_released_for_the_kernel_client(lab, kernel_clien
     daemon.wait_for_log("cannot open export disk: it has had another writer")
     lab.run(*write, status=1)
     assert read_at(image, 0, 8) == b"newcomer"
+
+
+def test_a_kernel_server_without_a_cache_is_believed(lab):
+    """Unflushed writes then do not block the mapping when it loses its path."""
+    start_kernel_server(lab, sess_queue_depth=16)
+    write_cache = Path("/sys/block/vda/queue/write_cache")
+    write_cache.write_text("write through")
+    lab.defer(lambda: write_cache.write_text("write back"))
+    mapping = lab.map(KERNEL_DISK, KERNEL_SERVER, *PATIENT, "--idle-flush", "600")
+    disk = lab.connect(mapping.uri)
+    disk.pwrite(b"u" * 512, 0)
+    next(Path("/sys/class/rtrs-server").glob("*/paths/*/disconnect")).write_text("1")
+    mapping.wait_for_log("is up again")
+    assert disk.pread(512, 0) == b"u" * 512

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/system.h"
+#include "protocol/rnbd.h"
 #include "transport/rdma/rdma_network.h"
 #include "transport/rdma/server_link.h"
 
@@ -59,9 +60,13 @@ class RdmaLink : public testing::TestWithParam<std::string> {
   }
 
   void dial(const Uri& uri) {
-    const Hello hello{.session = random_uuid(), .session_name = "s", .private_data = "hello"};
+    const Hello hello{.version = version_,
+                      .session = random_uuid(),
+                      .session_name = "s",
+                      .service = std::string(kBlockService),
+                      .private_data = "hello"};
     client_ = rdma_network().dial(loop_, uri, {hello}, client_saw_);
-    client_->add_memory(memory_.bytes());
+    client_->add_memory(memory_);
   }
 
   void connect(std::uint32_t features = 0) {
@@ -73,15 +78,17 @@ class RdmaLink : public testing::TestWithParam<std::string> {
   }
 
   Bytes buffer(std::uint32_t slot, std::size_t size = kLinkLimits.max_io_size) {
-    return memory_.bytes().subspan(std::size_t{slot} * kLinkLimits.max_io_size, size);
+    return memory_->bytes().subspan(std::size_t{slot} * kLinkLimits.max_io_size, size);
   }
   static bool is_all(ConstBytes bytes, int value) {
     return std::ranges::count(bytes, std::byte(value)) == std::ssize(bytes);
   }
   Endpoint& server_endpoint() { return dynamic_cast<RdmaServerLink&>(*server_).endpoint(); }
 
+  std::uint8_t version_ = kProtocolVersion;  // With 0, each end takes the other for a kernel.
   UringLoop loop_;
-  Region memory_{std::size_t{kLinkLimits.queue_depth} * kLinkLimits.max_io_size};
+  std::shared_ptr<const Region> memory_ =
+      std::make_shared<Region>(std::size_t{kLinkLimits.queue_depth} * kLinkLimits.max_io_size);
   ListenParameters listening_{.server = {.limits = kLinkLimits},
                               .backlog = 16,
                               .registered_bytes = std::make_shared<std::atomic<std::uint64_t>>()};
@@ -183,7 +190,8 @@ TEST_P(RdmaLink, APathBeyondTheMemoryBudgetIsRefused) {
   *listening_.registered_bytes = listening_.server.max_registered_bytes - 1;
   ASSERT_NO_FATAL_FAILURE(connect());
   EXPECT_EQ(client_saw_.refusal.value().code, RefusalCode::out_of_resources);
-  EXPECT_EQ(server_saw_.failure.value().code(), ENOMEM);
+  ASSERT_TRUE(becomes([&] { return server_saw_.failure.has_value(); }));
+  EXPECT_EQ(server_saw_.failure->code(), ENOMEM);
 }
 
 TEST_P(RdmaLink, AfterCloseNothingReachesTheBuffersAndTheBudgetComesBack) {
@@ -192,6 +200,9 @@ TEST_P(RdmaLink, AfterCloseNothingReachesTheBuffersAndTheBudgetComesBack) {
   ASSERT_TRUE(becomes([&] { return server_saw_.requests.size() == 1; }));
   EXPECT_GT(*listening_.registered_bytes, 0U);
   client_->close();
+  bool has_stopped = false;
+  const auto stop = client_->pending_stop([&] { has_stopped = true; });
+  ASSERT_TRUE(becomes([&] { return has_stopped; }));
   std::ranges::fill(server_saw_.requests[0].data, std::byte{9});
   server_->respond({0});
   ASSERT_TRUE(becomes([&] { return server_saw_.failure && *listening_.registered_bytes == 0; }));
@@ -229,6 +240,34 @@ TEST_P(RdmaLink, TheClientDropsAServerThatMisbehaves) {
   }
 }
 
+class KernelLikeServer : public RdmaLink {
+ protected:
+  void SetUp() override {
+    version_ = 0;
+    ASSERT_NO_FATAL_FAILURE(dial());
+    server_ = incoming_->accept(loop_, {.limits = kLinkLimits}, server_saw_);
+    ASSERT_TRUE(becomes([&] { return server_saw_.requests.size() == 1; }));
+    EXPECT_FALSE(client_saw_.welcome) << "the full-size reply has not come yet";
+    server_->respond({server_saw_.requests[0].slot});
+    ASSERT_TRUE(becomes([&] { return client_saw_.welcome.has_value(); }));
+  }
+};
+
+TEST_P(KernelLikeServer, IsTriedInASlotThatNoRequestGets) {
+  EXPECT_GE(server_saw_.requests[0].data.size(), rtrs::kLargestPacket);
+  EXPECT_GE(server_saw_.requests[0].slot, client_saw_.welcome.value().limits.queue_depth);
+}
+
+TEST_P(KernelLikeServer, ShowsACacheIfItLeavesTheFlagsAsItFindsThem) {
+  const Bytes room = buffer(0, sizeof(rnbd::OpenReply));
+  client_->submit({0, Direction::read, wire_bytes(rnbd::Open()), room});
+  ASSERT_TRUE(becomes([&] { return server_saw_.requests.size() == 2; }));
+  server_->respond({0});
+  ASSERT_TRUE(becomes([&] { return client_saw_.responses.size() == 1; }));
+  EXPECT_NE(wire_load<rnbd::OpenReply>(room).value().cache_policy & rnbd::kCacheIsVolatile, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Links, KernelLikeServer, testing::Values("rdma"));
 INSTANTIATE_TEST_SUITE_P(Links, RdmaLink, testing::Values("rdma", "verbs"),
                          [](const auto& test) { return test.param; });
 

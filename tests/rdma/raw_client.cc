@@ -22,6 +22,7 @@ RawClient::RawClient(UringLoop& loop, const Uri& server)
              .session_name = to_hex(random_uuid())},
       endpoint_(loop, Path::create(), {}, *this) {
   endpoint_.path().cm_channel = open_cm_channel("cannot connect");
+  endpoint_.set_established();  // A test may wait for the adapter.
   endpoint_.refresh();
 }
 
@@ -59,7 +60,7 @@ void RawClient::on_cm_event(const CmEvent& event) {
   if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
     rdma_resolve_route(event.id, kRawResolveMilliseconds);
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
-    if (!path.domain) path.use_device(event.id->verbs);
+    if (!path.device) path.use_device(Device::borrow(event.id->verbs), event.id->port_num);
     path.add_connection(event.id, client_queue_sizes(128));
     endpoint_.refresh();
     rdma_conn_param parameters = connection_parameters(private_data_);
@@ -84,16 +85,13 @@ void RawClient::on_immediate(QueuePair& /*from*/, std::uint32_t value, ConstByte
 void RawClient::send(std::size_t connection, Send work, ConstBytes bytes) {
   if (!is_open()) return;
   Path& path = endpoint_.path();
-  if (path.registrations.empty()) {
-    path.registrations.push_back(
-        register_memory(path.domain.get(), memory_.bytes(), Access::remote));
-  }
-  FARBLK_CHECK(fits(used_, bytes.size(), memory_.bytes().size()));
+  if (path.exposed.empty()) path.expose(memory_);
+  FARBLK_CHECK(fits(used_, bytes.size(), memory_->bytes().size()));
   const Bytes copy =
-      memory_.bytes().subspan(std::exchange(used_, used_ + bytes.size()), bytes.size());
+      memory_->bytes().subspan(std::exchange(used_, used_ + bytes.size()), bytes.size());
   std::ranges::copy(bytes, copy.begin());
   endpoint_.send(path.connections[connection],
-                 work.add(piece_of(copy, path.registrations[0]->lkey)));
+                 work.add(piece_of(copy, path.exposed[0]->registration->lkey)));
 }
 
 void RawClient::overwrite(std::uint32_t slot, std::size_t offset, ConstBytes bytes) {
@@ -108,7 +106,8 @@ void RawClient::request(std::uint32_t slot, bool is_read, ConstBytes header, std
   overwrite(slot, 0, data().first(is_read ? 0 : size));
   if (!is_open()) return;
   std::array<std::byte, rtrs::kMaxTrailerSize> trailer{};
-  const BufferDescriptor target{address_of(data()), size, endpoint_.path().registrations[0]->rkey};
+  const BufferDescriptor target{address_of(data()), size,
+                                endpoint_.path().exposed[0]->registration->rkey};
   const std::size_t trailer_size = rtrs::write_trailer(
       trailer, {.is_read = is_read, .data_size = size, .header = header, .target = target}, false);
   send(1,

@@ -23,7 +23,7 @@ class RawClient final : private Endpoint::Handler {
   void overwrite(std::uint32_t slot, std::size_t offset, ConstBytes bytes);
   // A write carries data(), and a read fills it.
   void request(std::uint32_t slot, bool is_read, ConstBytes header, std::uint32_t size);
-  Bytes data() const { return memory_.bytes().first(kDataRoom); }
+  Bytes data() const { return memory_->bytes().first(kDataRoom); }
 
   std::optional<int> next_status();  // Nothing if the server hangs up first.
   bool is_dropped();                 // Waits for that.
@@ -45,7 +45,8 @@ class RawClient final : private Endpoint::Handler {
   UringLoop& loop_;
   SocketAddress server_;
   Hello hello_;
-  Region memory_{1 << 20};  // data(), then what is being sent.
+  std::shared_ptr<const Region> memory_ =
+      std::make_shared<Region>(1 << 20);  // data(), then what is being sent.
   std::size_t used_ = kDataRoom;
   ConstBytes private_data_;
   std::size_t established_ = 0;

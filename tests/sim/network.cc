@@ -260,12 +260,23 @@ class SimListener final : public LinkListener {
   ListenParameters parameters_;
 };
 
+// The buffers that a closed link can still write to.
+struct LateReads {
+  std::vector<std::shared_ptr<const Region>> memory;
+  std::map<std::uint32_t, Bytes> by_slot;
+};
+
+struct SimStop final : PendingStop {
+  std::shared_ptr<LateReads> reads;
+};
+
 class SimClientLink final : public SimLink<ClientLink, kClient> {
  public:
   SimClientLink(SimNetwork& network, EventLoop& loop, std::shared_ptr<Wire> wire,
                 const Hello& hello, ClientLinkEvents& events)
       : SimLink(loop, std::move(wire), events),
         network_(network),
+        loop_(static_cast<SimLoop&>(loop)),
         client_events_(events),
         session_(hello.session) {
     wire_->ends[kServer].receive = [&network, &wire = *wire_](Packet& packet) {
@@ -283,11 +294,31 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
 
   void submit(const LinkRequest& request) override {
     buffers_[request.slot] = request.data;
+    if (request.direction == Direction::read) reads_.by_slot[request.slot] = request.data;
+    network_.land_late_data();
     Packet packet{Packet::Kind::request, copy_of(request.header), copy_of(request.data), request};
     const bool falsifies =
         network_.hides_earlier_writes || network_.fixed_round || network_.vouches_for_replay;
     is_open_[request.slot] = falsifies && falsify_open(packet, network_);
     send(std::move(packet));
+  }
+
+  void add_memory(const std::shared_ptr<const Region>& memory) override {
+    reads_.memory.push_back(memory);
+  }
+
+  std::unique_ptr<PendingStop> pending_stop(const std::function<void()>& stopped) override {
+    if (!network_.stops_slowly) return nullptr;
+    World& world = network_.world_;
+    auto stop = std::make_unique<SimStop>();
+    stop->reads = std::make_shared<LateReads>(reads_);
+    network_.late_reads_.push_back(stop->reads);
+    if (network_.hides_slow_stops) {
+      world.after(world.up_to(100ms), nullptr, stop->reads, [reads = stop->reads] {});
+      return nullptr;
+    }
+    world.after(world.up_to(100ms), &loop_, stop->reads, stopped);
+    return stop;
   }
 
   bool send_control(ConstBytes message) override {
@@ -310,13 +341,17 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
     } else {
       if (network_.vouches_for_replay && is_open_[packet.response.slot]) allow_replay(packet);
       std::ranges::copy(packet.data, buffers_[packet.response.slot].begin());
+      reads_.by_slot.erase(packet.response.slot);
+      network_.land_late_data();
       client_events_.on_response(packet.response);
     }
   }
 
   SimNetwork& network_;
+  SimLoop& loop_;
   ClientLinkEvents& client_events_;
   Uuid session_;
+  LateReads reads_;
   std::map<std::uint32_t, Bytes> buffers_;
   std::map<std::uint32_t, bool> is_open_;  // By slot.
 };
@@ -352,6 +387,15 @@ SimListener* SimNetwork::listener_for(const std::string& route) {
     if (const auto found = listeners_.find(host); found != listeners_.end()) return found->second;
   }
   return nullptr;
+}
+
+// At the worst moments: just before a buffer is sent, and just after it was filled.
+void SimNetwork::land_late_data() {
+  std::erase_if(late_reads_, [](const auto& reads) { return reads.expired(); });
+  for (const auto& reads : late_reads_) {
+    for (const auto& [slot, buffer] : reads.lock()->by_slot)
+      std::ranges::fill(buffer, std::byte{0xEE});
+  }
 }
 
 Uuid SimNetwork::epoch_shown(const Uuid& session, const Uuid& epoch) {

@@ -33,6 +33,10 @@ class SimNetwork final : public Network {
   // Any packet may now and then be seconds late, and so outlive its sender.
   bool dawdles = false;
 
+  // Like an adapter, a client's closed link goes on for a while, and late data lands in its reads.
+  bool stops_slowly = false;
+  bool hides_slow_stops = false;  // From the session.
+
   // Takes the fence out: the client hears at once that it is done, and the server nothing.
   bool fakes_fences = false;
   // Makes a client forget the fences that a server owes once it has heard from another: a server
@@ -61,6 +65,8 @@ class SimNetwork final : public Network {
   class SimListener* listener_for(const std::string& route);  // Or null.
   Uuid epoch_shown(const Uuid& session, const Uuid& epoch);
 
+  void land_late_data();
+
   struct Disguise {
     Uuid real{}, shown{};
   };
@@ -72,6 +78,7 @@ class SimNetwork final : public Network {
   std::map<Uuid, Disguise> disguises_;  // By session.
   std::map<std::string, TimePoint> held_routes_;
   std::vector<std::weak_ptr<Wire>> wires_;
+  std::vector<std::weak_ptr<struct LateReads>> late_reads_;
   std::map<std::string, class SimListener*> listeners_;  // By host.
 };
 

@@ -19,6 +19,8 @@ class Scenario {
       : world_(seed), sabotage_(sabotage), has_replay_(has_replay) {
     network_.fakes_fences = sabotage == Sabotage::fence;
     network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
+    network_.stops_slowly = has_replay && seed % 2 == 0;
+    network_.hides_slow_stops = sabotage == Sabotage::stop_of_adapter;
     network_.dawdles = world_.one_in(4);
     if (sabotage == Sabotage::generation_of_migration) role_ = Role::migrates;
     if (sabotage == Sabotage::generation_of_sharers) role_ = Role::shares;
@@ -514,7 +516,9 @@ const std::array<Scenario::Fault, 26> Scenario::kFaults{{
     {"a connection is cut",
      &Scenario::cut_connection,
      {Sabotage::replay_cuts_beneath_failed_writes}},
-    {"a connection is cut at the client's end", &Scenario::cut_client_end, {Sabotage::fence}},
+    {"a connection is cut at the client's end",
+     &Scenario::cut_client_end,
+     {Sabotage::fence, Sabotage::stop_of_adapter}},
     {"the owner is cut off", &Scenario::isolate_owner},
     {"only small packets pass",
      &Scenario::lower_mtu,

@@ -11,6 +11,7 @@ enum class Sabotage : std::uint8_t {
   none,
   fence,
   fence_past_late_welcome,
+  stop_of_adapter,
   identity_check,
   sticky_sync_error,
   claims_across_names,

@@ -112,6 +112,9 @@ TEST_F(Simulation, ASeedReplaysExactly) {
 }
 
 TEST_F(Simulation, FindsCorruptionWithoutTheFence) { expect_corruption(Sabotage::fence); }
+TEST_F(Simulation, FindsCorruptionIfABufferIsUsedBeforeItsPathHasStopped) {
+  expect_corruption(Sabotage::stop_of_adapter);
+}
 TEST_F(Simulation, FindsCorruptionIfALateWelcomeEndsAFence) {
   expect_corruption(Sabotage::fence_past_late_welcome);
 }

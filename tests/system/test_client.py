@@ -251,6 +251,17 @@ def test_doctor_gives_a_fix_for_each_thing_that_it_misses(lab):
     assert report.count("warning") == report.count("fix: ")
 
 
+def test_doctor_tries_each_path_and_touches_no_disk(lab):
+    daemon = lab.daemon("--export", f"disk={lab.image()}")
+    report = lab.farblk("doctor", "--path", daemon.uri, "--seconds", "0.1").output
+    assert re.search(r"^ok +load +[\d.]+ \w+/s", report, re.M) and "opened" not in daemon.log
+    daemon.stop()
+    report = lab.farblk("doctor", "--path", daemon.uri, "--path", daemon.uri + "?tos=1",
+                        status=1).output
+    assert re.search(r"^ok +resolve.*\nFAILED +connect .*refused.*\n +fix: ", report, re.M)
+    assert re.search(r"^FAILED +resolve .*'tos' is not an option", report, re.M)
+
+
 def test_the_manual_has_every_command_and_option(lab):
     manual = (SOURCE / "man/farblk.8").read_text()
 

@@ -1,18 +1,48 @@
 #include "transport/rdma/client_link.h"
 
+#include <algorithm>
+
+#include "transport/rdma/background.h"
+
 namespace farblk::rdma {
+namespace {
 
-RdmaClientLink::RdmaClientLink(UringLoop& loop, Path::Pointer path, ClientLinkEvents& events)
-    : events_(events), endpoint_(loop, std::move(path), {}, *this) {}
+// Block I/O comes in whole sectors, so any smaller read is for the reply to a question.
+constexpr std::uint32_t kSmallestBlockRead = 512;
 
-void RdmaClientLink::add_memory(Bytes memory) {
-  if (!endpoint_.is_open()) return;
-  if (!is_registering_) {
-    unregistered_.push_back(memory);
-    return;
+class AdapterStop final : public PendingStop {
+ public:
+  AdapterStop(EventLoop& loop, std::shared_future<void> moment,
+              const std::function<void()>& stopped)
+      : moment_(std::move(moment)), waiter_(loop, 1) {
+    waiter_.offload([moment = moment_] { moment.wait(); }, [stopped](const Error*) { stopped(); });
   }
+  ~AdapterStop() override { moment_.wait(); }
+
+ private:
+  std::shared_future<void> moment_;
+  Offloader waiter_;
+};
+
+}  // namespace
+
+RdmaClientLink::RdmaClientLink(UringLoop& loop, ClientLinkEvents& events)
+    : loop_(loop),
+      events_(events),
+      endpoint_(loop, Path::create(), {}, *this),
+      stopped_(endpoint_.path().stopped.get_future()) {}
+
+std::unique_ptr<PendingStop> RdmaClientLink::pending_stop(const std::function<void()>& stopped) {
+  return std::make_unique<AdapterStop>(loop_, stopped_, stopped);
+}
+
+// On a connected path this waits for the adapter, since the caller may use the memory at once.
+void RdmaClientLink::add_memory(const std::shared_ptr<const Region>& memory) {
+  if (!endpoint_.is_open()) return;
+  buffers_.push_back(memory);
+  if (!is_connected_) return;
   try {
-    add_registration(memory);
+    endpoint_.path().expose(memory);
   } catch (const Error& error) {
     close();
     endpoint_.fail_later(error);
@@ -20,10 +50,23 @@ void RdmaClientLink::add_memory(Bytes memory) {
 }
 
 void RdmaClientLink::remove_memory(Bytes memory) {
-  if (!endpoint_.is_open()) return;
-  std::erase_if(unregistered_, [&](Bytes entry) { return entry.data() == memory.data(); });
-  std::erase_if(endpoint_.path().registrations,
-                [&](const Registration& entry) { return entry->addr == memory.data(); });
+  std::erase_if(buffers_,
+                [&](const auto& region) { return region->bytes().data() == memory.data(); });
+  if (is_connected_ && endpoint_.is_open()) deregister_removed_buffers();
+}
+
+void RdmaClientLink::deregister_removed_buffers() {
+  struct Removed {
+    std::shared_ptr<const void> path;  // Whose domain must outlive the registration.
+    std::unique_ptr<ExposedRegion> exposed;
+  };
+  auto& all = endpoint_.path().exposed;
+  for (std::unique_ptr<ExposedRegion>& exposed : all) {
+    if (std::ranges::count(buffers_, exposed->region) != 0) continue;
+    auto* removed = new Removed{endpoint_.path().keep_allocated(), std::move(exposed)};
+    in_background(Chore::free, [removed] { delete removed; });
+  }
+  std::erase(all, nullptr);
 }
 
 std::uint32_t RdmaClientLink::key_of(Bytes memory) const {
@@ -31,37 +74,39 @@ std::uint32_t RdmaClientLink::key_of(Bytes memory) const {
   return registration == nullptr ? 0 : registration->rkey;
 }
 
-void RdmaClientLink::register_buffers() {
-  is_registering_ = true;
-  for (const Bytes memory : std::exchange(unregistered_, {})) add_registration(memory);
-}
-
-void RdmaClientLink::add_registration(Bytes memory) {
-  Path& path = endpoint_.path();
-  path.registrations.push_back(register_memory(path.domain.get(), memory, Access::remote));
+// Again and again, because buffers may come and go meanwhile.
+void RdmaClientLink::register_buffers(const std::function<void()>& next) {
+  deregister_removed_buffers();
+  auto missing = buffers_;
+  std::erase_if(missing, [&](const auto& region) { return registration_of(region->bytes()); });
+  if (missing.empty()) return next();
+  endpoint_.build(
+      [missing](Path& path) {
+        for (const auto& region : missing) path.expose(region);
+      },
+      [this, next] { register_buffers(next); });
 }
 
 const ibv_mr* RdmaClientLink::registration_of(ConstBytes memory) const {
-  for (const Registration& entry : endpoint_.path().registrations) {
-    if (contains({static_cast<std::byte*>(entry->addr), entry->length}, memory)) return entry.get();
+  for (const auto& exposed : endpoint_.path().exposed) {
+    if (contains(exposed->region->bytes(), memory)) return exposed->registration.get();
   }
   return nullptr;
 }
 
-void RdmaClientLink::start(const rtrs::Acceptance& accepted, rtrs::InfoResponse response) {
-  Path& path = endpoint_.path();
-  path.per_slot.emplace(path.domain.get(), response.slots.size(), rtrs::kMaxTrailerSize);
-  path.connections.back().start_receiving(sizeof(rtrs::ResponseNote));
+void RdmaClientLink::adopt_slots(const rtrs::Acceptance& accepted,
+                                 const rtrs::InfoResponse& response) {
   accepted_ = accepted;
   has_checksums_ = (response.welcome.features & kFeatureChecksum) != 0;
-  slots_ = std::move(response.slots);
+  slots_ = response.slots;
   in_flight_.resize(slots_.size());
-  events_.on_connected(response.welcome);
 }
 
-void RdmaClientLink::refuse(const Refusal& refusal) {
-  close();
-  events_.on_refused(refusal);
+void RdmaClientLink::report_connected(const Welcome& welcome) {
+  is_connected_ = true;
+  // A kernel forgets the session with its last path, which a short loss of the link is not worth.
+  if (accepted_.version == 0) endpoint_.path().alarm->ignores_port = true;
+  events_.on_connected(welcome);
 }
 
 void RdmaClientLink::submit(const LinkRequest& request) {
@@ -83,12 +128,18 @@ void RdmaClientLink::submit(const LinkRequest& request) {
        .checksum = request.checksum},
       has_checksums_);
 
+  // A kernel server before about 5.11 leaves the cache flags in its reply to an open as it finds
+  // them in the slot. With all bits set beforehand, its disk is taken to have a cache.
+  const bool presets_reply = is_read && accepted_.version == 0 && size < kSmallestBlockRead;
+  if (presets_reply) std::ranges::fill(request.data, std::byte{0xFF});
+  const bool carries_data = !is_read || presets_reply;
+
   const rtrs::SlotAddress& slot = slots_[request.slot];
   Send work{.immediate = rtrs::request_immediate(accepted_.geometry, request.slot,
                                                  size + request.header.size()),
-            .remote_address = slot.address + (is_read ? size : 0),
+            .remote_address = slot.address + (carries_data ? 0 : size),
             .remote_key = slot.key};
-  if (!is_read && memory != nullptr) work.add(piece_of(request.data, memory->lkey));
+  if (carries_data && memory != nullptr) work.add(piece_of(request.data, memory->lkey));
   work.add(path.per_slot->piece(request.slot, trailer_size));
   endpoint_.send(path.connections.back(), work);
 }
@@ -109,7 +160,7 @@ void RdmaClientLink::on_immediate(QueuePair& /*from*/, std::uint32_t value, Cons
     response.checksum = *checksum;
   }
   in_flight_[response.slot] = false;
-  events_.on_response(response);
+  on_response(response);
 }
 
 void RdmaClientLink::on_message(ConstBytes message) {

@@ -13,35 +13,41 @@ class RdmaClientLink : public ClientLink, protected Endpoint::Handler {
   bool send_control(ConstBytes message) override { return endpoint_.send_control(message); }
   void close() override { endpoint_.close(); }
   void submit(const LinkRequest& request) override;
-  void add_memory(Bytes memory) override;
+  void add_memory(const std::shared_ptr<const Region>& memory) override;
   void remove_memory(Bytes memory) override;
   std::uint32_t key_of(Bytes memory) const override;
+  std::unique_ptr<PendingStop> pending_stop(const std::function<void()>& stopped) override;
 
  protected:
-  RdmaClientLink(UringLoop& loop, Path::Pointer path, ClientLinkEvents& events);
+  RdmaClientLink(UringLoop& loop, ClientLinkEvents& events);
 
+  UringLoop& loop() const { return loop_; }
   Endpoint& endpoint() { return endpoint_; }
   ClientLinkEvents& events() const { return events_; }
-  bool is_connected() const { return !slots_.empty(); }
-  // Once the path has a device. It can fail, so do it before the server makes a session.
-  void register_buffers();
-  // Reports the link as connected.
-  void start(const rtrs::Acceptance& accepted, rtrs::InfoResponse response);
-  void refuse(const Refusal& refusal);
+  bool is_connected() const { return is_connected_; }
+  // Once the path has a device: registers what add_memory() has brought, and then calls `next`.
+  void register_buffers(const std::function<void()>& next);
+  const ibv_mr* registration_of(ConstBytes memory) const;  // Or null.
+  // From here on, requests can be submitted.
+  void adopt_slots(const rtrs::Acceptance& accepted, const rtrs::InfoResponse& response);
+  // With all buffers registered.
+  void report_connected(const Welcome& welcome);
 
+  virtual void on_response(const LinkResponse& response) { events_.on_response(response); }
   void on_immediate(QueuePair& from, std::uint32_t value, ConstBytes note) override;
   void on_message(ConstBytes message) override;
   void on_heartbeat_answered() override { events_.on_heartbeat_answered(); }
   void on_failed(const Error& error) override;
 
  private:
-  void add_registration(Bytes memory);
-  const ibv_mr* registration_of(ConstBytes memory) const;
+  void deregister_removed_buffers();
 
+  UringLoop& loop_;
   ClientLinkEvents& events_;
   Endpoint endpoint_;
-  std::vector<Bytes> unregistered_;
-  bool is_registering_ = false;
+  std::shared_future<void> stopped_;
+  std::vector<std::shared_ptr<const Region>> buffers_;
+  bool is_connected_ = false;
   rtrs::Acceptance accepted_;
   bool has_checksums_ = false;
   std::vector<rtrs::SlotAddress> slots_;

@@ -36,19 +36,28 @@ std::optional<CmEvent> next_cm_event(rdma_event_channel* channel) {
   return CmEvent{event->event, event->status, event->id, {data, data + size}};
 }
 
+bool ends_connection(const CmEvent& event) {
+  return event.type == RDMA_CM_EVENT_DISCONNECTED || event.type == RDMA_CM_EVENT_DEVICE_REMOVAL;
+}
+
+void set_cm_option(rdma_cm_id* id, int option, std::uint8_t value) {
+  if (rdma_set_option(id, RDMA_OPTION_ID, option, &value, sizeof value) != 0) {
+    throw Error(errno, "cannot set an RDMA connection's tos or ack-timeout");
+  }
+}
+
 Error error_of(const CmEvent& event) {
-  constexpr std::string_view kEnded = "the RDMA connection ended";
   switch (event.type) {
     case RDMA_CM_EVENT_DISCONNECTED:
-      return {ECONNRESET, kEnded, "the peer closed it"};
+      return closed_by_peer();
     case RDMA_CM_EVENT_DEVICE_REMOVAL:
-      return {ENODEV, kEnded, "its device was removed"};
+      return {ENODEV, kConnectionEnded, "its device was removed"};
     case RDMA_CM_EVENT_ADDR_CHANGE:
-      return {ENETRESET, kEnded, "its address moved to another device"};
+      return {ENETRESET, kConnectionEnded, "its address moved to another device"};
     case RDMA_CM_EVENT_UNREACHABLE:
-      return {EHOSTUNREACH, kEnded, "the peer does not answer"};
+      return {EHOSTUNREACH, kConnectionEnded, "the peer does not answer"};
     default:
-      return {ECONNABORTED, kEnded,
+      return {ECONNABORTED, kConnectionEnded,
               fmt::format("{}, status {}", rdma_event_str(event.type), event.status)};
   }
 }

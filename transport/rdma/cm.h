@@ -27,7 +27,11 @@ CmChannel open_cm_channel(std::string_view action);
 CmId make_cm_id(rdma_event_channel* channel, int family);
 // librdmacm keeps a device open until it next lists them, and removing a software one waits for it.
 void close_removed_devices();
+// While a connection is being made, this opens devices and moves queue pairs, and so may wait.
 std::optional<CmEvent> next_cm_event(rdma_event_channel* channel);
+bool ends_connection(const CmEvent& event);
+// For RDMA_OPTION_ID_TOS and RDMA_OPTION_ID_ACK_TIMEOUT. Throws.
+void set_cm_option(rdma_cm_id* id, int option, std::uint8_t value);
 // What an event means to a connection that did not expect it.
 Error error_of(const CmEvent& event);
 rdma_conn_param connection_parameters(ConstBytes private_data);

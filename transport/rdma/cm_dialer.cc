@@ -4,13 +4,15 @@
 
 #include "core/net/resolver.h"
 #include "core/text.h"
-#include "transport/rdma/client_link.h"
+#include "transport/rdma/background.h"
 #include "transport/rdma/cm_link.h"
+#include "transport/rdma/dialing_link.h"
+#include "transport/rdma/unfinished_path.h"
 
 namespace farblk::rdma {
 namespace {
 
-constexpr int kResolveMilliseconds = 30'000;  // The session gives up sooner.
+constexpr int kResolveMilliseconds = 30'000;  // The attempt gives up sooner.
 constexpr int kRejectedByConsumer = 28;
 
 std::optional<SocketAddress> source_address(const Uri& uri) {
@@ -24,57 +26,78 @@ std::optional<SocketAddress> source_address(const Uri& uri) {
   return resolve(source, 0).front();
 }
 
-Path::Pointer path_with_cm_channel(const Uri& uri) {
-  Path::Pointer path = Path::create();
-  path->cm_channel = open_cm_channel("cannot connect to " + uri.to_string());
-  return path;
-}
-
 // Opens the connections one after another, then asks for the server's slots.
-class CmClientLink final : public RdmaClientLink {
+class CmClientLink final : public DialingLink {
  public:
   CmClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
                ClientLinkEvents& events)
-      : RdmaClientLink(loop, path_with_cm_channel(uri), events),
-        action_("cannot connect to " + uri.to_string()),
+      : DialingLink(loop, uri, parameters, events),
         hello_(parameters.hello),
+        leftover_(parameters.leftover),
+        has_tos_(uri.query.contains("tos")),
         source_(source_address(uri)) {
-    if (uri.query.contains("gid")) {
-      destinations_ = {gid_address(uri.host, uri.port)};
-      resolve_address();
-      return;
-    }
-    resolver_.emplace(loop, uri.host, uri.port,
-                      [this, first = parameters.first_address](auto addresses, const Error* error) {
-                        endpoint().guard([&] {
-                          if (error != nullptr) throw Error(*error);
-                          destinations_ = std::move(addresses);
-                          const std::size_t count = endpoint().info().host_addresses =
-                              destinations_.size();
-                          std::ranges::rotate(
-                              destinations_, destinations_.begin() + std::ptrdiff_t(first % count));
-                          resolve_address();
-                        });
-                      });
+    endpoint().build([action = action()](Path& path) { path.cm_channel = open_cm_channel(action); },
+                     [this, uri, first = parameters.first_address] { look_up(uri, first); });
+  }
+
+  void close() override {
+    unfinished_.reset();
+    DialingLink::close();
   }
 
  private:
-  std::size_t connections_made() { return endpoint().path().connections.size(); }
-
-  // Starts the next connection.
-  void resolve_address() {
-    Path& path = endpoint().path();
-    const SocketAddress& destination = destinations_.front();
-    rdma_cm_id* id =
-        path.ids.emplace_back(make_cm_id(path.cm_channel.get(), destination.family())).get();
-    if (rdma_resolve_addr(id, source_ ? for_cm(*source_) : nullptr, for_cm(destination),
-                          kResolveMilliseconds) != 0) {
-      try_next_destination(errno);
+  void look_up(const Uri& uri, std::size_t first_address) {
+    expect(Awaited::first_contact, no_answer());
+    if (uri.query.contains("gid")) {
+      destinations_ = {gid_address(uri.host, uri.port)};
+      return resolve_address();
     }
+    resolver_.emplace(
+        loop(), uri.host, uri.port, [this, first_address](auto addresses, const Error* error) {
+          endpoint().guard([&] {
+            if (error != nullptr) throw Error(*error);
+            destinations_ = std::move(addresses);
+            const std::size_t count = endpoint().info().host_addresses = destinations_.size();
+            std::ranges::rotate(destinations_,
+                                destinations_.begin() + std::ptrdiff_t(first_address % count));
+            resolve_address();
+          });
+        });
+  }
+
+  // Starts the next connection. The options go into the route, and so reach a RoCE server too.
+  void resolve_address() {
+    endpoint().build(
+        [source = source_, destination = destinations_.front(), traffic = traffic(),
+         has_tos = has_tos_](Path& path) {
+          if (path.ids.size() > path.connections.size()) path.ids.pop_back();  // It found no route.
+          rdma_cm_id* id =
+              path.ids.emplace_back(make_cm_id(path.cm_channel.get(), destination.family())).get();
+          if (has_tos) set_cm_option(id, RDMA_OPTION_ID_TOS, traffic.tos);
+          set_cm_option(id, RDMA_OPTION_ID_ACK_TIMEOUT, traffic.ack_timeout);
+          const bool has_failed = rdma_resolve_addr(id, source ? for_cm(*source) : nullptr,
+                                                    for_cm(destination), kResolveMilliseconds) != 0;
+          return has_failed ? errno : 0;
+        },
+        [this](int code) {
+          expect(Awaited::first_contact, no_answer());
+          if (code != 0) try_next_destination(code);
+        });
+  }
+
+  void resolve_route(rdma_cm_id* id) {
+    endpoint().build(
+        [id](Path& /*path*/) {
+          return rdma_resolve_route(id, kResolveMilliseconds) != 0 ? errno : 0;
+        },
+        [this](int code) {
+          if (code != 0) throw no_route(code);
+          expect(Awaited::first_contact, no_answer());
+        });
   }
 
   Error no_route(int code) const {
-    return {EHOSTUNREACH, action_,
+    return {EHOSTUNREACH, action(),
             fmt::format("no RDMA device has a route there ({})", errno_text(code)),
             destinations_.front().family() == AF_IB
                 ? "gid: is for InfiniBand; on RoCE, use the IP address"
@@ -82,17 +105,20 @@ class CmClientLink final : public RdmaClientLink {
   }
 
   void try_next_destination(int code) {
-    if (code == ENODEV) close_removed_devices();
-    if (destinations_.size() == 1 || connections_made() > 0) throw no_route(code);
+    if (code == ENODEV) in_background(Chore::free, close_removed_devices);
+    if (destinations_.size() == 1 || connections_made_ > 0) throw no_route(code);
     destinations_.erase(destinations_.begin());
-    endpoint().path().ids.pop_back();
     resolve_address();
   }
 
   void on_cm_event(const CmEvent& event) override {
+    const bool is_from_server =
+        event.type == RDMA_CM_EVENT_ESTABLISHED || event.type == RDMA_CM_EVENT_REJECTED;
+    if (is_from_server && leftover_ != nullptr) leftover_->reset();
+    if (ends_connection(event)) needs_no_sure_disconnect();
     switch (event.type) {
       case RDMA_CM_EVENT_ADDR_RESOLVED:
-        if (rdma_resolve_route(event.id, kResolveMilliseconds) != 0) throw no_route(errno);
+        resolve_route(event.id);
         break;
       case RDMA_CM_EVENT_ADDR_ERROR:
         try_next_destination(-event.status);
@@ -114,97 +140,142 @@ class CmClientLink final : public RdmaClientLink {
   }
 
   void connect(rdma_cm_id* id) {
-    Path& path = endpoint().path();
-    const auto number = static_cast<std::uint16_t>(connections_made());
-    if (number == 0) path.use_device(id->verbs);
-    if (id->verbs != path.domain->context) throw Error(ENETRESET, action_, "the route changed");
-    path.add_connection(id, number == 0 ? control_queue_sizes(0)
-                                        : client_queue_sizes(server_.geometry.limits.queue_depth));
-    endpoint().refresh();
-    const auto request = rtrs::connect_request(hello_, number, kClientConnections);
-    rdma_conn_param parameters = connection_parameters(wire_bytes(request));
-    if (rdma_connect(id, &parameters) != 0) throw Error(errno, action_);
-    if (number > 0) return;
-    const std::size_t host_addresses = endpoint().info().host_addresses;
-    endpoint().info() = describe(id);
-    endpoint().info().host_addresses = host_addresses;
-    events().on_resolved();
+    const QueueSizes sizes = connections_made_ == 0
+                                 ? control_queue_sizes(0)
+                                 : client_queue_sizes(server_.geometry.limits.queue_depth);
+    const auto request = rtrs::connect_request(hello_, connections_made_, kClientConnections);
+    endpoint().build(
+        [id, sizes, request, action = action()](Path& path) {
+          if (!path.device) path.use_device(Device::borrow(id->verbs), id->port_num);
+          if (id->verbs != path.device->context()) {
+            throw Error(ENETRESET, action, "the route changed");
+          }
+          path.add_connection(id, sizes);
+          rdma_conn_param parameters = connection_parameters(wire_bytes(request));
+          if (rdma_connect(id, &parameters) != 0) throw Error(errno, action);
+        },
+        [this, id] {
+          expect(Awaited::connection_manager, no_answer());
+          if (connections_made_ > 0) return;
+          const std::size_t host_addresses = endpoint().info().host_addresses;
+          endpoint().info() = describe(id);
+          endpoint().info().host_addresses = host_addresses;
+          events().on_resolved();
+        });
   }
 
   void on_established(const CmEvent& event) {
     const auto accepted = rtrs::parse_acceptance(event.private_data);
-    if (!accepted) throw Error(EPROTO, action_, "what answers there is not an RTRS server");
-    Path& path = endpoint().path();
-    path.connections.back().shorten_retry_pause();
-    if (connections_made() == 1) server_ = *accepted;
-    if (connections_made() < kClientConnections) {
-      resolve_address();
-      return;
+    if (!accepted) throw Error(EPROTO, action(), "what answers there is not an RTRS server");
+    if (++connections_made_ == 1) server_ = *accepted;
+    if (server_.version == 0 && !unfinished_) {
+      unfinished_ = endpoint().shared_path();
+      unfinished_->must_disconnect_surely = true;
+      events().on_accepted_by_kernel();
     }
-    register_buffers();
-    path.connections.front().start_receiving(
-        std::max(rtrs::kMaxMessageBytes, rtrs::max_info_response_size(server_.geometry)));
+    if (connections_made_ < kClientConnections) return resolve_address();
     if (server_.version == 0 && hello_.service != kBlockService) {
       refuse({RefusalCode::unknown_service, "the server is a Linux kernel, which only has disks"});
       return;
     }
+    endpoint().build(
+        [geometry = server_.geometry](Path& path) {
+          for (QueuePair& connection : path.connections) connection.shorten_retry_pause();
+          path.connections.front().start_receiving(
+              std::max(rtrs::kMaxMessageBytes, rtrs::max_info_response_size(geometry)));
+          return path.connections.front().query_mtu();
+        },
+        [this](std::uint32_t mtu) {
+          set_mtu(mtu);
+          // This can fail, so it comes before the server makes a session.
+          register_buffers([this] { ask_for_slots(); });
+        });
+  }
+
+  void ask_for_slots() {
     endpoint().send_message(rtrs::info_request(hello_, server_.version));
     has_asked_ = true;
+    // A kernel has registered its slots before it accepted.
+    if (server_.version == 0) return expect(Awaited::round_trip, nothing_passes());
+    expect(Awaited::registration, no_answer());
   }
 
   void on_rejected(const CmEvent& event) {
-    const auto refusal = event.status == kRejectedByConsumer
-                             ? rtrs::parse_rejection(event.private_data)
-                             : std::nullopt;
+    auto refusal = event.status == kRejectedByConsumer ? rtrs::parse_rejection(event.private_data)
+                                                       : std::nullopt;
     if (!refusal) {
-      throw Error(ECONNREFUSED, action_, {},
+      throw Error(ECONNREFUSED, action(), {},
                   "check that the server runs and listens for rdma:// on that address and port");
+    }
+    if (refusal->code == RefusalCode::path_in_use && refusal->details.empty()) {
+      refusal->details =
+          "the server still has an earlier connection; if a kernel keeps it for over two minutes, "
+          "only a new session gets in, so restart the mapping";
     }
     refuse(*refusal);
   }
 
   void on_message(ConstBytes message) override {
-    if (is_connected()) {
-      RdmaClientLink::on_message(message);
-      return;
-    }
+    if (has_slots()) return DialingLink::on_message(message);
     const auto body = rtrs::body_of(rtrs::MessageType::refusal, message);
     if (const auto refusal = body && server_.version > 0 ? decode_refusal(*body) : std::nullopt) {
-      refuse(*refusal);
-      return;
+      return refuse(*refusal);
     }
     auto response = rtrs::parse_info_response(message, server_);
-    if (!response) throw breach("its list of slots is malformed");
-    start(server_, std::move(*response));
+    if (!response || !has_asked_) throw breach("its list of slots is malformed or early");
+    needs_no_sure_disconnect();
+    prove_path(server_, std::move(*response));
   }
 
-  void on_heartbeat_answered() override {
-    if (is_connected()) RdmaClientLink::on_heartbeat_answered();
+  void needs_no_sure_disconnect() {
+    if (unfinished_) std::exchange(unfinished_, nullptr)->must_disconnect_surely = false;
   }
 
   void on_failed(const Error& error) override {
-    if (has_asked_ && !is_connected() && server_.version == 0 && error.code() == ECONNRESET) {
-      RdmaClientLink::on_failed(
-          Error(ECONNRESET, action_, "the kernel's server hung up on hearing the session's name",
-                "choose another, or wait 40 s for it to forget a client that crashed"));
-    } else {
-      RdmaClientLink::on_failed(error);
+    const int code = error.code();
+    const bool is_cut =
+        code == ETIMEDOUT || code == ECOMM || code == EHOSTUNREACH || code == ENETDOWN;
+    // A kernel that has our greeting watches the path, and drops it by itself.
+    const bool was_heard =
+        unfinished_ && has_asked_ && unfinished_->connections.front().completed() > 0;
+    if (unfinished_ && is_cut && !was_heard && leftover_ != nullptr) {
+      *leftover_ = std::make_shared<UnfinishedPath>(loop(), unfinished_);
     }
+    const bool awaits_kernel = has_asked_ && !has_slots() && server_.version == 0;
+    DialingLink::on_failed(awaits_kernel ? why_kernel_sent_no_slots(error, was_heard) : error);
   }
 
-  std::string action_;
+  Error why_kernel_sent_no_slots(const Error& error, bool was_heard) const {
+    constexpr std::size_t kFitsAnyFabric = 1024;
+    const bool is_list_large =
+        server_.new_keys && rtrs::max_info_response_size(server_.geometry) > kFitsAnyFabric;
+    const bool has_hung_up = error.code() == ECONNRESET;
+    if (error.code() == ECOMM && was_heard) {
+      return is_list_large ? mtu_too_large({}) : no_answer();
+    }
+    if (has_hung_up && is_list_large && is_given_up(error)) return mtu_too_large(error.what());
+    if (!has_hung_up) return error;
+    return {ECONNRESET, action(), "the kernel's server hung up on hearing the session's name",
+            "choose another, or wait 40 s for it to forget a client that crashed"};
+  }
+
   Hello hello_;
+  std::shared_ptr<void>* leftover_;
+  bool has_tos_;  // Without one, the port's default applies.
   std::optional<SocketAddress> source_;
   std::vector<SocketAddress> destinations_;  // The first is the one being tried.
+  std::uint16_t connections_made_ = 0;
   rtrs::Acceptance server_;
-  bool has_asked_ = false;
+  bool has_asked_ = false;    // For the slots.
+  Path::Pointer unfinished_;  // While a kernel server has the path, but has not sent its slots.
   std::optional<Resolver> resolver_;
 };
 
 }  // namespace
 
 void check_cm_uri(const Uri& uri) {
-  uri.allow_only({"src", "gid", "standby"});
+  uri.allow_only({"src", "gid", "tos", "ack-timeout", "standby"});
+  FabricOptions::of(uri);
   source_address(uri);
   if (uri.query.contains("gid")) gid_address(uri.host, uri.port);
 }

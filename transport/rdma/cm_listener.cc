@@ -7,8 +7,10 @@
 #include <thread>
 
 #include "core/log.h"
+#include "transport/rdma/background.h"
 #include "transport/rdma/cm_incoming.h"
 #include "transport/rdma/cm_link.h"
+#include "transport/rdma/cm_request.h"
 
 namespace farblk::rdma {
 namespace {
@@ -17,22 +19,59 @@ namespace {
 constexpr int kCmBindAttempts = 200;
 constexpr std::chrono::milliseconds kCmBindPause{10};
 
+struct BoundId {
+  std::shared_ptr<rdma_event_channel> channel;
+  CmId id;
+  Uri uri;  // With the address and the port that it got.
+};
+
+std::string_view cm_listen_fix(int code) {
+  if (code == EADDRINUSE) return "stop the program that has it, or choose another port";
+  if (code == ENODEV || code == EADDRNOTAVAIL) {
+    return "use an address of an interface that 'rdma link' shows, or 0.0.0.0 for all of them";
+  }
+  return code == EACCES ? "choose a port above 1023" : "";
+}
+
+std::shared_ptr<BoundId> bind_and_listen(std::shared_ptr<rdma_event_channel> channel, Uri uri,
+                                         int backlog) {
+  const bool is_gid = uri.query.contains("gid");
+  const SocketAddress address =
+      is_gid ? gid_address(uri.host, uri.port) : resolve(uri.host, uri.port).front();
+  CmId id = make_cm_id(channel.get(), address.family());
+  int only_this_family = address.family() == AF_INET6 ? 0 : 1;
+  rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &only_this_family, sizeof(int));
+  if (rdma_bind_addr(id.get(), for_cm(address)) != 0 || rdma_listen(id.get(), backlog) != 0) {
+    const int code = errno;
+    throw Error(code, "cannot listen on " + uri.to_string(), {}, cm_listen_fix(code));
+  }
+  if (!is_gid) uri.host = address.host();
+  uri.port = ntohs(rdma_get_src_port(id.get()));
+  return std::make_shared<BoundId>(BoundId{std::move(channel), std::move(id), std::move(uri)});
+}
+
 class CmListener final : public LinkListener {
  public:
   CmListener(UringLoop& loop, Uri uri, const ListenParameters& parameters);
 
-  Uri uri() const override { return uri_; }
+  // The fabric's options are this end's own, and would mislead a client.
+  Uri uri() const override {
+    Uri shown = uri_;
+    std::erase_if(shown.query, [](const auto& option) { return option.first != "gid"; });
+    return shown;
+  }
 
  private:
   class Handshake;
   // The peer's address is part of it, so that nobody else can add a connection to a path.
   using Key = std::tuple<std::string, Uuid, Uuid, std::uint16_t>;
 
-  int try_to_listen();
   void listen_again();
-  void on_ready();
-  void on_connect_request(CmId id, ConstBytes private_data);
-  std::optional<Refusal> admit(CmId& id, const rtrs::ConnectRequest& request);
+  void read_event();
+  void on_device_lost();
+  void on_connect_request(const CmRequest::Pointer& connection, ConstBytes private_data);
+  std::optional<Refusal> admit(const CmRequest::Pointer& connection,
+                               const rtrs::ConnectRequest& request);
   std::optional<Refusal> screen(const rtrs::ConnectRequest& request, const std::string& peer) const;
   void make_room_for(const Key& key);
   void forget(const Key& key);
@@ -41,11 +80,13 @@ class CmListener final : public LinkListener {
   Uri uri_;
   ListenParameters parameters_;
   MemoryBudget budget_;
-  CmChannel channel_;
-  CmId id_;
+  FabricOptions options_;
+  std::shared_ptr<rdma_event_channel> channel_;
+  std::shared_ptr<BoundId> bound_;  // Null while its device is missing.
   std::map<Key, std::shared_ptr<Handshake>> handshakes_;
   std::uint64_t handshakes_begun_ = 0;
   std::size_t unfinished_connections_ = 0;
+  Offloader helper_;
   Timer listen_again_;
   FdWatcher watcher_;
 };
@@ -59,44 +100,28 @@ class CmListener::Handshake final : private Endpoint::Handler {
         number_(listener.handshakes_begun_++),
         known_(rtrs::hello_of(request)),
         expected_(request.connections),
+        device_(id->verbs),
         endpoint_(listener.loop_, Path::create(), describe(id), *this),
         deadline_(listener.loop_, [this] {
           on_failed(Error(ETIMEDOUT, "the handshake failed", "the client did not finish it"));
-        }) {
-    endpoint_.path().cm_channel = open_cm_channel("cannot accept an RDMA connection");
-    endpoint_.path().use_device(id->verbs);
-    deadline_.start(listener.parameters_.server.handshake_timeout);
-  }
+        }) {}
 
   std::uint64_t number() const { return number_; }
   std::size_t connections() const { return connections_; }
 
   bool expects(rdma_cm_id* id, const rtrs::ConnectRequest& request) const {
     return request.connection == connections_ && request.connections == expected_ &&
-           id->verbs == endpoint_.path().domain->context;
+           id->verbs == device_;
   }
 
-  // Takes the id unless it throws before the connection can be accepted.
-  void add(CmId& id) {
-    Path& path = endpoint_.path();
-    const Limits limits = listener_.parameters_.server.limits;
-    const bool is_control = connections_ == 0;
-    if (rdma_migrate_id(id.get(), path.cm_channel.get()) != 0) {
-      throw Error(errno, "cannot accept an RDMA connection");
-    }
-    QueuePair& connection =
-        path.add_connection(id.get(), is_control ? control_queue_sizes(limits.queue_depth)
-                                                 : server_queue_sizes(limits.queue_depth));
-    rdma_cm_id* taken = path.ids.emplace_back(std::move(id)).get();
-    if (is_control) connection.start_receiving(rtrs::kMaxMessageBytes);
-    const auto response = rtrs::acceptance(limits, known_.version);
-    rdma_conn_param parameters = connection_parameters(wire_bytes(response));
-    if (rdma_accept(taken, &parameters) != 0) {
-      throw Error(errno, "cannot accept an RDMA connection");
-    }
-    connection.shorten_retry_pause();
+  // A kernel makes a connection for each of its CPUs, in turn, so each gets the whole timeout.
+  void add(const CmRequest::Pointer& connection) {
+    const ServerOptions& server = listener_.parameters_.server;
     ++connections_;
-    endpoint_.refresh();
+    deadline_.start(server.handshake_timeout);
+    endpoint_.build([connection, limits = server.limits, options = listener_.options_](
+                        Path& path) { connection->accept(path, limits, options); },
+                    [this, &server] { deadline_.start(server.handshake_timeout); });
   }
 
   void close() {
@@ -108,9 +133,12 @@ class CmListener::Handshake final : private Endpoint::Handler {
   // It can overtake the last connection's "established" event, so those are not counted.
   void on_message(ConstBytes message) override {
     auto hello = rtrs::parse_info_request(message, known_);
-    if (!hello || connections_ != expected_) throw breach("its greeting is malformed or early");
-    auto incoming = make_cm_incoming(endpoint_.release(), std::move(*hello), endpoint_.info(),
-                                     listener_.budget_);
+    if (!hello || endpoint_.path().connections.size() != expected_) {
+      throw breach("its greeting is malformed or early");
+    }
+    auto incoming =
+        make_cm_incoming(endpoint_.release(), std::move(*hello), endpoint_.info(),
+                         listener_.budget_, listener_.uri_.query.contains("client-invalidates"));
     listener_.forget(key_);
     listener_.parameters_.incoming(std::move(incoming));
   }
@@ -127,90 +155,82 @@ class CmListener::Handshake final : private Endpoint::Handler {
   Hello known_;
   std::size_t expected_;
   std::size_t connections_ = 0;
+  const ibv_context* device_;
   Endpoint endpoint_;
   Timer deadline_;
 };
-
-std::string_view cm_listen_fix(int code) {
-  if (code == EADDRINUSE) return "stop the program that has it, or choose another port";
-  if (code == ENODEV || code == EADDRNOTAVAIL) {
-    return "use an address of an interface that 'rdma link' shows, or 0.0.0.0 for all of them";
-  }
-  return code == EACCES ? "choose a port above 1023" : "";
-}
 
 CmListener::CmListener(UringLoop& loop, Uri uri, const ListenParameters& parameters)
     : loop_(loop),
       uri_(std::move(uri)),
       parameters_(parameters),
       budget_(MemoryBudget::of(parameters)),
+      options_(FabricOptions::of(uri_)),
       channel_(open_cm_channel("cannot listen on " + uri_.to_string())),
+      helper_(loop, helpers_for(Chore::build)),
       listen_again_(loop, [this] { listen_again(); }),
-      watcher_(loop, [this](int) { on_ready(); }) {
+      watcher_(loop, [this](int) { read_event(); }) {
   check_can_serve(parameters.server);
-  int code = try_to_listen();
-  for (int attempt = 1; code == EADDRINUSE && attempt < kCmBindAttempts; ++attempt) {
-    std::this_thread::sleep_for(kCmBindPause);
-    code = try_to_listen();
+  for (int attempt = 1; !bound_; ++attempt) {
+    try {
+      bound_ = bind_and_listen(channel_, uri_, parameters.backlog);
+    } catch (const Error& error) {
+      if (error.code() != EADDRINUSE || attempt == kCmBindAttempts) throw;
+      std::this_thread::sleep_for(kCmBindPause);
+    }
   }
-  if (code != 0) throw Error(code, "cannot listen on " + uri_.to_string(), {}, cm_listen_fix(code));
+  uri_ = bound_->uri;
   watcher_.watch(channel_->fd, POLLIN);
-}
-
-int CmListener::try_to_listen() {
-  const bool is_gid = uri_.query.contains("gid");
-  const SocketAddress address =
-      is_gid ? gid_address(uri_.host, uri_.port) : resolve(uri_.host, uri_.port).front();
-  CmId id = make_cm_id(channel_.get(), address.family());
-  int only_this_family = address.family() == AF_INET6 ? 0 : 1;
-  rdma_set_option(id.get(), RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &only_this_family, sizeof(int));
-  if (rdma_bind_addr(id.get(), for_cm(address)) != 0 ||
-      rdma_listen(id.get(), parameters_.backlog) != 0) {
-    return errno;
-  }
-  if (!is_gid) uri_.host = address.host();
-  uri_.port = ntohs(rdma_get_src_port(id.get()));
-  id_ = std::move(id);
-  return 0;
 }
 
 void CmListener::listen_again() {
-  close_removed_devices();
-  try {
-    if (try_to_listen() == 0) {
-      log::info("listening on {} again", uri_.to_string());
-      return;
-    }
-  } catch (const Error& error) {
-    log::debug("{}", error.what());
-  }
-  listen_again_.start(std::chrono::seconds(1));
+  helper_.fetch(
+      [channel = channel_, uri = uri_, backlog = parameters_.backlog] {
+        close_removed_devices();
+        return bind_and_listen(channel, uri, backlog);
+      },
+      [this](std::shared_ptr<BoundId> bound, const Error* error) {
+        bound_ = std::move(bound);
+        if (error == nullptr) return log::info("listening on {} again", uri_.to_string());
+        log::debug("{}", error->what());
+        listen_again_.start(std::chrono::seconds(1));
+      });
 }
 
-void CmListener::on_ready() {
-  const auto event = next_cm_event(channel_.get());
-  watcher_.watch(channel_->fd, POLLIN);
-  if (!event) return;
-  if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
-    on_connect_request(CmId(event->id), event->private_data);
-  } else if (event->id == id_.get()) {
-    log::warning("{} lost its RDMA device or address; waiting for it", uri_.to_string());
-    id_.reset();
-    listen_again_.start(std::chrono::seconds(1));
-  }
+void CmListener::read_event() {
+  helper_.fetch(
+      [channel = channel_] {
+        const auto event = next_cm_event(channel.get());
+        const bool is_request = event && event->type == RDMA_CM_EVENT_CONNECT_REQUEST;
+        return std::pair(event, is_request ? CmRequest::create(channel, event->id) : nullptr);
+      },
+      [this](const auto& read, const Error* /*error*/) {
+        const auto& [event, connection] = read;
+        watcher_.watch(channel_->fd, POLLIN);
+        if (connection) {
+          on_connect_request(connection, event->private_data);
+        } else if (event && bound_ && event->id == bound_->id.get()) {
+          on_device_lost();
+        }
+      });
 }
 
-void CmListener::on_connect_request(CmId id, ConstBytes private_data) {
-  const std::string peer = host_of(rdma_get_peer_addr(id.get()));
+void CmListener::on_device_lost() {
+  log::warning("{} lost its RDMA device or address; waiting for it", uri_.to_string());
+  helper_.offload([lost = std::move(bound_)] { lost->id.reset(); },
+                  [this](const Error*) { listen_again_.start(std::chrono::seconds(1)); });
+}
+
+void CmListener::on_connect_request(const CmRequest::Pointer& connection, ConstBytes private_data) {
+  const std::string peer = host_of(rdma_get_peer_addr(connection->id.get()));
   const auto request = rtrs::parse_connect_request(private_data);
-  const auto refusal = request ? admit(id, *request)
+  if (request) connection->version = request->extension.agreed_version();
+  const auto refusal = request ? admit(connection, *request)
                                : Refusal{RefusalCode::version_mismatch, "it does not speak RTRS 2"};
   if (!refusal) return;
   log::at(parameters_.server.peer_log_level, "refused RDMA client {}: {}", peer,
           to_string(*refusal));
-  if (!id) return;
-  const auto answer = rtrs::rejection(*refusal, request ? request->extension.agreed_version() : 0);
-  rdma_reject(id.get(), answer.data(), static_cast<std::uint8_t>(answer.size()));
+  connection->refusal = *refusal;
 }
 
 std::optional<Refusal> CmListener::screen(const rtrs::ConnectRequest& request,
@@ -224,29 +244,23 @@ std::optional<Refusal> CmListener::screen(const rtrs::ConnectRequest& request,
   return parameters_.precheck(rtrs::hello_of(request), peer);
 }
 
-std::optional<Refusal> CmListener::admit(CmId& id, const rtrs::ConnectRequest& request) {
-  const std::string peer = host_of(rdma_get_peer_addr(id.get()));
+std::optional<Refusal> CmListener::admit(const CmRequest::Pointer& connection,
+                                         const rtrs::ConnectRequest& request) {
+  rdma_cm_id* id = connection->id.get();
+  const std::string peer = host_of(rdma_get_peer_addr(id));
   if (auto refusal = screen(request, peer)) return refusal;
   const Key key(peer, request.session, request.path, request.attempt);
-  try {
-    if (request.connection == 0 || handshakes_.contains(key)) make_room_for(key);
-    auto found = handshakes_.find(key);
-    if (found == handshakes_.end() && request.connection == 0) {
-      found = handshakes_.emplace(key, std::make_shared<Handshake>(*this, key, id.get(), request))
-                  .first;
-    }
-    if (found == handshakes_.end() || !found->second->expects(id.get(), request)) {
-      return Refusal{RefusalCode::path_in_use, "this connection does not belong to a handshake"};
-    }
-    found->second->add(id);
-    ++unfinished_connections_;
-    return std::nullopt;
-  } catch (const Error& error) {
-    // The id must leave the path's channel before that is closed.
-    if (id && rdma_migrate_id(id.get(), channel_.get()) != 0) id.reset();
-    forget(key);
-    return Refusal{RefusalCode::out_of_resources, error.what()};
+  if (request.connection == 0 || handshakes_.contains(key)) make_room_for(key);
+  auto found = handshakes_.find(key);
+  if (found == handshakes_.end() && request.connection == 0) {
+    found = handshakes_.emplace(key, std::make_shared<Handshake>(*this, key, id, request)).first;
   }
+  if (found == handshakes_.end() || !found->second->expects(id, request)) {
+    return Refusal{RefusalCode::path_in_use, "this connection does not belong to a handshake"};
+  }
+  found->second->add(connection);
+  ++unfinished_connections_;
+  return std::nullopt;
 }
 
 // The oldest handshakes go, so that silent connections cannot lock a prompt client out.
@@ -278,7 +292,7 @@ void CmListener::forget(const Key& key) {
 
 std::unique_ptr<LinkListener> listen_cm(UringLoop& loop, const Uri& uri,
                                         const ListenParameters& parameters) {
-  uri.allow_only({"gid"});
+  uri.allow_only({"gid", "tos", "ack-timeout", "client-invalidates"});
   return std::make_unique<CmListener>(loop, uri, parameters);
 }
 

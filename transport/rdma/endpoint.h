@@ -4,7 +4,10 @@
 
 #include <deque>
 
+#include "core/loop/inbox.h"
+#include "core/loop/offload.h"
 #include "core/loop/uring_loop.h"
+#include "transport/rdma/background.h"
 #include "transport/rdma/path.h"
 
 namespace farblk::rdma {
@@ -19,27 +22,54 @@ class Endpoint {
     virtual void on_message(ConstBytes message);
     virtual void on_heartbeat_answered() {}
     virtual void on_cm_event(const CmEvent& event);
+    // Just before the endpoint fails with what a build step threw. The path is still there.
+    virtual void on_build_failed(const Error& /*error*/) {}
     virtual void on_failed(const Error& error) = 0;  // The endpoint has closed itself.
 
    protected:
     ~Handler() = default;
   };
 
-  Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler);
+  Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler,
+           Chore steps = Chore::build);
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+  ~Endpoint() { close(); }
 
   bool is_open() const { return path_ != nullptr; }
+  // Only from a handler or the `next` of a build step, or once the building is over.
   Path& path() const { return *path_; }
+  const Path::Pointer& shared_path() const { return path_; }
   LinkInfo& info() { return info_; }
   const LinkInfo& info() const { return info_; }
   // Takes notice of the channels and connections that the path has gained.
   void refresh();
+
+  // Runs `work` on a helper thread, which has the path to itself meanwhile, and then `next` on the
+  // loop, with the result if there is one. Steps run in order. `work` may outlive the endpoint, so
+  // it must own all else that it touches.
+  template <class Work, class Next>
+  void build(Work work, Next next) {
+    using Result = std::invoke_result_t<Work, Path&>;
+    if constexpr (std::is_void_v<Result>) {
+      add_step({std::move(work), std::move(next)});
+    } else {
+      const auto result = std::make_shared<Result>();
+      add_step({[result, work = std::move(work)](Path& path) { *result = work(path); },
+                [result, next = std::move(next)] { next(*result); }});
+    }
+  }
+  bool is_building() const { return !steps_.empty(); }
+  // All its connections are made, so reading a CM event can no longer wait for the adapter.
+  void set_established() { is_established_ = true; }
   // For a peer whose queue pairs may not be ready yet.
   void hold_sends_until_first_arrival() { is_holding_ = true; }
 
   // These do nothing once it is closed.
   void send(QueuePair& connection, const Send& work);
-  void send_heartbeat();
+  void send_heartbeat();                              // Nor this while it is building.
   bool send_message(std::vector<std::byte> message);  // False if too many are queued.
+  void send_ahead_of_messages(std::vector<std::byte> message);
   bool send_control(ConstBytes message);
 
   // Runs `step`, and fails the endpoint if that throws. Only from the loop.
@@ -58,14 +88,27 @@ class Endpoint {
   Path::Pointer release();
 
  private:
+  struct BuildStep {
+    std::function<void(Path&)> work;
+    std::function<void()> next;
+  };
+
+  void add_step(BuildStep step);
+  void start_step();
+  void finish_step(const Error* error);
+  void stop_watching();
   void fail(const Error& error);
+  void check_alarm();
   void on_cm_ready();
+  void on_cm_event(const std::optional<CmEvent>& event);
+  void on_device_ready();
   void on_socket_ready();
   void on_completion_event();
   void start_polling(QueuePair& connection);
   void poll_all();
   bool poll(QueuePair& connection);
   void dispatch(QueuePair& connection, const ibv_wc& completion);
+  void answer_heartbeat(std::uint32_t value);
   void schedule_flush(QueuePair& connection);
   void fill_outbox();
   void flush();
@@ -73,17 +116,21 @@ class Endpoint {
   Path::Pointer path_;
   LinkInfo info_;
   Handler& handler_;
-  bool is_holding_ = false;
+  bool is_holding_ = false, is_established_ = false;
   std::optional<Error> failure_;
+  std::deque<BuildStep> steps_;
+  std::size_t connections_seen_ = 0;
 
   std::vector<QueuePair*> polled_;  // Those that will raise no event until asked again.
   std::vector<QueuePair*> to_flush_;
   std::deque<std::vector<std::byte>> messages_;
   std::array<std::uint64_t, kOutboxBuffers> outbox_sends_{};  // The send that last used each.
 
-  Task flush_, report_failure_;
+  LoopInbox inbox_;
+  Offloader builder_;
+  Task start_step_, flush_, report_failure_;
   Operation next_turn_;
-  FdWatcher cm_watcher_, socket_watcher_, completion_watcher_;
+  FdWatcher cm_watcher_, socket_watcher_, device_watcher_, completion_watcher_;
 };
 
 }  // namespace farblk::rdma

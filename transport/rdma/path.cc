@@ -1,7 +1,9 @@
 #include "transport/rdma/path.h"
 
-#include "core/loop/worker.h"
+#include <poll.h>
+
 #include "protocol/rtrs.h"
+#include "transport/rdma/background.h"
 
 namespace farblk::rdma {
 namespace {
@@ -9,14 +11,33 @@ namespace {
 constexpr std::uint32_t kSpareRequests = 16;
 constexpr std::uint32_t kSendsPerResponse = 3;  // Data, invalidation and completion.
 
-// Never destroyed, so that paths may end while the process exits. Null if it cannot start.
-Worker* path_reaper() {
-  try {
-    static auto* const reaper = new Worker("rdma-reaper");
-    return reaper;
-  } catch (const std::exception&) {
-    return nullptr;
+void stop_path(Path& path) {
+  for (const CmId& id : path.ids) {
+    if (id->verbs != nullptr) rdma_disconnect(id.get());
+    id->qp = nullptr;  // From here on, the library must not touch it.
   }
+  for (QueuePair& connection : path.connections) connection.stop();
+  path.socket.reset();
+  path.stopped.set_value();
+}
+
+void await_disconnect(Path& path) {
+  constexpr int kLongerThanAllResendsMilliseconds = 90'000;
+  path.exposed.clear();
+  pollfd channel{.fd = path.cm_channel->fd, .events = POLLIN};
+  while (poll(&channel, 1, kLongerThanAllResendsMilliseconds) > 0) {
+    const auto event = next_cm_event(path.cm_channel.get());
+    if (!event || ends_connection(*event)) return;
+  }
+}
+
+// Freeing is apart from stopping because it is far slower: Soft-RoCE waits for packets that are
+// stuck in the network, and memory is unpinned page by page.
+void free_path(Path* path) {
+  in_background(Chore::free, [path] {
+    if (path->must_disconnect_surely) await_disconnect(*path);
+    delete path;
+  });
 }
 
 }  // namespace
@@ -37,34 +58,30 @@ QueueSizes server_queue_sizes(std::uint32_t queue_depth) {
   return {.sends = sends, .receives = queue_depth + kSpareRequests, .backlog = sends};
 }
 
-void Path::Retire::operator()(Path* path) const {
-  std::unique_ptr<Path> retired(path);
-  for (const CmId& id : path->ids) {
-    if (id->qp != nullptr) rdma_disconnect(id.get());
-  }
-  for (QueuePair& connection : path->connections) connection.stop();
-  path->socket.reset();
-  if (!path->domain) return;
-  if (Worker* reaper = path_reaper()) {
-    reaper->loop().post([owned = retired.release()] { delete owned; });
-  }
+Path::Pointer Path::create() {
+  const std::shared_ptr<Path> allocated(new Path, free_path);
+  return {allocated.get(), [allocated](Path*) {
+            in_background(Chore::stop, [allocated] { stop_path(*allocated); });
+          }};
 }
 
-void Path::use_device(ibv_context* device) {
-  if (device->device->transport_type == IBV_TRANSPORT_IWARP) {
-    throw Error(EOPNOTSUPP, std::string("cannot use ") + ibv_get_device_name(device->device),
-                "iWARP has no RDMA write with immediate data", "use InfiniBand, RoCE or tcp://");
-  }
-  path_reaper();  // Now, since there may be no descriptors left when it is needed.
-  domain.reset(made(ibv_alloc_pd(device), "cannot create an RDMA protection domain"));
+void Path::use_device(std::shared_ptr<Device> chosen, std::uint8_t port) {
+  device = std::move(chosen);
+  device->watch_port(port, alarm);
+  domain.reset(made(ibv_alloc_pd(device->context()), "cannot create an RDMA protection domain"));
   completion_channel.reset(
-      made(ibv_create_comp_channel(device), "cannot create an RDMA completion channel"));
+      made(ibv_create_comp_channel(device->context()), "cannot create an RDMA completion channel"));
   make_nonblocking(completion_channel->fd);
   outbox.emplace(domain.get(), kOutboxBuffers, rtrs::kMaxMessageBytes);
 }
 
+const ExposedRegion& Path::expose(std::shared_ptr<const Region> memory) {
+  return *exposed.emplace_back(std::make_unique<ExposedRegion>(domain.get(), std::move(memory)));
+}
+
 QueuePair& Path::add_connection(rdma_cm_id* id, QueueSizes sizes) {
-  return connections.emplace_back(domain.get(), completion_channel.get(), id, sizes);
+  return connections.emplace_back(*device, domain.get(), completion_channel.get(), id, sizes,
+                                  *alarm);
 }
 
 }  // namespace farblk::rdma

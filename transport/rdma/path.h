@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <future>
 
 #include "transport/rdma/cm.h"
 #include "transport/rdma/queue_pair.h"
@@ -19,26 +20,30 @@ QueueSizes client_queue_sizes(std::uint32_t queue_depth);
 QueueSizes server_queue_sizes(std::uint32_t queue_depth);
 
 // Members are destroyed from the last to the first, which is the order that the library demands.
-struct Path {
-  // Stops all queue pairs and tells the peer at once, then frees the rest in the background:
-  // Soft-RoCE waits for packets that are stuck in the network, and unpinning memory is slow.
-  struct Retire {
-    void operator()(Path* path) const;
-  };
-  using Pointer = std::unique_ptr<Path, Retire>;
-  static Pointer create() { return Pointer(new Path); }
+struct Path : std::enable_shared_from_this<Path> {
+  // When the last of these goes, helper threads stop all queue pairs, tell the peer and free the
+  // rest.
+  using Pointer = std::shared_ptr<Path>;
+  static Pointer create();
+  // Unlike a Pointer, this lets the path be stopped, and only keeps it from being freed.
+  std::shared_ptr<const void> keep_allocated() const { return shared_from_this(); }
 
-  void use_device(ibv_context* device);
+  void use_device(std::shared_ptr<Device> chosen, std::uint8_t port);
   QueuePair& add_connection(rdma_cm_id* id, QueueSizes sizes);
+  const ExposedRegion& expose(std::shared_ptr<const Region> memory);
 
+  const std::shared_ptr<Alarm> alarm = std::make_shared<Alarm>();
+  std::promise<void> stopped;  // Kept once the adapter has let go of all memory.
+  // The peer would never notice a lost disconnect, so the ids must stay to send it again.
+  bool must_disconnect_surely = false;
   std::optional<Reservation> reservation;
   CmChannel cm_channel;  // rdma:// learns of a disconnect from this,
   Fd socket;             // and verbs:// from this.
-  Owned<ibv_context, ibv_close_device> own_device;
   std::vector<CmId> ids;
+  std::shared_ptr<Device> device;
   Owned<ibv_pd, ibv_dealloc_pd> domain;
   Owned<ibv_comp_channel, ibv_destroy_comp_channel> completion_channel;
-  std::vector<Registration> registrations;
+  std::vector<std::unique_ptr<ExposedRegion>> exposed;  // A client's buffers, or a server's slots.
   std::optional<BufferArray> outbox;
   std::optional<BufferArray> per_slot;  // A client's trailers, or a server's response notes.
   std::deque<QueuePair> connections;

@@ -6,14 +6,12 @@
 
 namespace farblk::rdma {
 
-QueuePair::QueuePair(ibv_pd* domain, ibv_comp_channel* channel, rdma_cm_id* id, QueueSizes sizes)
-    : domain_(domain), sizes_(sizes) {
-  ibv_device_attr device{};
-  if (const int code = ibv_query_device(domain->context, &device)) {
-    throw verbs_error(code, "cannot query the RDMA device");
-  }
+QueuePair::QueuePair(const Device& device, ibv_pd* domain, ibv_comp_channel* channel,
+                     rdma_cm_id* id, QueueSizes sizes, Alarm& alarm)
+    : alarm_(alarm), domain_(domain), sizes_(sizes) {
+  const ibv_device_attr& limits = device.attributes();
   // Adapters state their limit for the smallest work requests, and ours are larger.
-  const auto most = static_cast<std::uint32_t>(std::min(device.max_qp_wr / 4, device.max_cqe / 2));
+  const auto most = static_cast<std::uint32_t>(std::min(limits.max_qp_wr / 4, limits.max_cqe / 2));
   sizes_.sends = std::min(sizes.sends, most);
   sizes_.receives = std::min(sizes.receives, most);
 
@@ -31,7 +29,8 @@ QueuePair::~QueuePair() { ibv_ack_cq_events(completions_.get(), unacknowledged_e
 void QueuePair::create(rdma_cm_id* id) {
   // Enough for the whole of a block read's request. No call tells what an adapter allows.
   for (const std::uint32_t inline_size : {64U, 0U}) {
-    ibv_qp_init_attr attributes{.send_cq = completions_.get(),
+    ibv_qp_init_attr attributes{.qp_context = this,
+                                .send_cq = completions_.get(),
                                 .recv_cq = completions_.get(),
                                 .cap = {.max_send_wr = sizes_.sends,
                                         .max_recv_wr = sizes_.receives,
@@ -48,6 +47,15 @@ void QueuePair::create(rdma_cm_id* id) {
     if (pair_) return;
   }
   throw verbs_error(errno, "cannot create an RDMA queue pair");
+}
+
+std::uint32_t QueuePair::query_mtu() const {
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr initial{};
+  if (const int code = ibv_query_qp(get(), &attributes, IBV_QP_PATH_MTU, &initial)) {
+    throw verbs_error(code, "cannot query an RDMA queue pair");
+  }
+  return bytes_of_mtu(attributes.path_mtu);
 }
 
 void QueuePair::start_receiving(std::size_t size) {
@@ -74,6 +82,17 @@ void QueuePair::stop() {
 std::uint64_t QueuePair::send(const Send& work) {
   waiting_.push_back(work);
   return posted_ + waiting_.size();
+}
+
+bool QueuePair::write_with_last_immediate(const Send& write) {
+  if (waiting_.empty()) return false;
+  Send& last = waiting_.back();
+  if (last.opcode != IBV_WR_RDMA_WRITE_WITH_IMM || last.piece_count != 0) return false;
+  last.remote_address = write.remote_address;
+  last.remote_key = write.remote_key;
+  last.pieces = write.pieces;
+  last.piece_count = write.piece_count;
+  return true;
 }
 
 void QueuePair::post_receives() {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "transport/rdma/verbs.h"
+#include "transport/rdma/device.h"
 
 namespace farblk::rdma {
 
@@ -40,9 +40,12 @@ struct QueueSizes {
 class QueuePair {
  public:
   // With an `id`, the connection manager moves it through its states; without, the caller does.
-  QueuePair(ibv_pd* domain, ibv_comp_channel* channel, rdma_cm_id* id, QueueSizes sizes);
+  QueuePair(const Device& device, ibv_pd* domain, ibv_comp_channel* channel, rdma_cm_id* id,
+            QueueSizes sizes, Alarm& alarm);
 
   ibv_qp* get() const { return pair_.get(); }
+  Alarm& alarm() const { return alarm_; }
+  std::uint32_t query_mtu() const;  // In bytes, once connected.
   // Posts all receives, each with a buffer of `size` bytes unless that is 0.
   void start_receiving(std::size_t size);
   // Once connected. The default pause after finding no receive is two thirds of a second.
@@ -53,6 +56,9 @@ class QueuePair {
   // Queues it for flush(), and returns its number. Its pieces are on loan until the peer answers,
   // or until completed() reaches that number.
   std::uint64_t send(const Send& work);
+  // If the last send in the queue is a bare immediate value, makes it carry `write`, which then
+  // needs no work request of its own. The peer gets the value once the data has landed.
+  bool write_with_last_immediate(const Send& write);
   std::uint64_t completed() const { return completed_; }
   void post_receives();
   // Posts as many sends as there is room for with one doorbell, and returns how many.
@@ -73,6 +79,7 @@ class QueuePair {
   void create(rdma_cm_id* id);
   ibv_send_wr work_request(Send& work);
 
+  Alarm& alarm_;
   ibv_pd* domain_;
   QueueSizes sizes_;
   std::uint32_t inline_size_ = 0;

@@ -56,13 +56,17 @@ Error verbs_error(int code, std::string_view action) {
           kRaiseLockedMemory};
 }
 
+Error closed_by_peer() { return {ECONNRESET, kConnectionEnded, "the peer closed it"}; }
+
 Error breach(std::string_view what) { return {EPROTO, "the peer broke the RTRS protocol", what}; }
 
 void make_nonblocking(int fd) { fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); }
 
 Registration register_memory(ibv_pd* domain, Bytes memory, Access access) {
-  const unsigned flags =
-      IBV_ACCESS_LOCAL_WRITE | (access == Access::remote ? IBV_ACCESS_REMOTE_WRITE : 0);
+  // Relaxed ordering is safe, because nothing is read before its completion. The library leaves it
+  // out where the kernel or the adapter does not know it.
+  const unsigned flags = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING |
+                         (access == Access::remote ? IBV_ACCESS_REMOTE_WRITE : 0);
   Registration registration(
       ibv_reg_mr_iova2(domain, memory.data(), memory.size(), address_of(memory), flags));
   if (!registration) throw registration_error(errno, memory.size());
@@ -73,10 +77,10 @@ void check_locked_memory(std::size_t size) {
   const auto limit = locked_memory_limit();
   if (!limit || *limit >= size) return;
   // A privileged process is exempt from the limit, and only trying tells.
-  const Owned<ibv_device*, ibv_free_device_list> devices(ibv_get_device_list(nullptr));
-  if (!devices || *devices == nullptr) return;
-  const Owned<ibv_context, ibv_close_device> device(
-      made(ibv_open_device(*devices), "cannot open an RDMA device"));
+  const DeviceList devices;
+  if (devices.all().empty()) return;
+  const OpenDevice device(
+      made(ibv_open_device(devices.all().front()), "cannot open an RDMA device"));
   const Owned<ibv_pd, ibv_dealloc_pd> domain(
       made(ibv_alloc_pd(device.get()), "cannot create an RDMA protection domain"));
   const Region trial(size);

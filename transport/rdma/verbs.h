@@ -17,12 +17,28 @@ struct Destroyer {
 template <class T, auto Destroy>
 using Owned = std::unique_ptr<T, Destroyer<Destroy>>;
 
+using OpenDevice = Owned<ibv_context, ibv_close_device>;
 using Registration = Owned<ibv_mr, ibv_dereg_mr>;
 // Bytes of slots that are registered now, over all of a server's listeners.
 using RegisteredBytes = std::shared_ptr<std::atomic<std::uint64_t>>;
 
+class DeviceList {
+ public:
+  DeviceList() : list_(ibv_get_device_list(&count_)) {}
+  std::span<ibv_device*> all() const { return {list_.get(), list_ ? std::size_t(count_) : 0}; }
+
+ private:
+  int count_ = 0;
+  Owned<ibv_device*, ibv_free_device_list> list_;
+};
+
+constexpr std::uint32_t bytes_of_mtu(unsigned code) { return 128U << code; }
+
+inline constexpr std::string_view kConnectionEnded = "the RDMA connection ended";
+
 Error no_device(std::string_view action);
 Error verbs_error(int code, std::string_view action);
+Error closed_by_peer();
 // The peer broke the protocol.
 Error breach(std::string_view what);
 
@@ -37,6 +53,17 @@ void make_nonblocking(int fd);
 
 enum class Access : std::uint8_t { local, remote };
 Registration register_memory(ibv_pd* domain, Bytes memory, Access access);
+// Memory that a peer can write to. It lives as long as its registration, so that its address never
+// comes to mean other pages to us than to the adapter.
+struct ExposedRegion {
+  ExposedRegion(ibv_pd* domain, std::shared_ptr<const Region> memory)
+      : region(std::move(memory)),
+        registration(register_memory(domain, region->bytes(), Access::remote)) {}
+
+  std::shared_ptr<const Region> region;
+  Registration registration;
+};
+
 // Throws, with the limit, the need and the fix, if this process may not register `size` bytes.
 void check_locked_memory(std::size_t size);
 

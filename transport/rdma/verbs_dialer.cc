@@ -1,5 +1,5 @@
 #include "core/net/dialer.h"
-#include "transport/rdma/client_link.h"
+#include "transport/rdma/dialing_link.h"
 #include "transport/rdma/frame_reader.h"
 #include "transport/rdma/port.h"
 #include "transport/rdma/verbs_link.h"
@@ -10,29 +10,25 @@ namespace {
 // The queues are made before the server has said how deep its own is.
 constexpr std::uint32_t kAssumedQueueDepth = 512;
 
-class VerbsClientLink final : public RdmaClientLink {
+class VerbsClientLink final : public DialingLink {
  public:
   VerbsClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
                   ClientLinkEvents& events)
-      : RdmaClientLink(loop, Path::create(), events),
+      : DialingLink(loop, uri, parameters, events),
         uri_(uri),
-        offer_{.hello = parameters.hello},
+        hello_(parameters.hello),
         reader_(loop, [this](ConstBytes frame, const Error* error) {
           step(error, [&] { on_reply(frame); });
         }) {
-    dialer_.emplace(
-        loop, uri,
-        [this](Fd socket, const Error* error) {
-          step(error, [&] { send_offer(std::move(socket)); });
-        },
-        parameters.first_address);
+    endpoint().build([action = action()](Path& /*path*/) { check_any_device(action); },
+                     [this, first = parameters.first_address] { dial(first); });
   }
 
   void close() override {
     dialer_.reset();
     reader_.cancel();
     socket_.reset();
-    RdmaClientLink::close();
+    DialingLink::close();
   }
 
  private:
@@ -43,64 +39,67 @@ class VerbsClientLink final : public RdmaClientLink {
     });
   }
 
-  void send_offer(Fd socket) {
+  void dial(std::size_t first_address) {
+    expect(Awaited::first_contact, no_answer());
+    dialer_.emplace(
+        loop(), uri_,
+        [this](Fd socket, const Error* error) {
+          step(error, [&] { open_queues(std::move(socket)); });
+        },
+        first_address);
+  }
+
+  void open_queues(Fd socket) {
     socket_ = std::move(socket);
     LinkInfo& link = endpoint().info();
     link.host_addresses = dialer_->address_count();
     link.local_address = SocketAddress::local_of(socket_.get()).host();
     link.peer_address = SocketAddress::peer_of(socket_.get()).host();
-    port_ = choose_port(uri_, link.local_address);
-    link.device = port_.device;
-    link.device_port = port_.number;
-    offer_.address = open_queue_pairs(endpoint().path(), port_, control_queue_sizes(0),
-                                      client_queue_sizes(kAssumedQueueDepth));
-    register_buffers();
-    send_frame(socket_.get(), verbs_exchange::frame_of(offer_));
+    endpoint().build(
+        [uri = uri_, address = link.local_address, traffic = traffic()](Path& path) {
+          return open_queue_pairs(path, choose_port(uri, address), traffic, control_queue_sizes(0),
+                                  client_queue_sizes(kAssumedQueueDepth));
+        },
+        [this](const VerbsEnd& end) {
+          end_ = end;
+          register_buffers([this] { send_offer(); });
+        });
+  }
+
+  void send_offer() {
+    endpoint().info().device = end_.port.device;
+    endpoint().info().device_port = end_.port.number;
+    send_frame(socket_.get(),
+               verbs_exchange::frame_of(verbs_exchange::Offer{end_.address, hello_, end_.traffic}));
     reader_.start(socket_.get());
+    expect(Awaited::registration, no_answer());
     events().on_resolved();
   }
 
   void on_reply(ConstBytes frame) {
     const auto reply = verbs_exchange::parse_reply(frame);
     if (!reply) throw breach("its answer is malformed");
-    if (const auto* refusal = std::get_if<Refusal>(&*reply)) {
-      refuse(*refusal);
-      return;
-    }
-    answer_ = std::get<verbs_exchange::Answer>(*reply);
-    connect_queue_pairs(endpoint().path(), port_, offer_.address, answer_.address);
-    endpoint().path().socket = std::move(socket_);
-    endpoint().refresh();
-    // That TCP got through does not show that RDMA does.
-    endpoint().send_heartbeat();
-  }
-
-  void finish_connecting() {
-    const rtrs::Acceptance accepted{.geometry = rtrs::Geometry::of(answer_.welcome.limits),
-                                    .version = answer_.welcome.version};
-    auto slots = rtrs::cut_into_slots({&answer_.slots, 1}, accepted.geometry);
+    if (const auto* refusal = std::get_if<Refusal>(&*reply)) return refuse(*refusal);
+    const auto& answer = std::get<verbs_exchange::Answer>(*reply);
+    const rtrs::Acceptance accepted{.geometry = rtrs::Geometry::of(answer.welcome.limits),
+                                    .version = answer.welcome.version};
+    const auto slots = rtrs::cut_into_slots({&answer.slots, 1}, accepted.geometry);
     if (!slots) throw breach("its list of slots is malformed");
-    start(accepted, {std::move(*slots), answer_.welcome});
-  }
-
-  void on_heartbeat_answered() override {
-    if (is_connected()) {
-      RdmaClientLink::on_heartbeat_answered();
-    } else {
-      finish_connecting();
-    }
-  }
-
-  // What the server held back for our first heartbeat comes ahead of its answer.
-  void on_message(ConstBytes message) override {
-    if (!is_connected()) finish_connecting();
-    if (endpoint().is_open()) RdmaClientLink::on_message(message);
+    endpoint().path().socket = std::move(socket_);
+    endpoint().build(
+        [end = end_, remote = answer.address](Path& path) {
+          connect_queue_pairs(path, end, remote);
+          return path.connections.front().query_mtu();
+        },
+        [this, accepted, response = rtrs::InfoResponse{*slots, answer.welcome}](std::uint32_t mtu) {
+          set_mtu(mtu);
+          prove_path(accepted, response);
+        });
   }
 
   Uri uri_;
-  Port port_;
-  verbs_exchange::Offer offer_;
-  verbs_exchange::Answer answer_;
+  Hello hello_;
+  VerbsEnd end_;
   Fd socket_;
   FrameReader reader_;
   std::optional<Dialer> dialer_;
@@ -109,13 +108,13 @@ class VerbsClientLink final : public RdmaClientLink {
 }  // namespace
 
 void check_verbs_uri(const Uri& uri) {
-  uri.allow_only({"src", "dev", "port", "gid", "standby"});
+  uri.allow_only(
+      {"src", "dev", "port", "gid", "tos", "ack-timeout", "mtu", "sl", "pkey", "standby"});
   check_port_options(uri);
 }
 
 std::unique_ptr<ClientLink> dial_verbs(UringLoop& loop, const Uri& uri,
                                        const DialParameters& parameters, ClientLinkEvents& events) {
-  check_any_device("cannot connect to " + uri.to_string());
   return std::make_unique<VerbsClientLink>(loop, uri, parameters, events);
 }
 

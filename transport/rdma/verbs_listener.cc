@@ -1,3 +1,5 @@
+#include <poll.h>
+
 #include <list>
 
 #include "core/log.h"
@@ -10,12 +12,18 @@
 namespace farblk::rdma {
 namespace {
 
-void refuse_over_tcp(Fd socket, const Refusal& refusal) {
+void refuse_over_tcp(const Fd& socket, const Refusal& refusal) {
   try {
     send_frame(socket.get(), verbs_exchange::frame_of(refusal));
   } catch (const Error& error) {
     log::debug("{}", error.what());  // The client has gone.
   }
+}
+
+// A client that gave up while its offer waited for a thread is not worth a path.
+void check_still_there(const Fd& socket) {
+  pollfd state{.fd = socket.get(), .events = POLLRDHUP};
+  if (poll(&state, 1, 0) > 0) throw closed_by_peer();
 }
 
 // It holds nothing in the adapter until it is accepted.
@@ -34,39 +42,40 @@ class VerbsIncoming final : public Incoming {
 
   std::unique_ptr<ServerLink> accept(EventLoop& loop, const Welcome& welcome,
                                      ServerLinkEvents& events) override {
-    auto link = std::make_unique<RdmaServerLink>(UringLoop::of(loop), Path::create(), info_,
-                                                 welcome, true, events);
-    try {
-      bring_up(*link, welcome);
-    } catch (const Error& error) {
-      reject(loop, {RefusalCode::out_of_resources, "on the server", error.what()});
-      link->endpoint().fail_later(error);
-    }
+    const SlotPlan plan(welcome, true, budget_);
+    Path::Pointer fresh = Path::create();
+    fresh->socket = std::move(socket_);
+    const auto refuse = [](const Path::Pointer& path, const Refusal& refusal) {
+      refuse_over_tcp(path->socket, refusal);
+    };
+    auto link = std::make_unique<RdmaServerLink>(UringLoop::of(loop), std::move(fresh), info_, plan,
+                                                 refuse, events, Chore::answer_offer);
+    link->endpoint().hold_sends_until_first_arrival();
+    link->endpoint().build(
+        [uri = uri_, address = info_.local_address, offer = offer_, plan, welcome](Path& path) {
+          check_still_there(path.socket);
+          const std::uint32_t depth = welcome.limits.queue_depth;
+          const VerbsEnd end = open_queue_pairs(
+              path, choose_port(uri, address), FabricOptions::of(uri).applied_to(offer.traffic),
+              control_queue_sizes(depth), server_queue_sizes(depth));
+          const verbs_exchange::Answer answer{end.address, plan.open_slots(path), welcome};
+          connect_queue_pairs(path, end, offer.address);
+          send_frame(path.socket.get(), verbs_exchange::frame_of(answer));
+          return end.port;
+        },
+        [&self = *link](const Port& port) {
+          self.adopt_slots();
+          self.endpoint().info().device = port.device;
+          self.endpoint().info().device_port = port.number;
+        });
     return link;
   }
 
   void reject(EventLoop& /*loop*/, const Refusal& refusal) override {
-    refuse_over_tcp(std::move(socket_), refusal);
+    refuse_over_tcp(std::exchange(socket_, {}), refusal);
   }
 
  private:
-  void bring_up(RdmaServerLink& link, const Welcome& welcome) {
-    Endpoint& endpoint = link.endpoint();
-    const Port port = choose_port(uri_, info_.local_address);
-    endpoint.info().device = port.device;
-    endpoint.info().device_port = port.number;
-    const std::uint32_t depth = welcome.limits.queue_depth;
-    const auto address = open_queue_pairs(endpoint.path(), port, control_queue_sizes(depth),
-                                          server_queue_sizes(depth));
-    const BufferDescriptor slots = link.open_slots(budget_);
-    connect_queue_pairs(endpoint.path(), port, address, offer_.address);
-    send_frame(socket_.get(),
-               verbs_exchange::frame_of(verbs_exchange::Answer{address, slots, welcome}));
-    endpoint.path().socket = std::move(socket_);
-    endpoint.hold_sends_until_first_arrival();
-    endpoint.refresh();
-  }
-
   Fd socket_;
   verbs_exchange::Offer offer_;
   Uri uri_;
@@ -136,14 +145,14 @@ class VerbsListener final : public LinkListener {
       parameters_.incoming(std::make_unique<VerbsIncoming>(std::move(exchange.socket),
                                                            std::move(*offer), uri_, budget_));
     } else {
-      refuse(std::move(exchange.socket), {RefusalCode::version_mismatch, "the offer is malformed"});
+      refuse(exchange.socket, {RefusalCode::version_mismatch, "the offer is malformed"});
     }
   }
 
-  void refuse(Fd socket, const Refusal& refusal) const {
+  void refuse(const Fd& socket, const Refusal& refusal) const {
     log::at(parameters_.server.peer_log_level, "refused RDMA client {}: {}",
             SocketAddress::peer_of(socket.get()).host(), to_string(refusal));
-    refuse_over_tcp(std::move(socket), refusal);
+    refuse_over_tcp(socket, refusal);
   }
 
   UringLoop& loop_;
@@ -158,9 +167,9 @@ class VerbsListener final : public LinkListener {
 
 std::unique_ptr<LinkListener> listen_verbs(UringLoop& loop, const Uri& uri,
                                            const ListenParameters& parameters) {
-  uri.allow_only({"dev", "port", "gid"});
+  uri.allow_only({"dev", "port", "gid", "tos", "ack-timeout", "mtu", "sl", "pkey"});
   check_port_options(uri);
-  choose_port(uri, uri.host);  // A wrong choice shows now, not at the first client.
+  check_port(uri);  // A wrong choice shows now, not at the first client.
   check_can_serve(parameters.server);
   return std::make_unique<VerbsListener>(loop, uri, parameters);
 }
