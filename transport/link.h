@@ -133,9 +133,11 @@ class ServerLink : public Link {
   // Allowed from on_request. All of one turn leave together.
   virtual void respond(const LinkResponse& response) = 0;
   virtual bool prefers_mapped() const { return false; }  // See Request::prefers_mapped.
-  // Whether the peer's silence since the last call was our doing. On a slow link, a heartbeat may
-  // wait behind data that the peer is accepting; an RDMA link may still be registering its slots.
-  virtual bool has_kept_peer_waiting() { return false; }
+  // Whether the peer has accepted data since the last call. On a slow link, a heartbeat may wait
+  // behind that data for longer than any timeout.
+  virtual bool has_delivered() { return false; }
+  // Whether it is still making its slots. The peer has nothing to say until then.
+  virtual bool is_preparing() const { return false; }
 };
 
 // A connection that has said hello. It belongs to no loop, so it can go to a worker. At most one
@@ -174,6 +176,9 @@ struct ListenParameters {
 
 // A server that has begun to answer may need this many more connect timeouts to register its slots.
 inline constexpr int kAnsweredTimeoutFactor = 9;
+
+inline constexpr std::string_view kAdapterHangs =
+    "a call to this machine's RDMA adapter does not return";
 
 struct DialParameters {
   Hello hello;

@@ -7,6 +7,12 @@
 #include "transport/server_session.h"
 
 namespace farblk {
+namespace {
+
+// By default that is 30 s, which is also how long a kernel's client and ours wait for their slots.
+constexpr int kHandshakeTimeoutsToPrepare = 3;
+
+}  // namespace
 
 ServerPath::ServerPath(ServerSession& session, PathInfo info, Incoming& incoming,
                        const Welcome& welcome)
@@ -14,6 +20,7 @@ ServerPath::ServerPath(ServerSession& session, PathInfo info, Incoming& incoming
       info_(std::move(info)),
       incarnation_(incoming.hello().incarnation),
       checksums_((welcome.features & kFeatureChecksum) != 0),
+      accepted_at_(session.loop().now()),
       link_(incoming.accept(session.loop(), welcome, *this)) {
   info_.connected = true;
 }
@@ -39,9 +46,15 @@ void ServerPath::fail(std::string_view why) {
 
 void ServerPath::tick() {
   if (!is_open()) return;
+  if (link_->is_preparing()) {
+    // The client may have died meanwhile, and this path would keep its session and its claims.
+    const Duration limit = kHandshakeTimeoutsToPrepare * session_.options().handshake_timeout;
+    if (session_.loop().now() - accepted_at_ >= limit) fail(kAdapterHangs);
+    return;
+  }
   const std::uint64_t arrivals = link_->info().arrivals;
   const bool has_spoken = std::exchange(arrivals_seen_, arrivals) != arrivals;
-  silent_ticks_ = link_->has_kept_peer_waiting() || has_spoken ? 0 : silent_ticks_ + 1;
+  silent_ticks_ = link_->has_delivered() || has_spoken ? 0 : silent_ticks_ + 1;
   if (silent_ticks_ == 1) link_->send_heartbeat();
   if (silent_ticks_ >= kServerTicksPerTimeout) fail("the client fell silent");
   if (info_.stats.in_flight == 0 && ++idle_ticks_ == 2) link_->trim();

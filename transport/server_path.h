@@ -46,6 +46,7 @@ class ServerPath final : ServerLinkEvents {
   std::uint64_t arrivals_seen_ = 0;
   int silent_ticks_ = 0;
   int idle_ticks_ = 0;
+  TimePoint accepted_at_;
   std::unique_ptr<ServerLink> link_;
 };
 

@@ -5,6 +5,7 @@ from harness import BIN
 
 # The values of libibverbs's ibv_event_type.
 CQ_ERR, QP_FATAL, DEVICE_FATAL = 0, 1, 8
+FOREIGN = 64
 
 
 class Adapter:

@@ -1,7 +1,7 @@
 """Adapters that are slow, limited or broken, played by Soft-RoCE under a preloaded library."""
 import pytest
 
-from adapter import CQ_ERR, DEVICE_FATAL, QP_FATAL, Adapter
+from adapter import CQ_ERR, DEVICE_FATAL, FOREIGN, QP_FATAL, Adapter
 from harness import KIB, Pending, read_at, wait_for
 from rdma_rig import ADDRESS, PATIENT, shell, start_kernel_server
 
@@ -26,9 +26,36 @@ def test_a_kernel_client_with_many_connections_has_time_for_each(lab, kernel_cli
 def test_slow_registration_at_either_end_costs_no_attempt(lab, scheme):
     adapter = Adapter(lab)
     _, daemon = serve(lab, f"{scheme}://{ADDRESS}:0", prefix=adapter.prefix)
-    adapter.set("delay-large_registration", 2000)
+    adapter.set("delay-large_registration", 3000)
     mapping = lab.map("disk", daemon.uri, "--connect-timeout", "1", prefix=adapter.prefix)
     assert lab.connect(mapping.uri).pread(512, 0) == bytes(512)
+
+
+def test_a_client_that_waits_for_slots_notices_a_cut(lab, fabric):
+    adapter = Adapter(lab)
+    _, daemon = serve(lab, "rdma://0.0.0.0:0", prefix=adapter.prefix)
+    adapter.set("delay-large_registration", 600_000)
+    mapping = lab.map("disk", fabric.first.uri("rdma", daemon.port), wait=False)
+    wait_for(lambda: "began large_registration" in adapter.calls, "the daemon's registration")
+    fabric.first.cut()
+    assert mapping.wait() == 1 and "the server has stopped answering" in mapping.log
+
+
+def test_the_daemon_gives_up_a_path_whose_slots_never_get_registered(lab):
+    adapter = Adapter(lab)
+    _, daemon = serve(lab, f"verbs://{ADDRESS}:0", "--handshake-timeout", "1.5",
+                      prefix=adapter.prefix)
+    adapter.set("delay-large_registration", 600_000)
+    mapping = lab.map("disk", daemon.uri, "--connect-timeout", "60", wait=False)
+    daemon.wait_for_log("a call to this machine's RDMA adapter does not return")
+    mapping.kill()
+
+
+def test_a_path_that_names_its_device_waits_for_no_other(lab):
+    adapter = Adapter(lab)
+    _, daemon = serve(lab, f"verbs://{ADDRESS}:0?dev=rxe0", prefix=adapter.prefix)
+    lab.map("disk", daemon.uri + "?dev=rxe0", *PATIENT, prefix=adapter.prefix)
+    assert {call for call in adapter.calls if call.startswith("opened")} == {"opened rxe0"}
 
 
 def test_a_kernel_client_can_read_through_a_broadcom_adapter(lab, kernel_client, kernel_log):
@@ -82,6 +109,11 @@ def test_each_fault_of_an_adapter_ends_the_path_and_is_named(lab):
     _, daemon = serve(lab, f"rdma://{ADDRESS}:0", prefix=adapter.prefix)
     mapping = lab.map("disk", daemon.uri, *NEVER_SILENT)
     disk = lab.connect(mapping.uri)
+    for count, event in enumerate([CQ_ERR, QP_FATAL], 1):
+        adapter.raise_event(FOREIGN + event)
+        wait_for(lambda: daemon.log.count("on a queue that is not farblk's") == count, "the event")
+    disk.pread(512, 0)
+    assert "is down" not in mapping.log
     faults = {"completion queue has overrun": CQ_ERR, "rxe0 has failed": DEVICE_FATAL,
               "rxe0 reports: local work queue catastrophic error": QP_FATAL}
     for count, (words, event) in enumerate(faults.items(), 1):

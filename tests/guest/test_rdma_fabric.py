@@ -129,9 +129,10 @@ def steps_of(report):
     ("rdma", None, None, None),
     ("rdma", "", "connect", "firewall"),
     ("verbs", "", "small packets", "UDP port 4791"),
+    ("rdma", OF_CONNECTIONS, "small packets", "UDP port 4791"),
     ("rdma", LARGE, "full size", "MTU of at least"),
     ("verbs", "quota over 3 mbytes", "load", "tos="),
-], ids=["sound", "cut", "no-rdma", "mtu", "lossy"])
+], ids=["sound", "cut", "no-rdma", "only-cm", "mtu", "lossy"])
 def test_doctor_names_the_first_step_that_fails(lab, fabric, scheme, lost, failing, fix):
     path = fabric.first.uri(scheme, serve(lab, scheme).port)
     if lost is not None:

@@ -4,7 +4,8 @@
 //   delay, delay-CALL   milliseconds that each call to the firmware takes, or each such call
 //   broadcom            if it exists: the vendor is that, and a send with invalidate is refused
 //   bad-completion      if it exists: it is removed, and the next completion fails
-//   events              a FIFO, if it exists: each byte is an asynchronous event of that type
+//   events              a FIFO, if it exists: each byte is an asynchronous event of that type;
+//                       with 64 added, it is about a queue of some other part of the program
 //   calls               gets a line for each call to the firmware: its thread, name and details
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -90,6 +91,7 @@ extern "C" {
 
 ibv_context* ibv_open_device(ibv_device* device) {
   ibv_context* context = SLOW(ibv_open_device)(device);
+  note(std::string("opened ") + device->name);
   if (context == nullptr) return nullptr;
   real_post_send = context->ops.post_send;
   real_poll_cq = context->ops.poll_cq;
@@ -106,9 +108,13 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   if (!exists("events")) return REAL(ibv_get_async_event)(context, event);
   char type = 0;
   if (read(context->async_fd, &type, 1) != 1) return -1;
-  event->event_type = static_cast<ibv_event_type>(type);
-  event->element.qp = newest_pair;
-  if (type == IBV_EVENT_CQ_ERR) event->element.cq = newest_pair.load()->send_cq;
+  constexpr char kForeign = 64;
+  static ibv_cq foreign_queue;
+  static ibv_qp foreign_pair{.send_cq = &foreign_queue};
+  ibv_qp* pair = type >= kForeign ? &foreign_pair : newest_pair.load();
+  event->event_type = static_cast<ibv_event_type>(type % kForeign);
+  event->element.qp = pair;
+  if (event->event_type == IBV_EVENT_CQ_ERR) event->element.cq = pair->send_cq;
   return 0;
 }
 
@@ -123,7 +129,9 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
 }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
-  wait_for_firmware(length >= 4 << 20 ? "large_registration" : "small_registration");
+  const std::string call = length >= 4 << 20 ? "large_registration" : "small_registration";
+  note("began " + call);
+  wait_for_firmware(call);
   note((access & IBV_ACCESS_RELAXED_ORDERING) != 0 ? "relaxed" : "strict");
   return REAL(ibv_reg_mr_iova2)(pd, addr, length, iova, access);
 }

@@ -35,13 +35,15 @@ class CmClientLink final : public DialingLink {
         hello_(parameters.hello),
         leftover_(parameters.leftover),
         has_tos_(uri.query.contains("tos")),
-        source_(source_address(uri)) {
+        source_(source_address(uri)),
+        next_knock_(loop, [this] { endpoint().guard([&] { knock(); }); }) {
     endpoint().build([action = action()](Path& path) { path.cm_channel = open_cm_channel(action); },
                      [this, uri, first = parameters.first_address] { look_up(uri, first); });
   }
 
   void close() override {
     unfinished_.reset();
+    next_knock_.cancel();
     DialingLink::close();
   }
 
@@ -198,6 +200,22 @@ class CmClientLink final : public DialingLink {
     // A kernel has registered its slots before it accepted.
     if (server_.version == 0) return expect(Awaited::round_trip, nothing_passes());
     expect(Awaited::registration, no_answer());
+    next_knock_.start(time_for(Awaited::round_trip));
+  }
+
+  // The server may take long to register its slots, but its adapter acknowledges an empty write at
+  // once. So a cut need not cost the whole of that wait. A heartbeat would not do, since its late
+  // answer could be taken for the proof of the MTU.
+  void knock() {
+    if (has_slots()) return;
+    next_knock_.start(time_for(Awaited::round_trip));
+    if (endpoint().is_building()) return;
+    if (endpoint().acknowledged_sends() < 1 + knocks_) {  // The first is the greeting.
+      throw Error(ETIMEDOUT, action(), "the server has stopped answering", "check the network");
+    }
+    ++knocks_;
+    endpoint().send(endpoint().path().connections.front(),
+                    {.opcode = IBV_WR_RDMA_WRITE, .signal = true});
   }
 
   void on_rejected(const CmEvent& event) {
@@ -235,14 +253,19 @@ class CmClientLink final : public DialingLink {
     const int code = error.code();
     const bool is_cut =
         code == ETIMEDOUT || code == ECOMM || code == EHOSTUNREACH || code == ENETDOWN;
+    const bool was_heard = endpoint().acknowledged_sends() > 0;
     // A kernel that has our greeting watches the path, and drops it by itself.
-    const bool was_heard =
-        unfinished_ && has_asked_ && unfinished_->connections.front().completed() > 0;
     if (unfinished_ && is_cut && !was_heard && leftover_ != nullptr) {
       *leftover_ = std::make_shared<UnfinishedPath>(loop(), unfinished_);
     }
-    const bool awaits_kernel = has_asked_ && !has_slots() && server_.version == 0;
-    DialingLink::on_failed(awaits_kernel ? why_kernel_sent_no_slots(error, was_heard) : error);
+    const bool awaits_slots = has_asked_ && !has_slots();
+    if (awaits_slots && !was_heard && is_given_up(error)) {
+      DialingLink::on_failed(nothing_passes());
+    } else if (awaits_slots && server_.version == 0) {
+      DialingLink::on_failed(why_kernel_sent_no_slots(error, was_heard));
+    } else {
+      DialingLink::on_failed(error);
+    }
   }
 
   Error why_kernel_sent_no_slots(const Error& error, bool was_heard) const {
@@ -269,6 +292,8 @@ class CmClientLink final : public DialingLink {
   bool has_asked_ = false;    // For the slots.
   Path::Pointer unfinished_;  // While a kernel server has the path, but has not sent its slots.
   std::optional<Resolver> resolver_;
+  std::uint64_t knocks_ = 0;
+  Timer next_knock_;
 };
 
 }  // namespace

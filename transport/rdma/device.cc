@@ -2,10 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <map>
-
 #include "core/log.h"
-#include "transport/rdma/queue_pair.h"
 
 namespace farblk::rdma {
 
@@ -29,15 +26,22 @@ void Alarm::set_bell(std::function<void()> bell) {
 
 std::shared_ptr<Device> Device::share(const void* key,
                                       const std::function<std::shared_ptr<Device>()>& make) {
+  struct Known {
+    std::mutex mutex;  // Its own, so that an adapter that hangs holds up no other.
+    std::weak_ptr<Device> device;
+  };
   struct Shared {
     std::mutex mutex;
-    std::map<const void*, std::weak_ptr<Device>> devices;
+    std::map<const void*, Known> devices;
   };
   static auto* const shared = new Shared;  // Never destroyed: helpers may run while we exit.
-  const std::lock_guard lock(shared->mutex);
-  std::weak_ptr<Device>& known = shared->devices[key];
-  std::shared_ptr<Device> device = known.lock();
-  if (!device || device->has_failed_) known = device = make();
+  std::unique_lock lookup(shared->mutex);
+  Known& known = shared->devices[key];
+  lookup.unlock();
+
+  const std::lock_guard lock(known.mutex);
+  std::shared_ptr<Device> device = known.device.lock();
+  if (!device || device->has_failed_) known.device = device = make();
   return device;
 }
 
@@ -77,6 +81,12 @@ void Device::watch_port(std::uint8_t number, const std::shared_ptr<Alarm>& alarm
   alarms_.emplace_back(number, alarm);
 }
 
+void Device::watch_queues(const void* context, const std::shared_ptr<Alarm>& alarm) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(queue_alarms_, [](const auto& entry) { return entry.second.expired(); });
+  queue_alarms_[context] = alarm;
+}
+
 void Device::read_events() {
   const std::lock_guard lock(mutex_);
   ibv_async_event event{};
@@ -91,18 +101,15 @@ void Device::read_events() {
 
 void Device::on_event(const ibv_async_event& event) {
   const char* what = ibv_event_type_str(event.event_type);
-  const auto broken = [&] {
-    return Error(EIO, kConnectionEnded, fmt::format("{} reports: {}", name_, what));
-  };
   switch (event.event_type) {
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:  // A peer can cause these at will, so the path does the logging.
-      static_cast<QueuePair*>(event.element.qp->qp_context)->alarm().raise(broken());
+      on_queue_event(event.element.qp->qp_context, event.event_type);
       break;
     case IBV_EVENT_CQ_ERR:
       log::error("RDMA device {}: a completion queue has overrun", name_);
-      static_cast<QueuePair*>(event.element.cq->cq_context)->alarm().raise(broken());
+      on_queue_event(event.element.cq->cq_context, event.event_type);
       break;
     case IBV_EVENT_DEVICE_FATAL:
       log::error("RDMA device {} has failed or was removed; see the kernel's log", name_);
@@ -124,6 +131,18 @@ void Device::on_event(const ibv_async_event& event) {
       break;
     default:
       log::debug("RDMA device {}: {}", name_, what);
+  }
+}
+
+// The connection manager gives a whole process one context, so a program that uses RDMA by itself
+// beside the library has queues in it too.
+void Device::on_queue_event(const void* context, ibv_event_type type) {
+  const std::string report = fmt::format("{} reports: {}", name_, ibv_event_type_str(type));
+  const auto found = queue_alarms_.find(context);
+  if (found == queue_alarms_.end()) {
+    log::warning("RDMA device {}, on a queue that is not farblk's", report);
+  } else if (const auto alarm = found->second.lock()) {
+    alarm->raise(Error(EIO, kConnectionEnded, report));
   }
 }
 

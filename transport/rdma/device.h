@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -41,6 +42,8 @@ class Device {
   const ibv_device_attr& attributes() const { return attributes_; }
 
   void watch_port(std::uint8_t number, const std::shared_ptr<Alarm>& alarm);
+  // For the queues that were made with this as their context.
+  void watch_queues(const void* context, const std::shared_ptr<Alarm>& alarm);
   // Logs the events that wait, and raises the alarms of the paths that they hit. Each event goes to
   // only one reader, so whoever sees context()->async_fd ready reads for all.
   void read_events();
@@ -49,6 +52,7 @@ class Device {
   static std::shared_ptr<Device> share(const void* key,
                                        const std::function<std::shared_ptr<Device>()>& make);
   void on_event(const ibv_async_event& event);
+  void on_queue_event(const void* context, ibv_event_type type);
   void raise_alarms(std::optional<int> port, const Error& cause);
 
   OpenDevice owned_;
@@ -57,6 +61,7 @@ class Device {
   ibv_device_attr attributes_{};
   std::mutex mutex_;
   std::vector<std::pair<std::uint8_t, std::weak_ptr<Alarm>>> alarms_;
+  std::map<const void*, std::weak_ptr<Alarm>> queue_alarms_;
   std::atomic<bool> has_failed_ = false;
 };
 

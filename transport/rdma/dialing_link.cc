@@ -39,17 +39,21 @@ void DialingLink::close() {
 
 // Deadlines.
 
-void DialingLink::expect(Awaited awaited, Error lateness) {
+Duration DialingLink::time_for(Awaited awaited) const {
   const Duration ack =
       std::min<Duration>(time_of_ack_timeout(traffic_.ack_timeout), kLongestAckAllowance);
   Duration time = connect_timeout_;
   if (awaited == Awaited::connection_manager) time += kCmResendPause + ack;
   if (awaited == Awaited::round_trip) time += ack;
   if (awaited == Awaited::registration) time += connect_timeout_ * kAnsweredTimeoutFactor;
+  return time;
+}
+
+void DialingLink::expect(Awaited awaited, Error lateness) {
   lateness_ = std::move(lateness);
   awaited_since_ = loop().now();
   is_extended_ = false;
-  deadline_.start(time);
+  deadline_.start(time_for(awaited));
 }
 
 void DialingLink::on_deadline() {
@@ -58,8 +62,7 @@ void DialingLink::on_deadline() {
   if (!std::exchange(is_extended_, true)) {
     return deadline_.start(connect_timeout_ * kAnsweredTimeoutFactor);
   }
-  on_failed(Error(EBUSY, action_, "a call to this machine's RDMA adapter does not return",
-                  "see the kernel's log"));
+  on_failed(Error(EBUSY, action_, kAdapterHangs, "see the kernel's log"));
 }
 
 bool DialingLink::is_given_up(const Error& error) const {

@@ -26,6 +26,7 @@ class DialingLink : public RdmaClientLink {
     round_trip,
     registration,  // Of memory, at either end.
   };
+  Duration time_for(Awaited awaited) const;
   // Fails the attempt with `lateness` unless the next call comes in time.
   void expect(Awaited awaited, Error lateness);
   // Whether `error` can be an adapter, ours or the server's, that has given up on what is awaited.

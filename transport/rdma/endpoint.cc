@@ -241,6 +241,7 @@ void Endpoint::dispatch(QueuePair& connection, const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS) throw completion_error(completion);
   schedule_flush(connection);
   if ((completion.opcode & IBV_WC_RECV) == 0) {
+    ++acknowledged_sends_;
     connection.on_sent(completion);
     return;
   }

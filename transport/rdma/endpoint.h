@@ -42,6 +42,8 @@ class Endpoint {
   const Path::Pointer& shared_path() const { return path_; }
   LinkInfo& info() { return info_; }
   const LinkInfo& info() const { return info_; }
+  // Of those that asked for a completion. It can still be read once the endpoint is closed.
+  std::uint64_t acknowledged_sends() const { return acknowledged_sends_; }
   // Takes notice of the channels and connections that the path has gained.
   void refresh();
 
@@ -120,6 +122,7 @@ class Endpoint {
   std::optional<Error> failure_;
   std::deque<BuildStep> steps_;
   std::size_t connections_seen_ = 0;
+  std::uint64_t acknowledged_sends_ = 0;
 
   std::vector<QueuePair*> polled_;  // Those that will raise no event until asked again.
   std::vector<QueuePair*> to_flush_;

@@ -80,8 +80,10 @@ const ExposedRegion& Path::expose(std::shared_ptr<const Region> memory) {
 }
 
 QueuePair& Path::add_connection(rdma_cm_id* id, QueueSizes sizes) {
-  return connections.emplace_back(*device, domain.get(), completion_channel.get(), id, sizes,
-                                  *alarm);
+  QueuePair& connection =
+      connections.emplace_back(*device, domain.get(), completion_channel.get(), id, sizes);
+  device->watch_queues(&connection, alarm);
+  return connection;
 }
 
 }  // namespace farblk::rdma

@@ -40,11 +40,12 @@ void add_gids(ibv_context* device, std::uint8_t number, std::vector<Port>& choic
   }
 }
 
-// Every GID of every active port.
-std::vector<Port> port_choices() {
+// Every GID of every active port; with a name, only of that device.
+std::vector<Port> port_choices(const std::string& name) {
   std::vector<Port> choices;
   const DeviceList devices;
   for (ibv_device* entry : devices.all()) {
+    if (!name.empty() && name != ibv_get_device_name(entry)) continue;
     const OpenDevice device(ibv_open_device(entry));
     ibv_device_attr attributes{};
     if (!device || ibv_query_device(device.get(), &attributes) != 0) continue;
@@ -151,7 +152,9 @@ Port best_port(const std::vector<Port>& all, const Uri& uri, const LocalEnd& loc
 }
 
 Port choose_port(const Uri& uri, const std::string& local_address) {
-  Port port = best_port(port_choices(), uri, {local_address, infiniband_gid_at(local_address)});
+  std::vector<Port> choices = port_choices(uri.value("dev"));
+  if (choices.empty()) choices = port_choices({});  // For the error to list.
+  Port port = best_port(choices, uri, {local_address, infiniband_gid_at(local_address)});
   const std::uint32_t most = FabricOptions::of(uri).mtu.value_or(rtrs::kLargestPacket);
   while (bytes_of_mtu(port.mtu) > most) port.mtu = static_cast<ibv_mtu>(port.mtu - 1);
   return port;

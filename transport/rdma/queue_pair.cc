@@ -7,8 +7,8 @@
 namespace farblk::rdma {
 
 QueuePair::QueuePair(const Device& device, ibv_pd* domain, ibv_comp_channel* channel,
-                     rdma_cm_id* id, QueueSizes sizes, Alarm& alarm)
-    : alarm_(alarm), domain_(domain), sizes_(sizes) {
+                     rdma_cm_id* id, QueueSizes sizes)
+    : domain_(domain), sizes_(sizes) {
   const ibv_device_attr& limits = device.attributes();
   // Adapters state their limit for the smallest work requests, and ours are larger.
   const auto most = static_cast<std::uint32_t>(std::min(limits.max_qp_wr / 4, limits.max_cqe / 2));

@@ -41,10 +41,9 @@ class QueuePair {
  public:
   // With an `id`, the connection manager moves it through its states; without, the caller does.
   QueuePair(const Device& device, ibv_pd* domain, ibv_comp_channel* channel, rdma_cm_id* id,
-            QueueSizes sizes, Alarm& alarm);
+            QueueSizes sizes);
 
   ibv_qp* get() const { return pair_.get(); }
-  Alarm& alarm() const { return alarm_; }
   std::uint32_t query_mtu() const;  // In bytes, once connected.
   // Posts all receives, each with a buffer of `size` bytes unless that is 0.
   void start_receiving(std::size_t size);
@@ -79,7 +78,6 @@ class QueuePair {
   void create(rdma_cm_id* id);
   ibv_send_wr work_request(Send& work);
 
-  Alarm& alarm_;
   ibv_pd* domain_;
   QueueSizes sizes_;
   std::uint32_t inline_size_ = 0;

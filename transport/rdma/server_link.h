@@ -43,7 +43,7 @@ class RdmaServerLink final : public ServerLink, private Endpoint::Handler {
   bool send_control(ConstBytes message) override { return endpoint_.send_control(message); }
   void close() override { endpoint_.close(); }
   void respond(const LinkResponse& response) override;
-  bool has_kept_peer_waiting() override { return endpoint_.is_building(); }
+  bool is_preparing() const override { return endpoint_.is_building(); }
 
  private:
   struct OpenRequest {

@@ -26,7 +26,7 @@ std::uint64_t TcpServerLink::loan_mark(std::uint32_t slot) const {
   return slot < slots_.size() ? slots_[slot].mark : 0;
 }
 
-bool TcpServerLink::has_kept_peer_waiting() {
+bool TcpServerLink::has_delivered() {
   // The kernel of a frozen client would go on accepting our heartbeats for days.
   constexpr std::uint64_t kMoreThanAHeartbeat = 256;
   if (!is_open()) return false;

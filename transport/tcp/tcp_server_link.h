@@ -13,7 +13,7 @@ class TcpServerLink final : public TcpLink<ServerLink> {
 
   void respond(const LinkResponse& response) override;
   bool prefers_mapped() const override { return is_open() && stream_->prefers_mapped(); }
-  bool has_kept_peer_waiting() override;
+  bool has_delivered() override;
   void trim() override;
 
  private:
