@@ -57,7 +57,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
                 .upstream_outage_limit = settings_.upstream_outage_limit,
                 .workers = worker_loops(),
                 .on_cut_off = [this] { for_each_session(BlockService::end_if_cut_off); }}),
-      exports_(control, volumes_, settings_.slow_request),
+      exports_(control, volumes_, settings_.slow_request, settings_.outage_limit),
       retries_(control, exports_),
       standstills_(control),
       store_(std::make_shared<ExportStore>(settings_.state_folder_or_default())),
@@ -296,7 +296,10 @@ void Daemon::stop(std::function<void(bool)> done) {
   commands_.stop();
   freezes_.thaw_all("the daemon is stopping");
   for (const ExportEntry& entry : exports_.entries()) {
-    if (entry.offer) entry.offer->throttle->set({});  // What is in flight has only seconds left.
+    if (!entry.offer) continue;
+    // What is in flight has only seconds left.
+    entry.offer->throttle->set({});
+    *entry.offer->waits_for_room = false;
   }
   struct Progress {
     int parts_left = 3;

@@ -18,11 +18,13 @@ struct Export {
   bool shared = false;
   bool sync = false;
   std::shared_ptr<Volume> volume;
-  // These three pass on to an export that takes this one's place under its name.
+  // These four pass on to an export that takes this one's place under its name.
   std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();
   std::shared_ptr<Throttle> throttle = std::make_shared<Throttle>();
   std::shared_ptr<std::atomic<bool>> no_trim = std::make_shared<std::atomic<bool>>();
+  std::shared_ptr<std::atomic<bool>> waits_for_room = std::make_shared<std::atomic<bool>>(true);
   Duration slow_request{};  // Zero if none is to be logged.
+  Duration outage_limit{};  // How long a write waits for room.
 
   // A view of the volume for one user, behind its gate, and limited and counted for this export.
   std::unique_ptr<GatedDisk> open(EventLoop& loop) const;

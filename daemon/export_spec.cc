@@ -64,6 +64,20 @@ void set_burst(ExportSpec& spec, std::string_view text) {
               "expected at most 3600 seconds");
 }
 
+void set_format(ExportSpec& spec, std::string_view text) {
+  if (text != "raw") {
+    throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "only raw disks are served",
+                "convert the image with 'qemu-img convert -O raw'");
+  }
+  spec.is_raw = true;
+}
+
+void set_on_full(ExportSpec& spec, std::string_view text) {
+  if (text != "wait" && text != "fail")
+    throw Error(EINVAL, fmt::format("bad value '{}'", printable(text)), "expected wait or fail");
+  spec.waits_for_room = text == "wait";
+}
+
 void add_rule(ExportSpec& spec, std::string_view rule) {
   spec.allow.emplace_back(std::string(rule));
 }
@@ -82,8 +96,10 @@ struct ValueOption {
   void (*set)(ExportSpec&, std::string_view);
 };
 constexpr std::array kValueOptions{
-    ValueOption{"id", set_id}, ValueOption{"sector-size", set_sector_size},
-    ValueOption{"iops", set_iops}, ValueOption{"bps", set_bps}, ValueOption{"burst", set_burst}};
+    ValueOption{"id", set_id},          ValueOption{"sector-size", set_sector_size},
+    ValueOption{"iops", set_iops},      ValueOption{"bps", set_bps},
+    ValueOption{"burst", set_burst},    ValueOption{"format", set_format},
+    ValueOption{"on-full", set_on_full}};
 
 // Returns false if there is no such option.
 bool apply_option(ExportSpec& spec, std::string_view option) {
@@ -163,6 +179,8 @@ std::vector<std::string> ExportSpec::option_words() const {
   }
   for (const AccessRule& rule : allow) words.push_back("allow=" + with_commas_doubled(rule.text()));
   if (!id.empty()) words.push_back("id=" + with_commas_doubled(id));
+  if (is_raw) words.emplace_back("format=raw");
+  if (!waits_for_room) words.emplace_back("on-full=fail");
   const auto add_number = [&](std::string_view key, std::uint64_t value) {
     if (value != 0) words.push_back(fmt::format("{}={}", key, value));
   };
@@ -179,6 +197,7 @@ bool ExportSpec::is_opened_like(const ExportSpec& other) const {
   adjusted.allow = other.allow;
   adjusted.no_trim = other.no_trim;
   adjusted.limits = other.limits;
+  adjusted.waits_for_room = other.waits_for_room;
   return adjusted == other;
 }
 

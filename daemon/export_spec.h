@@ -13,8 +13,8 @@ namespace farblk {
 
 inline constexpr std::string_view kSessionNameMark = "%SESSNAME%";
 inline constexpr std::string_view kExportOptions =
-    "ro, shared, direct, sync, no-trim, allow=RULE, id=TEXT, sector-size=N, iops=N, bps=SIZE and "
-    "burst=SECONDS";
+    "ro, shared, direct, sync, no-trim, allow=RULE, id=TEXT, sector-size=N, format=raw, "
+    "on-full=wait|fail, iops=N, bps=SIZE and burst=SECONDS";
 
 // The parsers throw an Error that shows the right form.
 struct ExportSpec {
@@ -29,6 +29,8 @@ struct ExportSpec {
   bool no_trim = false;
   RateLimits limits;
   bool sync = false;
+  bool is_raw = false;  // The operator's word, whatever the disk's first bytes look like.
+  bool waits_for_room = true;
 
   static ExportSpec parse(std::string_view text);              // NAME=TARGET[,OPTION]...
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...

@@ -27,14 +27,17 @@ Error daemon_is_stopping() {
 void apply_live_options(const ExportSpec& spec, const Export& offer) {
   offer.throttle->set(spec.limits);
   *offer.no_trim = spec.no_trim;
+  *offer.waits_for_room = spec.waits_for_room;
 }
 
 }  // namespace
 
-ExportTable::ExportTable(EventLoop& control, VolumeSet& volumes, Duration slow_request)
+ExportTable::ExportTable(EventLoop& control, VolumeSet& volumes, Duration slow_request,
+                         Duration outage_limit)
     : control_(control),
       volumes_(volumes),
       slow_request_(slow_request),
+      outage_limit_(outage_limit),
       for_operator_(control, kMostFinders),
       for_searches_(control, kMostSearchers) {}
 
@@ -48,6 +51,7 @@ std::shared_ptr<const Export> ExportTable::make_offer(const ExportSpec& spec,
   offer->sync = spec.sync;
   offer->volume = std::move(volume);
   offer->slow_request = slow_request_;
+  offer->outage_limit = outage_limit_;
   if (predecessor == nullptr) apply_live_options(spec, *offer);
   return offer;
 }
@@ -109,6 +113,7 @@ void ExportTable::install(Contents contents) {
     for (ExportEntry& entry : found_) {
       entry.spec.limits = search_path->limits;
       entry.spec.no_trim = search_path->no_trim;
+      entry.spec.waits_for_room = search_path->waits_for_room;
       apply_live_options(entry.spec, *entry.offer);
     }
   } else {

@@ -21,7 +21,8 @@ class ExportTable final : public ExportCatalog {
   using Prepared = std::function<void(Contents, const Error*)>;
   using Opened = std::function<void(const ExportEntry&, const Error*)>;
 
-  ExportTable(EventLoop& control, VolumeSet& volumes, Duration slow_request = {});
+  ExportTable(EventLoop& control, VolumeSet& volumes, Duration slow_request = {},
+              Duration outage_limit = {});
 
   // Opens what is new in the settings, and keeps what is unchanged. Nobody sees the result before
   // install(). A later call takes the place of an unfinished one, whose `done` never runs.
@@ -103,7 +104,7 @@ class ExportTable final : public ExportCatalog {
 
   EventLoop& control_;
   VolumeSet& volumes_;
-  Duration slow_request_;
+  Duration slow_request_, outage_limit_;
   mutable std::mutex mutex_;  // Held by other threads to read, and by the control thread to write.
   Contents contents_;
   std::vector<ExportEntry> found_;  // Under the search path.

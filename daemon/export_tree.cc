@@ -110,6 +110,7 @@ void list_definition(Directory& out, const Daemon& daemon, const ExportEntry& en
   out.value("direct", spec.direct ? "1" : "0");
   out.value("sync", spec.sync ? "1" : "0");
   out.value("no_trim", spec.no_trim ? "1" : "0");
+  out.value("on_full", spec.waits_for_room ? "wait" : "fail");
   out.value("iops", spec.limits.requests_per_second);
   out.value("bps", spec.limits.bytes_per_second);
   out.value("burst_ms", spec.limits.burst.count());
@@ -134,6 +135,10 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
 
   Volume& volume = *entry.offer->volume;
   out.value("size_bytes", volume.geometry().size);
+  if (const auto& space = volume.space) {
+    out.value("allocated_bytes", space->allocated);
+    out.value("pool_free_bytes", space->pool_free);
+  }
   out.value("block_size", volume.geometry().block_size);
   out.value("disk_id", volume.storage().id());
   out.value("sync_error", sync_error_of(volume));

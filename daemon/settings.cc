@@ -165,6 +165,9 @@ class SettingsReader {
           s.claim_grace, to_duration);
     fixed("path-timeout", "SECONDS", "silence after which a path is dropped (default: 10)",
           s.sessions.path_timeout, to_timeout);
+    fixed("outage-limit", "SECONDS",
+          "how long a direct client's write waits for room in a full pool (default: 600)",
+          s.outage_limit, to_timeout);
     fixed("upstream-outage-limit", "SECONDS",
           "how long I/O waits for a lost or silent NBD upstream (default: 600)",
           s.upstream_outage_limit, to_timeout);

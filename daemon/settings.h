@@ -42,6 +42,7 @@ struct Settings {
   unsigned threads = 0;                      // 0 for the default.
   Duration poll_limit = PollingPolicy::kDefaultLimit;
   Duration claim_grace = std::chrono::seconds(15);
+  Duration outage_limit = std::chrono::seconds(600);
   Duration upstream_outage_limit = std::chrono::seconds(600);
   Duration slow_request = kDefaultSlowRequest;
   ServerOptions sessions;

@@ -57,6 +57,9 @@ class ManagedStorage : public Storage {
   virtual std::optional<ImageFile> image_file() const { return std::nullopt; }
   virtual const OwnSnapshots* own_snapshots() const { return nullptr; }
 
+  // On a helper thread. Empty if the disk has no pool, or that cannot be asked just now.
+  virtual std::optional<Space> measure_space() const { return std::nullopt; }
+
   // What the operator must know although I/O goes on, and what to do. Empty if all is well.
   virtual std::string problem(const std::vector<LoopDevice>& /*loops*/) const { return {}; }
   virtual void accept_size() {}  // A shrink is no longer a problem.

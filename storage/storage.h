@@ -11,6 +11,13 @@ namespace farblk {
 
 class Arbiter;
 
+// What a thin disk takes of its pool: the filesystem of an image, or a Ceph pool. In bytes.
+struct Space {
+  std::string pool;  // Equal for all disks that draw on the same free bytes.
+  std::uint64_t allocated = 0;
+  std::uint64_t pool_free = 0, pool_size = 0;
+};
+
 // A file, a block device, an NBD upstream or an RBD image, opened once and shared by all threads.
 class Storage {
  public:

@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 

@@ -82,7 +82,7 @@ std::unique_ptr<Disk> Volume::open(EventLoop& loop) {
   if (sector_size_ != 0) {
     view = std::make_unique<SectorDisk>(loop, std::move(view), sector_size_, range_lock_);
   }
-  return syncs_.make_durable(loop, std::move(view));
+  return syncs_.make_durable(loop, std::make_unique<RoomWatch>(loop, std::move(view), fullness_));
 }
 
 }  // namespace farblk

@@ -5,6 +5,7 @@
 
 #include "block/gate.h"
 #include "block/range_lock.h"
+#include "block/room_watch.h"
 #include "daemon/volume/gateway.h"
 #include "daemon/volume/sync_queue.h"
 #include "storage/storage.h"
@@ -49,11 +50,15 @@ class Volume {
   bool is_cut_off() const { return gateway_ && gateway_->is_cut_off(); }
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
 
+  const Fullness& fullness() const { return fullness_; }
+  std::optional<Space> space;  // As last measured. Only for the control thread.
+
  private:
   std::shared_ptr<Storage> storage_;
   std::uint32_t sector_size_;
   Gate gate_;
   RangeLock range_lock_;
+  Fullness fullness_;
   SyncQueue syncs_;
   std::shared_ptr<SharedRecord> shared_record_;
   Claims claims_;
