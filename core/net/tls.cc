@@ -32,15 +32,20 @@ gnutls_datum_t datum_of(ConstBytes bytes) {
           static_cast<unsigned>(bytes.size())};
 }
 
-int look_up_key(gnutls_session_t session, const gnutls_datum_t* name, gnutls_datum_t* key) {
-  const auto& keys = *static_cast<const PresharedKeys*>(gnutls_session_get_ptr(session));
-  const auto found = keys.find(text_of(bytes_of_datum(*name)));
-  if (found == keys.end()) return -1;
-  key->size = found->second.size();
-  key->data = static_cast<unsigned char*>(gnutls_malloc(key->size));
-  if (key->data == nullptr) return -1;
-  std::memcpy(key->data, found->second.data(), key->size);
+// `key` is null if there is none.
+int hand_over_key(const std::vector<std::byte>* key, gnutls_datum_t* out) {
+  if (key == nullptr) return -1;
+  out->size = key->size();
+  out->data = static_cast<unsigned char*>(gnutls_malloc(out->size));
+  if (out->data == nullptr) return -1;
+  std::memcpy(out->data, key->data(), out->size);
   return 0;
+}
+
+// For a name that a peer has only claimed.
+std::string quoted_claim(std::string_view name) {
+  constexpr std::size_t kLongest = 100;
+  return "'" + printable(name.substr(0, kLongest)) + (name.size() > kLongest ? "...'" : "'");
 }
 
 std::string describe_failure(gnutls_session_t session, int code) {
@@ -75,8 +80,15 @@ TlsSession::TlsSession(std::shared_ptr<const TlsCredentials> credentials, Oldest
   gnutls_psk_server_credentials_t keys = nullptr;
   check_tls(gnutls_psk_allocate_server_credentials(&keys));
   server_keys_.reset(keys, gnutls_psk_free_server_credentials);
-  gnutls_psk_set_server_credentials_function2(keys, look_up_key);
-  gnutls_session_set_ptr(session_.get(), const_cast<PresharedKeys*>(&credentials_->keys()));
+  gnutls_session_set_ptr(session_.get(), this);
+  gnutls_psk_set_server_credentials_function2(
+      keys, [](gnutls_session_t session, const gnutls_datum_t* name, gnutls_datum_t* key) {
+        auto& self = *static_cast<TlsSession*>(gnutls_session_get_ptr(session));
+        self.key_name_ = text_of(bytes_of_datum(*name));
+        const PresharedKeys& known = self.credentials_->keys();
+        const auto found = known.find(self.key_name_);
+        return hand_over_key(found == known.end() ? nullptr : &found->second, key);
+      });
   check_tls(gnutls_credentials_set(session_.get(), GNUTLS_CRD_PSK, keys));
 }
 
@@ -254,8 +266,23 @@ ConstBytes TlsSession::output() {
   return ConstBytes(output_sending_).subspan(output_sent_);
 }
 
+std::string TlsSession::describe_handshake_failure(int code) const {
+  std::string why = describe_failure(session_.get(), code);
+  if (!key_name_.empty()) {
+    if (!credentials_->keys().contains(key_name_))
+      return "the key " + quoted_claim(key_name_) + " is not in the key file";
+    return "with the key " + quoted_claim(key_name_) + ": " + why;
+  }
+  unsigned count = 0;
+  const gnutls_datum_t* chain = gnutls_certificate_get_peers(session_.get(), &count);
+  if (!is_server_ || chain == nullptr || count == 0) return why;
+  return "with the certificate of " + quoted_claim(certificate_name(bytes_of_datum(*chain))) +
+         ": " + why;
+}
+
 void TlsSession::fail(int code) {
-  problem_ = describe_failure(session_.get(), code);
+  problem_ = state_ == State::handshaking ? describe_handshake_failure(code)
+                                          : describe_failure(session_.get(), code);
   state_ = State::failed;
   if (code != GNUTLS_E_FATAL_ALERT_RECEIVED) gnutls_alert_send_appropriate(session_.get(), code);
 }

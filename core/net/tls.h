@@ -62,13 +62,15 @@ class TlsSession {
   void handshake();
   TlsProof collect_proof() const;
   void send_record(ConstBytes plaintext);
+  std::string describe_handshake_failure(int code) const;
   void fail(int code);
   ssize_t pull(Bytes target);
 
   std::shared_ptr<const TlsCredentials> credentials_;
   std::shared_ptr<gnutls_psk_server_credentials_st> server_keys_;
   std::shared_ptr<gnutls_psk_client_credentials_st> client_key_;
-  std::string host_, key_name_;  // A client's.
+  std::string host_;      // A client's.
+  std::string key_name_;  // On a server, the one that the client has asked for.
   struct Condition;
   std::vector<Condition> conditions_;  // For the peer's certificate. GnuTLS keeps pointing here.
   std::shared_ptr<gnutls_session_int> session_;

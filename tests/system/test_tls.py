@@ -173,7 +173,7 @@ def test_impostors_are_refused(lab, site):
         assert "TLS" in complaint_of(map_as(lab, impostor, daemon.uri_of("tls"), wait=False))
         with pytest.raises(nbd.Error):
             lab.connect(impostor.nbd_uri(daemon.uri_of("nbds")))
-    daemon.wait_for_log("TLS failed")
+    daemon.wait_for_log(r"TLS failed: .*the (key|certificate of) '\w+'")
 
 
 def test_a_client_checks_the_servers_certificate(lab):
