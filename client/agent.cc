@@ -30,8 +30,10 @@ Agent::Agent(UringLoop& loop, const std::string& control_socket, ClientOptions d
                         starts_.clear();
                         stop_if_finished();
                       }),
+      report_repeats_(loop, [this] { report_repeats(); }),
       standard_output_([](const std::string& line) { write_all(STDOUT_FILENO, line); }) {
   log::write_in_background();
+  report_repeats();
   Helpers::keep_spare_thread();
   if (lifetime_ == Lifetime::until_signalled) control_.start();
 }
@@ -169,6 +171,11 @@ int Agent::run() {
   // Requests that were given up still have to come back before their memory can go.
   loop_.run_until([this] { return leaving_.empty(); }, std::chrono::seconds(1));
   return failed_ ? 1 : 0;
+}
+
+void Agent::report_repeats() {
+  log::report_repeats();
+  report_repeats_.start(std::chrono::seconds(5));
 }
 
 void Agent::report_status() {

@@ -44,6 +44,7 @@ class Agent {
   void terminate();
   void stop_if_finished();
   void announce_ready();
+  void report_repeats();
   void report_status();
 
   UringLoop& loop_;
@@ -63,7 +64,7 @@ class Agent {
   systemd::Watchdog watchdog_;
   std::string status_line_;
   Task report_status_;
-  Timer abandon_starts_;
+  Timer abandon_starts_, report_repeats_;
   Outlet standard_output_;
 };
 

@@ -11,6 +11,8 @@
 #include <mutex>
 #include <optional>
 
+#include "core/log_audience.h"
+#include "core/log_folding.h"
 #include "core/outlet.h"
 #include "core/system.h"
 #include "core/text.h"
@@ -41,6 +43,8 @@ struct Logger {
   bool journal = stderr_is_journal();
   std::function<void(LogLevel, std::string_view)> handler;
   std::map<const char*, CallSite> sites;
+  log::Folding folding;
+  std::string last_error;
   std::optional<Outlet> background;
   unsigned lines_lost = 0;  // Since the last one that the outlet took.
 };
@@ -56,6 +60,34 @@ void write_to_stderr(const std::string& line) { write_all(STDERR_FILENO, line); 
 std::string_view label(LogLevel level) {
   if (level == LogLevel::error) return "error: ";
   return level == LogLevel::warning ? "warning: " : "";
+}
+
+// These three need the logger's mutex.
+void emit_line(Logger& out, LogLevel level, std::string text) {
+  if (out.lines_lost != 0) {
+    text += fmt::format(" ({} lines were lost, since nobody read the log)", out.lines_lost);
+  }
+  if (out.handler) {
+    out.handler(level, text);
+    return;
+  }
+  const std::string line = out.journal ? fmt::format("<{}>{}\n", static_cast<int>(level), text)
+                                       : fmt::format("{}: {}{}\n", out.program, label(level), text);
+  if (!out.background) return write_to_stderr(line);
+  out.lines_lost = out.background->write(line) ? 0 : out.lines_lost + 1;
+}
+
+void emit_summaries(Logger& out, std::vector<log::Folding::Summary> summaries) {
+  for (auto& [level, text] : summaries) emit_line(out, level, std::move(text));
+}
+
+void emit_within_limit(Logger& out, CallSite& site, LogLevel level, std::string text) {
+  if (const auto now = std::chrono::steady_clock::now(); now - site.window_start > kWindow) {
+    if (site.lines > kLinesPerWindow)
+      text += fmt::format(" ({} similar lines were dropped)", site.lines - kLinesPerWindow);
+    site = {.window_start = now};
+  }
+  if (++site.lines <= kLinesPerWindow) emit_line(out, level, std::move(text));
 }
 
 }  // namespace
@@ -80,7 +112,29 @@ void log::write_in_background() {
 }
 
 void log::drain() {
-  if (auto& outlet = logger().background) outlet->drain(std::chrono::seconds(1));
+  Logger& out = logger();
+  {
+    const std::lock_guard lock(out.mutex);
+    if (!out.background) return;
+    emit_summaries(out, out.folding.take_all(std::chrono::steady_clock::now()));
+  }
+  out.background->drain(std::chrono::seconds(1));
+}
+
+void log::report_repeats() {
+  Logger& out = logger();
+  const std::lock_guard lock(out.mutex);
+  emit_summaries(out, out.folding.take_due(std::chrono::steady_clock::now()));
+}
+
+void log::relay_warning(std::string_view text) {
+  const std::lock_guard lock(logger().mutex);
+  emit_line(logger(), LogLevel::warning, printable(text));
+}
+
+std::string log::last_error() {
+  const std::lock_guard lock(logger().mutex);
+  return logger().last_error;
 }
 
 bool log::is_enabled(LogLevel level) {
@@ -89,30 +143,20 @@ bool log::is_enabled(LogLevel level) {
 
 void log::write(LogLevel level, fmt::string_view format, fmt::format_args arguments) {
   Logger& out = logger();
-  if (level > out.level) return;
-  const std::lock_guard lock(out.mutex);
-
-  CallSite& site = out.sites[format.data()];
-  unsigned dropped = 0;
-  if (const auto now = std::chrono::steady_clock::now(); now - site.window_start > kWindow) {
-    if (site.lines > kLinesPerWindow) dropped = site.lines - kLinesPerWindow;
-    site = {.window_start = now};
-  }
-  if (++site.lines > kLinesPerWindow) return;
-
+  const bool is_complaint = level <= LogLevel::warning;
+  if (level > out.level && !is_complaint) return;
   std::string text = printable(fmt::vformat(format, arguments));
-  if (dropped != 0) text += fmt::format(" ({} similar lines were dropped)", dropped);
-  if (out.lines_lost != 0) {
-    text += fmt::format(" ({} lines were lost, since nobody read the log)", out.lines_lost);
-  }
-  if (out.handler) {
-    out.handler(level, text);
-    return;
-  }
-  const std::string line = out.journal ? fmt::format("<{}>{}\n", static_cast<int>(level), text)
-                                       : fmt::format("{}: {}{}\n", out.program, label(level), text);
-  if (!out.background) return write_to_stderr(line);
-  out.lines_lost = out.background->write(line) ? 0 : out.lines_lost + 1;
+  if (is_complaint) Transcript::add(text);
+  if (level > out.level) return;
+  // Whoever debugs, or has just given a command, looks for each line.
+  const bool may_fold = out.level != LogLevel::debug && !Transcript::is_kept();
+
+  const std::lock_guard lock(out.mutex);
+  if (level == LogLevel::error) out.last_error = text;
+  const auto now = std::chrono::steady_clock::now();
+  emit_summaries(out, out.folding.take_due(now));
+  if (may_fold && !out.folding.admit(level, text, now)) return;
+  emit_within_limit(out, out.sites[format.data()], level, std::move(text));
 }
 
 }  // namespace farblk

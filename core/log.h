@@ -1,8 +1,10 @@
-// Logging from any thread. Every line is made printable, and each call site is rate-limited.
+// Logging from any thread. Every line is made printable, repeats are folded, and each call site is
+// rate-limited.
 #pragma once
 
 #include <fmt/format.h>
 
+#include <string>
 #include <utility>
 
 #include "farblk/error.h"
@@ -15,6 +17,11 @@ void set_program_name(std::string_view name);
 void write_in_background();
 // Gives the reader a moment to take the last lines. exit() does this by itself.
 void drain();
+// Sums up the folded repeats that are due. Every line does so too, but there may be no next line.
+void report_repeats();
+// Prints what another program has warned about on our behalf, whatever the level and the limits.
+void relay_warning(std::string_view text);
+std::string last_error();  // The latest line of that level, or empty.
 bool is_enabled(LogLevel level);
 void write(LogLevel level, fmt::string_view format, fmt::format_args arguments);
 

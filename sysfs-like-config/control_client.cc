@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "core/log.h"
 #include "core/net/socket.h"
 #include "sysfs-like-config/control_protocol.h"
 
@@ -55,6 +56,9 @@ ControlReply ask(const Fd& connection, const std::string& socket_path,
     throw Error(timed_out ? ETIMEDOUT : EPROTO, "no answer from " + socket_path,
                 timed_out ? "the program is not responding"
                           : "the program ended, or this is not a control socket");
+  }
+  for (const tree::Entry& entry : reply->entries) {
+    if (request.is_write && entry.path == kControlWarning) log::relay_warning(entry.text);
   }
   if (reply->error != 0) throw RelayedError(reply->error, reply->message);
   return std::move(*reply);

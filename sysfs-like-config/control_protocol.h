@@ -4,6 +4,9 @@
 //   request:  "read" PATH DEPTH  |  "write" PATH TEXT
 //   reply:    ERRNO MESSAGE (KIND PATH TEXT)... "end"
 //
+// The entries in the reply to a write are values with the path "warning": what the write has made
+// the program warn about.
+//
 // The program then closes the connection, or after a leased action only its own direction.
 #pragma once
 
@@ -14,6 +17,7 @@
 namespace farblk {
 
 inline constexpr std::size_t kMaxControlRequest = 16 << 10;
+inline constexpr std::string_view kControlWarning = "warning";
 
 struct ControlRequest {
   bool is_write = false;

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "core/log_audience.h"
 #include "core/net/socket.h"
 #include "core/process/locations.h"
 #include "core/process/state_file.h"
@@ -93,6 +94,7 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
       reader_ = std::make_unique<tree::Reader>(server_.root_, request.path, request.depth);
       return read_slice();
     }
+    const log::AudienceScope scope(transcript_.emplace().audience());
     lease_ = tree::write(
         server_.root_, request.path, request.text, [weak = weak_from_this()](const Error* error) {
           const auto self = weak.lock();
@@ -107,8 +109,18 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
     slice.size() < server_.entries_per_turn_ ? reply({}) : next_slice_.schedule_next_turn();
   }
 
-  void reply(const ControlReply& answer) {
+  void add_warnings(ControlReply& answer) {
+    if (!transcript_) return;
+    for (std::string& line : transcript_->lines()) {
+      if (answer.error != 0 && line.ends_with(answer.message)) continue;  // It is told anyway.
+      answer.entries.push_back({tree::Kind::value, std::string(kControlWarning), std::move(line)});
+    }
+    transcript_.reset();
+  }
+
+  void reply(ControlReply answer) {
     if (!output_.empty()) return;
+    add_warnings(answer);
     reader_.reset();
     output_ = encode_control_reply(answer, answer.error == 0 ? std::string_view(entries_) : "");
     entries_ = {};
@@ -142,6 +154,7 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   Fd socket_;
   std::unique_ptr<tree::Reader> reader_;
   tree::Lease lease_;
+  std::optional<log::Transcript> transcript_;  // During a write.
   std::string input_, entries_, output_;
   std::size_t sent_ = 0;
   FdWatcher watcher_;

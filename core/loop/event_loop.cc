@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/log_audience.h"
 #include "core/loop/helpers.h"
 
 namespace farblk {
@@ -15,7 +16,7 @@ void EventLoop::run_aside(Helpers& helpers, std::function<void()> work) {
 
 void EventLoop::after(Duration delay, std::function<void()> work) {
   const std::uint64_t id = one_shots_made_++;
-  auto timer = std::make_unique<Timer>(*this, [this, id, work = std::move(work)] {
+  auto timer = std::make_unique<Timer>(*this, [this, id, work = log::carry(std::move(work))] {
     dispose(std::move(one_shots_.extract(id).mapped()));
     work();
   });

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "core/log_audience.h"
 #include "core/loop/event_loop.h"
 
 namespace farblk {
@@ -17,7 +18,10 @@ class Handover {
   // Empties `batch`.
   void send(List<T>& batch) {
     const std::lock_guard lock(mutex_);
-    if (sent_.empty() && !batch.empty()) receiver_.post([this] { collect(); });
+    if (sent_.empty() && !batch.empty()) {
+      const log::AudienceScope scope(log::Audience::nobody);  // Others' items may join these.
+      receiver_.post([this] { collect(); });
+    }
     sent_.splice(batch);
   }
   void send(T& item) {

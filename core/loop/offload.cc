@@ -3,11 +3,14 @@
 #include <mutex>
 #include <optional>
 
+#include "core/log_audience.h"
+
 namespace farblk {
 
 // What the loop and the helper thread share about one piece of work.
 struct Offloader::Errand : std::enable_shared_from_this<Errand> {
   void run() {
+    const log::AudienceScope scope(audience);
     try {
       if (is_wanted()) work();
     } catch (const Error& error) {
@@ -33,6 +36,7 @@ struct Offloader::Errand : std::enable_shared_from_this<Errand> {
     });
   }
 
+  const log::Audience audience = log::current_audience();
   std::mutex mutex;
   Offloader* owner = nullptr;  // Null once it is cancelled. Only the loop's thread changes it.
   std::function<void()> work;
@@ -54,6 +58,7 @@ void Offloader::offload(std::function<void()> work, Done done) {
 
 void Offloader::finish(const std::shared_ptr<Errand>& errand) {
   const Done done = std::move(pending_.extract(errand).mapped());  // It may destroy us.
+  const log::AudienceScope scope(errand->audience);
   done(errand->failure ? &*errand->failure : nullptr);
 }
 

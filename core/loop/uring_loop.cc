@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/log_audience.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -140,6 +141,8 @@ void UringLoop::stop() {
 }
 
 void UringLoop::post(std::function<void()> work) {
+  // Only then, since it allocates.
+  if (log::Transcript::is_kept()) work = log::carry(std::move(work));
   // All under the lock, so that the loop cannot run the work and be destroyed before we are done.
   const std::lock_guard lock(posted_mutex_);
   posted_.push_back(std::move(work));

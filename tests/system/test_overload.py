@@ -131,7 +131,7 @@ def cpu_ticks(process):
 
 
 def test_running_out_of_descriptors_neither_spins_nor_ends_the_daemon(lab):
-    daemon, tcp, nbd = start(lab, "--handshake-timeout", "600")
+    daemon, tcp, nbd = start(lab, "--handshake-timeout", "600", "--log-level", "debug")
     disk = lab.connect(lab.map("good", tcp).uri)
     limit = daemon.descriptors() + 10
     resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (limit, limit))
