@@ -267,6 +267,7 @@ void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::ui
 }
 
 void Daemon::do_chores() {
+  log::report_repeats();
   if (volumes_.refresh_sizes()) for_each_session(BlockService::announce_resize);
   volumes_.report_new_problems();
   retries_.try_again([this] { exports_changed(); });

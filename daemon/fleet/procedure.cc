@@ -50,6 +50,7 @@ void Procedure::run(Done done) {
 
 // Each step starts in a turn of its own, so that none is on the stack of the one before.
 void Procedure::go_on(const Error* error) {
+  const log::AudienceScope scope(audience_);
   if (error != nullptr && failure_) {
     log::error("{}, nor undo the attempt: {}", action_, error->what());
   } else if (error != nullptr) {

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "core/log_audience.h"
 #include "core/loop/offload.h"
 
 namespace farblk {
@@ -36,6 +37,7 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
 
   EventLoop& loop_;
   std::string action_;
+  log::Audience audience_ = log::current_audience();
   std::deque<Step> steps_, undoing_;
   std::optional<Error> failure_;
   Done done_;

@@ -2,6 +2,7 @@
 #include "daemon/volume/volume_set.h"
 
 #include "core/log.h"
+#include "core/log_audience.h"
 #include "core/text.h"
 #include "daemon/volume/volume_member.h"
 
@@ -65,7 +66,8 @@ void VolumeSet::open(const std::shared_ptr<Source>& source, const ExportSpec& sp
     member->opened_as = spec;
     open_storage(*member, source, patience, done);
   } else if (member->stage == Member::Stage::opening || member->stage == Member::Stage::closing) {
-    member->waiting_opens.emplace_back([=, this] { open(source, spec, patience, done); });
+    member->waiting_opens.emplace_back(
+        log::carry([=, this] { open(source, spec, patience, done); }));
   } else {
     share(*member, spec, done);
   }
