@@ -36,6 +36,10 @@ constexpr bool modifies(IoKind kind) {
   return kind == IoKind::write || kind == IoKind::trim || kind == IoKind::zero;
 }
 
+// A write has found the disk's pool full, and may succeed if it is sent again. No application gets
+// this error: a view waits for room, and fails with ENOSPC in the end.
+inline constexpr int kNoRoom = EXFULL;
+
 // For a user that would only copy a read's data on, and so spares it a stop in cold memory.
 class ReadSink {
  public:

@@ -71,6 +71,13 @@ void DiskMeter::reset() {
   at_reset_ = now;
 }
 
+void DiskMeter::count_failure(IoKind kind) {
+  const std::lock_guard lock(mutex_);
+  auto& counters = closed_views_.kinds[static_cast<std::size_t>(kind)];
+  ++counters.errors;
+  ++counters.latencies.back();
+}
+
 std::size_t DiskMeter::view_count() const {
   const std::lock_guard lock(mutex_);
   return views_.size();
@@ -109,14 +116,18 @@ void MeteredDisk::submit(Io& io) {
   disk_->submit(timed);
 }
 
-void MeteredDisk::on_done(Timed& timed) {
-  Io& io = *timed.original;
+void MeteredDisk::count(const Timed& timed) {
   const auto nanoseconds = static_cast<std::uint64_t>((loop_.now() - timed.start).count());
   const std::size_t bucket = std::bit_width(nanoseconds / 1000);
-  auto& counters = kinds_[static_cast<std::size_t>(io.kind)];
+  auto& counters = kinds_[static_cast<std::size_t>(timed.kind)];
   count_up(counters.latencies[std::min(bucket, kLatencyBuckets - 1)], 1);
   count_up(counters.nanoseconds, nanoseconds);
-  timed.error == 0 ? count_up(counters.bytes, io.length) : count_up(counters.errors, 1);
+  timed.error == 0 ? count_up(counters.bytes, timed.length) : count_up(counters.errors, 1);
+}
+
+void MeteredDisk::on_done(Timed& timed) {
+  Io& io = *timed.original;
+  if (timed.error != kNoRoom) count(timed);
   requests_.give_back(timed);
   in_flight_.store(requests_.in_use(), std::memory_order_relaxed);
   io.finish(timed.error);

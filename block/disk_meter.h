@@ -44,6 +44,8 @@ class DiskMeter {
   DiskStats since_start() const;
   DiskStats since_reset() const;
   void reset();
+  // An attempt that finds no room is not counted, since it is repeated. This counts the last.
+  void count_failure(IoKind kind);
   std::size_t view_count() const;
 
  private:
@@ -74,6 +76,7 @@ class MeteredDisk final : public Disk {
     TimePoint start;
   };
 
+  void count(const Timed& timed);
   void on_done(Timed& timed);
   void add_to(DiskStats& stats) const;
 

@@ -67,6 +67,7 @@ void Gate::on_change() {
 GatedDisk::GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate)
     : loop_(loop),
       gate_(gate),
+      room_line_(loop, [this](Io& write) { admit_write(static_cast<Passage&>(write)); }),
       completer_(loop),
       watch_(loop, [this](const RequestWatch::Entry& entry) { return locate(entry); }),
       disk_(std::move(disk)) {
@@ -81,6 +82,7 @@ GatedDisk::GatedDisk(EventLoop& loop, const std::shared_ptr<ThrottledDisk>& disk
 
 GatedDisk::~GatedDisk() {
   *self_ = nullptr;
+  gate_.writes_without_room_ -= writes_without_room_;
   const std::lock_guard lock(gate_.mutex_);
   std::erase(gate_.views_, this);
   std::erase(gate_.awaiting_change_, this);
@@ -95,11 +97,18 @@ void GatedDisk::submit(Io& io) {
   Passage& passage = passages_.take();
   passage.stand_in_for<Passage>(io, *this);
   watch_.add(passage.age, passage);
-  if (!modifies(io.kind)) return start(passage);
+  modifies(io.kind) ? admit_write(passage) : start(passage);
+}
+
+void GatedDisk::admit_write(Passage& passage) {
   if (refusal_ != 0) return fail(passage, refusal_);
   if (held_.empty() && may_start_write()) return start(passage);
   passage.is_held = true;
   held_.push_back(passage);
+}
+
+void GatedDisk::exempt_replay_from_limit() {
+  if (throttled_ != nullptr) throttled_->exempt_replay();
 }
 
 bool GatedDisk::is_at_its_limit() const {
@@ -116,7 +125,7 @@ bool GatedDisk::is_first_in_line() {
 }
 
 bool GatedDisk::may_start_write() {
-  if (!may_write()) return false;
+  if (!is_open_to_writes()) return false;
   if (has_permit_) return true;
   if (!std::exchange(has_asked_, true)) ask_permit_();
   return false;
@@ -138,18 +147,44 @@ void GatedDisk::fail(Passage& passage, int error) {
   completer_.finish_later(passage, error);
 }
 
+bool GatedDisk::waits_for_room(Passage& passage) {
+  if (!passage.admitted) passage.admitted = passage.age.since;
+  passage.error = refusal_ != 0 ? refusal_ : room_line_.offer(passage);
+  if (passage.error != 0) return false;
+  if (!std::exchange(passage.lacks_room, true)) {
+    ++writes_without_room_;
+    ++gate_.writes_without_room_;
+  }
+  if (is_abandoned && is_abandoned(*passage.original)) cancel_unstarted(is_abandoned);
+  return true;
+}
+
+void GatedDisk::stop_waiting_for_room(Passage& passage) {
+  passage.lacks_room = false;
+  --gate_.writes_without_room_;
+  room_line_.on_ended(passage);
+  if (--writes_without_room_ != 0) return;
+  post([](GatedDisk* alive) {
+    if (alive != nullptr) alive->start_held_writes();
+  });
+}
+
 void GatedDisk::on_done(Passage& passage) {
-  watch_.remove(passage.age);
-  passages_.give_back(passage);
   if (modifies(passage.kind) && --started_writes_ == 0) {
     for (const auto& drained : std::exchange(awaiting_writes_, {})) drained();
   }
+  if (passage.error == kNoRoom && modifies(passage.kind) && waits_for_room(passage)) return;
+  if (passage.lacks_room) stop_waiting_for_room(passage);
+  watch_.remove(passage.age);
+  passages_.give_back(passage);
   report_if_closed();
   passage.original->finish(passage.error);
 }
 
 std::string_view GatedDisk::locate(const RequestWatch::Entry& entry) {
-  if (static_cast<const Passage*>(entry.io)->is_held) return "the gate";
+  const auto& passage = static_cast<const Passage&>(*entry.io);
+  if (passage.is_held) return "the gate";
+  if (passage.lacks_room) return "room in the pool";
   if (throttled_ != nullptr && throttled_->is_delaying(*entry.io)) return "the limit";
   return disk_->holdup(entry.since);
 }
@@ -178,9 +213,11 @@ void GatedDisk::fail_unstarted(int error, const IoTest& is_meant) {
   held_.for_each([&](Passage& passage) {
     if (is_meant(*passage.original)) fail(passage, error);
   });
-  if (throttled_ == nullptr) return;
-  throttled_->fail_delayed(
-      error, [&](const Io& io) { return is_meant(*static_cast<const Passage&>(io).original); });
+  const IoTest stands_for_one = [&](const Io& io) {
+    return is_meant(*static_cast<const Passage&>(io).original);
+  };
+  room_line_.remove(stands_for_one, [&](Io& write) { fail(static_cast<Passage&>(write), error); });
+  if (throttled_ != nullptr) throttled_->fail_delayed(error, stands_for_one);
 }
 
 void GatedDisk::refuse_writes(int error) {

@@ -9,6 +9,7 @@
 
 #include "block/completer.h"
 #include "block/request_watch.h"
+#include "block/room_line.h"
 #include "core/pool.h"
 
 namespace farblk {
@@ -28,12 +29,14 @@ class Gate {
   [[nodiscard]] Hold quiesce(EventLoop& loop, std::function<void()> drained);
 
   std::optional<TimePoint> oldest_request() const;  // When it came, on any view.
+  bool has_writes_without_room() const { return writes_without_room_ != 0; }
 
  private:
   friend class GatedDisk;
   void on_change();  // With the mutex held.
 
   std::atomic<bool> is_closed_ = false;
+  std::atomic<std::size_t> writes_without_room_ = 0;
   mutable std::mutex mutex_;
   std::size_t holds_ = 0;
   std::vector<GatedDisk*> line_;  // Those that hold the others back. The first may write.
@@ -42,7 +45,8 @@ class Gate {
 };
 
 // One user's view of a volume, behind its gate. A "write" here is any request that modifies. Writes
-// that cannot start are held, in order. Other requests always pass.
+// that cannot start are held, in order. Other requests always pass. A write that waits for room in
+// a full pool counts as not started, so that nobody has to wait for it.
 class GatedDisk final : public Disk {
  public:
   GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate);
@@ -57,14 +61,19 @@ class GatedDisk final : public Disk {
   void report_slow_requests(Duration limit, std::string label) {
     watch_.report_after(limit, std::move(label));
   }
+  // Without one, a write that finds no room fails at once.
+  void set_room_policy(RoomLine::Policy policy) { room_line_.set_policy(std::move(policy)); }
+  // See ThrottledDisk.
+  void exempt_replay_from_limit();
   // For requests whose answers nobody can receive: those that have not started fail with ECANCELED.
   void cancel_unstarted(const IoTest& is_meant) { fail_unstarted(ECANCELED, is_meant); }
+  IoTest is_abandoned;  // Optional. Such a write does not wait for room.
 
   // Holds this view's own writes, or lets them go.
   void set_paused(bool paused);
-  // Whether neither a pause nor the gate stands in the way of a write. After a no,
-  // `on_writable` is called when that may have changed.
-  bool may_write() { return !paused_ && (!gate_.is_closed_.load() || is_first_in_line()); }
+  // Whether neither a pause, nor the gate, nor a full pool stands in the way of a write. After a
+  // no, `on_writable` is called when that may have changed.
+  bool may_write() { return is_open_to_writes() && writes_without_room_ == 0; }
   std::function<void()> on_writable;
 
   // Writes also wait for permit_writes(). `ask` is called when one waits for nothing else.
@@ -85,7 +94,7 @@ class GatedDisk final : public Disk {
   void release_others();
 
   bool is_at_its_limit() const;  // A further request would have to wait behind others.
-  bool has_writes() const { return started_writes_ != 0 || !held_.empty(); }
+  bool has_writes() const { return started_writes_ != 0 || !held_.empty() || !room_line_.empty(); }
   bool is_idle() const { return passages_.in_use() == 0; }
   // Refuses writes and what has not started with ECANCELED, and calls `done` from the loop once
   // the view is idle. The view may be destroyed from there.
@@ -97,8 +106,13 @@ class GatedDisk final : public Disk {
   struct Passage : Relay<GatedDisk> {
     RequestWatch::Entry age;
     bool is_held = false;
+    bool lacks_room = false;  // From its first attempt that found none, until it ends.
   };
 
+  bool is_open_to_writes() { return !paused_ && (!gate_.is_closed_.load() || is_first_in_line()); }
+  void admit_write(Passage& passage);
+  bool waits_for_room(Passage& passage);
+  void stop_waiting_for_room(Passage& passage);
   bool is_first_in_line();
   bool may_start_write();
   void leave_hold(Passage& passage);
@@ -120,7 +134,8 @@ class GatedDisk final : public Disk {
   std::atomic<bool> has_permit_ = true;  // Other views read it.
   int refusal_ = 0;
   List<Passage> held_;
-  std::size_t started_writes_ = 0;
+  std::size_t started_writes_ = 0, writes_without_room_ = 0;
+  RoomLine room_line_;
   std::vector<std::function<void()>> awaiting_writes_;
   std::function<void()> closed_;
   Completer completer_;

@@ -3,14 +3,11 @@
 namespace farblk {
 
 void ReplayDisk::submit(Io& io) {
-  if (store_.capacity() == 0 || (!modifies(io.kind) && io.kind != IoKind::flush))
-    return disk_->submit(io);
+  if (store_.capacity() == 0 || !modifies(io.kind)) return disk_->submit(io);
   Watched& request = requests_.take();
   request.stand_in_for<Watched>(io, *this);
-  request.admitted = loop_.now();
-  if (io.kind != IoKind::flush) return send_write(request);
-  request.mark = store_.before_flush();
-  disk_->submit(request);
+  if (!request.admitted) request.admitted = loop_.now();
+  send_write(request);
 }
 
 // Writes that overlap go one at a time. Together they could land in one order and be answered in
@@ -30,11 +27,7 @@ void ReplayDisk::send_write(Watched& write) {
 }
 
 void ReplayDisk::on_done(Watched& request) {
-  if (request.error == 0 && request.kind == IoKind::flush) {
-    store_.after_flush(request.mark);
-  } else if (request.error == 0 && !store_.keep(request, request.era)) {
-    return send_write(request);
-  }
+  if (request.error == 0 && !store_.keep(request, request.era)) return send_write(request);
   if (std::exchange(request.holds_range, false)) store_.ranges().release(request.range);
   requests_.give_back(request);
   request.original->finish(request.error);

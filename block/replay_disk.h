@@ -1,4 +1,4 @@
-// Tells a ReplayStore of one queue's writes and flushes.
+// Tells a ReplayStore of one queue's writes.
 #pragma once
 
 #include "block/replay_store.h"
@@ -27,7 +27,6 @@ class ReplayDisk final : public Disk {
     Range range;
     bool holds_range = false;
     std::uint64_t era = 0;
-    ReplayStore::FlushMark mark;
   };
 
   void send_write(Watched& write);

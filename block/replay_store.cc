@@ -35,6 +35,11 @@ bool ReplayStore::is_complete() const {
   return gaps_ == flushed_gaps_;
 }
 
+bool ReplayStore::has_unflushed_writes() const {
+  const std::lock_guard lock(mutex_);
+  return first_unflushed_ != next_ || gaps_ != flushed_gaps_;
+}
+
 TimePoint ReplayStore::filling_since() const {
   const std::lock_guard lock(mutex_);
   return filling_since_;
@@ -61,6 +66,7 @@ ReplayStore::Entry* ReplayStore::append(const Io& write, bool is_durable) {
   const std::uint64_t size = write.kind == IoKind::write && !is_durable ? write.length : 0;
   if (next_ - first_ == entries_.size() || size > capacity_ - bytes_from(first_)) return nullptr;
   Entry& added = entry(next_++);
+  if (!is_durable) first_only_hiding_ = next_;
   added = {.offset = write.offset,
            .length = write.length,
            .position = std::exchange(next_position_, next_position_ + size),
@@ -114,11 +120,10 @@ ReplayStore::FlushMark ReplayStore::before_flush() {
 void ReplayStore::after_flush(FlushMark mark) {
   const std::lock_guard lock(mutex_);
   first_unflushed_ = std::max(first_unflushed_, mark.entries);
+  if (first_unflushed_ >= first_only_hiding_) first_unflushed_ = next_;
   flushed_gaps_ = std::max(flushed_gaps_, mark.gaps);
   has_reported_half_full_ = false;
 }
-
-void ReplayStore::forget() { after_flush(before_flush()); }
 
 bool ReplayStore::begin_replay() {
   const std::lock_guard lock(mutex_);

@@ -32,8 +32,9 @@ class ReplayStore {
   std::size_t capacity() const { return capacity_; }
   Mode mode() const { return mode_; }
   void set_mode(Mode mode);
-  bool is_complete() const;         // Whether it has every answered write that is not flushed.
-  TimePoint filling_since() const;  // When it was last empty.
+  bool is_complete() const;           // Whether it has every answered write that is not flushed.
+  bool has_unflushed_writes() const;  // Kept or not.
+  TimePoint filling_since() const;    // When it was last empty.
 
   // Changes when an answer may have lost its meaning: with each replay, and with the mode.
   std::uint64_t era() const { return era_; }
@@ -41,9 +42,9 @@ class ReplayStore {
   // For a write that has succeeded, and was sent in that era. If that is over, parts of the write
   // may be lost: then this returns false, and the write must be sent again.
   [[nodiscard]] bool keep(const Io& write, std::uint64_t era);
+  // For the mapping's WriteLedger, which sees every flush.
   FlushMark before_flush();
   void after_flush(FlushMark mark);  // Only if it has succeeded.
-  void forget();                     // For when the disk is accepted as it is.
 
   // These two belong to one thread, and no other write may be sent until the replay has ended.
   [[nodiscard]] bool begin_replay();  // False if the store is not complete.
@@ -81,6 +82,7 @@ class ReplayStore {
   // Entries are numbered in the order of their answers. Those from `first_` on take up room, and
   // those from `first_unflushed_` on count.
   std::uint64_t first_ = 0, first_unflushed_ = 0, next_ = 0;
+  std::uint64_t first_only_hiding_ = 0;  // From this one on, all are durable.
   std::uint64_t next_position_ = 0;
   TimePoint filling_since_;
   std::uint64_t gaps_ = 0, flushed_gaps_ = 0;  // Writes that were not kept.

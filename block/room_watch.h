@@ -47,7 +47,7 @@ class RoomWatch final : public Disk {
                          fits(relay.offset, relay.length, geometry().size);
     if (is_full) fullness_.note_refusal(loop_.now());
     relays_.give_back(relay);
-    relay.original->finish(is_full ? ENOSPC : relay.error);
+    relay.original->finish(is_full ? kNoRoom : relay.error);
   }
 
   EventLoop& loop_;

@@ -41,6 +41,10 @@ ThrottledDisk::ThrottledDisk(EventLoop& loop, std::unique_ptr<Disk> disk,
       disk_(std::move(disk)) {}
 
 void ThrottledDisk::submit(Io& io) {
+  if (exempt_bytes_ != 0) {
+    exempt_bytes_ -= io.kind == IoKind::flush ? exempt_bytes_ : std::min(exempt_bytes_, io.length);
+    return disk_->submit(io);
+  }
   const bool is_first = line_.empty();
   if (is_first && !throttle_->is_on_.load(std::memory_order_relaxed)) return disk_->submit(io);
   Waiting& waiting = places_.take();

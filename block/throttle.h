@@ -52,6 +52,9 @@ class ThrottledDisk final : public Disk {
   Arena* arena() override { return disk_->arena(); }
   void submit(Io& io) override;
 
+  // Writes that the server has lost were paid for once. So all up to and with the next flush is
+  // free, but no more than the disk's size: a replay sends each byte once.
+  void exempt_replay() { exempt_bytes_ = geometry().size + 1; }
   // For when someone waits for the writes to end. Later requests make up for them.
   void start_delayed_writes();
   void fail_delayed(int error, const IoTest& is_meant);
@@ -75,6 +78,7 @@ class ThrottledDisk final : public Disk {
   std::shared_ptr<Throttle> throttle_;
   Pool<Waiting> places_;
   List<Waiting> line_;
+  std::uint64_t exempt_bytes_ = 0;
   std::optional<Reservation> reservation_;
   Timer next_start_;
   Completer completer_;

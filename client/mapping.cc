@@ -53,6 +53,7 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
                                                  .queues = options_.queues,
                                                  .replay_memory = options_.replay.memory,
                                                  .idle_flush = options_.replay.idle_flush,
+                                                 .waits_for_room = true,
                                                  .evidence = std::move(evidence),
                                                  .store_evidence = store,
                                                  .changed = watcher_.changed});
@@ -80,7 +81,11 @@ MappingHealth Mapping::health() const {
   const TimePoint oldest = std::min(gate_.oldest_request().value_or(now), now);
   health.oldest_request = now - oldest;
   if (health.status != "open") return health;
-  if (const auto failure = disk_->account().failures().current(now)) {
+  if (gate_.has_writes_without_room()) {
+    health.status = "stalled";
+    health.since = oldest;
+    health.problem = "writes are waiting for room, since the server's pool is full";
+  } else if (const auto failure = disk_->account().failures().current(now)) {
     health.status = "failing";
     health.since = failure->first;
     health.problem =
@@ -112,6 +117,10 @@ std::string Mapping::action(std::string_view verb) const {
 
 bool Mapping::is_reachable() const {
   return disk_->state() == MappingState::open && uplink_->session().is_connected();
+}
+
+bool Mapping::waits_for_room() const {
+  return gate_.has_writes_without_room() || disk_->replay_waits_for_room();
 }
 
 void Mapping::review() {
@@ -179,6 +188,16 @@ void Mapping::on_open_deadline() {
                    "see the server's log, or use --wait"));
 }
 
+RoomLine::Policy Mapping::room_policy(EventLoop& loop) {
+  return {
+      .patience = [limit = OutageClock::bounded(options_.session.outage_limit)] { return limit; },
+      .gave_up =
+          [this, &loop](IoKind kind) {
+            meter_->count_failure(kind);
+            disk_->account().failures().note(kind, ENOSPC, true, loop.now());
+          }};
+}
+
 void Mapping::attach() {
   phase_ = Phase::attaching;
   open_deadline_.cancel();
@@ -191,6 +210,7 @@ void Mapping::attach() {
       auto view = std::make_shared<GatedDisk>(
           loop, &loop == &loop_ ? metered_disk_ : further_queues_->disk_on(loop), gate_);
       view->report_slow_requests(options_.slow_request, "mapping " + options_.name);
+      view->set_room_policy(room_policy(loop));
       return view;
     };
     offer.is_reachable = [this] { return is_reachable(); };
@@ -334,7 +354,8 @@ void Mapping::on_stop_deadline() {
   }
   const bool is_replaying =
       disk_->state() == MappingState::replaying && uplink_->session().is_connected();
-  if (ending_ == Ending::forced_unmap || !(is_reachable() || is_replaying)) return give_up();
+  if (ending_ == Ending::forced_unmap || waits_for_room() || !(is_reachable() || is_replaying))
+    return give_up();
   // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.
   const Error slow(EINPROGRESS, "still unmapping " + printable(options_.name),
                    "the server has not finished flushing", "wait, or use --force");
@@ -348,7 +369,8 @@ void Mapping::give_up() {
   disk_->forbid_replay();
   if (further_queues_) further_queues_->catch_up();  // Or an error could overtake that.
   if (phase_ == Phase::closing && !disk_->has_unflushed_writes()) return end(std::nullopt);
-  end(Error(ETIMEDOUT, action("flush"), "the server does not answer",
+  end(Error(ETIMEDOUT, action("flush"),
+            waits_for_room() ? "the server's pool is full" : "the server does not answer",
             "writes that were not flushed may be lost"));
 }
 

@@ -53,6 +53,8 @@ class Mapping {
   std::string problem() const;
   bool is_patient() const { return options_.wait || !is_fresh_; }
   bool is_reachable() const;
+  bool waits_for_room() const;
+  RoomLine::Policy room_policy(EventLoop& loop);
   void review();
   void on_open_deadline();
   void attach();

@@ -297,10 +297,7 @@ void Daemon::stop(std::function<void(bool)> done) {
   commands_.stop();
   freezes_.thaw_all("the daemon is stopping");
   for (const ExportEntry& entry : exports_.entries()) {
-    if (!entry.offer) continue;
-    // What is in flight has only seconds left.
-    entry.offer->throttle->set({});
-    *entry.offer->waits_for_room = false;
+    if (entry.offer) entry.offer->throttle->set({});  // What is in flight has only seconds left.
   }
   struct Progress {
     int parts_left = 3;

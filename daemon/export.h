@@ -27,7 +27,8 @@ struct Export {
   Duration outage_limit{};  // How long a write waits for room.
 
   // A view of the volume for one user, behind its gate, and limited and counted for this export.
-  std::unique_ptr<GatedDisk> open(EventLoop& loop) const;
+  // A user that waits for room by itself gets kNoRoom.
+  std::unique_ptr<GatedDisk> open(EventLoop& loop, bool user_waits_for_room = false) const;
 };
 
 // The exports as a peer may see them. find() belongs on the control loop; the rest on any thread.

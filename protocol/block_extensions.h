@@ -13,8 +13,8 @@ inline constexpr std::size_t kMaxExtentsPerReply = 500;
 inline constexpr std::uint32_t kMaxRange = 1U << 30;
 
 inline constexpr std::string_view kWritesMayBeLost =
-    "writes that were answered but not flushed may be lost, since the server's host has restarted "
-    "or its upstream was lost";
+    "writes that were answered but not flushed may be lost, since the server has lost its cache: "
+    "its host has restarted, its disk was detached, or its upstream was lost";
 
 // What a mapping knew of its disk, and needs to be true still.
 struct Expectation {
@@ -38,6 +38,8 @@ struct OpenRequest {
   // last.
   std::uint64_t round = 0;
   bool can_replay = false;  // It has all its unflushed writes, so another cache epoch will do.
+  // It repeats a write that finds no room, which then holds no slot while it waits.
+  bool waits_for_room = false;
 
   static void fields(auto& self, auto& codec) {
     codec(self.header)(self.mode)(self.name, kMaxNameSize)(self.owner)(self.run)(self.resumes);
@@ -46,6 +48,7 @@ struct OpenRequest {
     codec(self.expected.was_writable)(self.expected.generation);
     if (codec.has_more()) codec(self.round);
     if (codec.has_more()) codec(self.can_replay);
+    if (codec.has_more()) codec(self.waits_for_room);
   }
 };
 

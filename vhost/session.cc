@@ -169,8 +169,12 @@ Session::Outcome Session::handle(Message& message) {
 // things. So they wait until the ring's requests have ended.
 Session::Outcome Session::handle_for_ring(Message& message, Lane& lane, Queue& queue) {
   const auto [index, value] = message.read<RingValue>();
+  // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
+  // notice their loss. Any stop may be the last: a paused guest migrates without another message,
+  // and cloud-hypervisor only disables the rings.
+  const auto is_flushed = [&] { return lane.requests.is_flushed([this] { advance_later(); }); };
   if (message.request() == Request::enable_ring) {
-    if (value == 0 && !queue.drain()) return Outcome::waiting;
+    if (value == 0 && !(queue.drain() && is_flushed())) return Outcome::waiting;
     queue.set_enabled(value != 0);
     return Outcome::done;
   }
@@ -183,9 +187,7 @@ Session::Outcome Session::handle_for_ring(Message& message, Lane& lane, Queue& q
   } else if (message.request() == Request::set_ring_base) {
     queue.setup.base = value;
   } else {
-    // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
-    // notice their loss. Any stop may be the last: a paused guest migrates without another message.
-    if (!lane.requests.is_flushed([this] { advance_later(); })) return Outcome::waiting;
+    if (!is_flushed()) return Outcome::waiting;
     return reply(layout_bytes(RingValue{index, queue.setup.base}));
   }
   return Outcome::done;

@@ -17,14 +17,13 @@ constexpr int kPausePerTimeLost = 19;  // So syncs take about a twentieth of the
 
 }  // namespace
 
-BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, QueueAccount& account,
-                                 ReplayStore& store, Duration idle_time,
-                                 std::function<void()> ended)
+BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, const WriteLedger& ledger,
+                                 Duration idle_time, std::function<void()> ended)
     : client_(client),
       loop_(client.loop()),
       io_(io),
-      account_(account),
-      store_(store),
+      ledger_(ledger),
+      store_(ledger.copies()),
       idle_time_(idle_time),
       ended_(std::move(ended)),
       look_(loop_, [this] { look(); }),
@@ -50,7 +49,7 @@ bool BackgroundFlush::store_has_gaps() const {
 
 void BackgroundFlush::on_store_half_full() {
   if (const TimePoint since = store_.filling_since(); since > undisturbed_since_.time)
-    undisturbed_since_ = {since, account_.answered_writes() - account_.unflushed_bytes()};
+    undisturbed_since_ = {since, ledger_.answered_bytes() - ledger_.unflushed_bytes()};
   const TimePoint earliest = undisturbed_since_.time + kLeastPauseUnderLoad;
   make_room_.start(std::max({earliest, next_under_load_, loop_.now()}) - loop_.now());
 }
@@ -60,9 +59,9 @@ void BackgroundFlush::look() {
   look_.start(flushes_when_idle ? std::min(idle_time_ / 2, kLongestLookInterval)
                                 : kLongestLookInterval);
   const TimePoint now = loop_.now();
-  const std::uint64_t before = std::exchange(writes_seen_, account_.answered_writes());
+  const std::uint64_t before = std::exchange(writes_seen_, ledger_.answered_bytes());
   if (writes_seen_ != before) last_write_ = now;
-  if (!account_.has_unflushed_writes() || now < next_after_failure_) return;
+  if (!ledger_.has_unflushed_writes() || now < next_after_failure_) return;
   if (flushes_when_idle && now - last_write_ >= idle_time_) return flush();
   const bool has_eased = writes_seen_ != before && writes_seen_ - before < store_.capacity() / 4;
   const bool is_worth_a_try =
@@ -74,8 +73,7 @@ void BackgroundFlush::look() {
 void BackgroundFlush::flush() {
   if (!is_enabled_ || std::exchange(is_flushing_, true)) return;
   began_ = read_meter();
-  mark_ = store_.before_flush();
-  io_.submit_own_flush(*this);
+  io_.submit(*this, TimePoint::max(), RemoteIo::Sender::mapping);
 }
 
 // How much sooner the writes during the flush would have ended at the speed from before it. If
@@ -97,11 +95,7 @@ void BackgroundFlush::on_done() {
   const Duration lost = has_met_outage ? Duration() : time_lost_until(end);
   next_under_load_ = end.time + std::min(kPausePerTimeLost * lost, kLongestPauseUnderLoad);
   undisturbed_since_ = end;
-  if (error == 0) {
-    store_.after_flush(mark_);
-  } else {
-    next_after_failure_ = end.time + kPauseAfterFailure;
-  }
+  if (error != 0) next_after_failure_ = end.time + kPauseAfterFailure;
   ended_();
 }
 

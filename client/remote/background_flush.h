@@ -3,7 +3,6 @@
 // overflows the store instead.
 #pragma once
 
-#include "block/replay_store.h"
 #include "client/remote/remote_io.h"
 
 namespace farblk {
@@ -11,11 +10,12 @@ namespace farblk {
 class BackgroundFlush : Io {
  public:
   // It flushes after `idle_time` without writes; never if that is zero.
-  BackgroundFlush(BlockClient& client, RemoteIo& io, QueueAccount& account, ReplayStore& store,
-                  Duration idle_time, std::function<void()> ended);
+  BackgroundFlush(BlockClient& client, RemoteIo& io, const WriteLedger& ledger, Duration idle_time,
+                  std::function<void()> ended);
 
   void set_enabled(bool enabled);
   void on_store_half_full();
+  void flush();
   bool is_idle() const { return !is_flushing_; }
 
  private:
@@ -24,18 +24,17 @@ class BackgroundFlush : Io {
     std::uint64_t writes = 0;
   };
 
-  Reading read_meter() const { return {loop_.now(), account_.answered_writes()}; }
+  Reading read_meter() const { return {loop_.now(), ledger_.answered_bytes()}; }
   bool store_has_gaps() const;
   void look();
-  void flush();
   void on_done();
   Duration time_lost_until(const Reading& end) const;
 
   BlockClient& client_;
   EventLoop& loop_;
   RemoteIo& io_;
-  QueueAccount& account_;
-  ReplayStore& store_;
+  const WriteLedger& ledger_;
+  const ReplayStore& store_;
   Duration idle_time_;
   std::function<void()> ended_;
   bool is_enabled_ = false, is_flushing_ = false;
@@ -44,7 +43,6 @@ class BackgroundFlush : Io {
   Reading began_;
   Reading undisturbed_since_;  // The end of our last flush, or the start of the load.
   TimePoint next_under_load_, next_after_failure_;
-  ReplayStore::FlushMark mark_;
   Timer look_, make_room_;
 };
 

@@ -20,6 +20,7 @@ struct Evidence {
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
   bool clean = true;          // No answered write can be unflushed.
+  int owed_flush_error = 0;   // Of a flush of the mapping's own. The application has not had it.
   bool has_gateways = false;  // Several daemons may offer the disk.
 
   bool operator==(const Evidence&) const = default;

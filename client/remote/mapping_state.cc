@@ -36,6 +36,7 @@ std::optional<MappingState> next_state(MappingState state, MappingEvent event) {
       break;
     case blocked:
       if (event == overridden) return overriding;
+      if (event == retried) return opening;
       break;
     // An override is for the disk as it is now, not for whatever comes back later. So it never
     // waits.

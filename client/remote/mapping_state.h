@@ -35,6 +35,7 @@ enum class MappingEvent : std::uint8_t {
   withdrawn,      // The export is no longer offered to us.
   round_ended,    // A queue had trouble, though the server has nothing against us.
   overridden,
+  retried,  // An operator has asked for another try at a replay that has failed.
   close,
 };
 

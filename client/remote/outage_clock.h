@@ -12,7 +12,7 @@ class OutageClock {
   OutageClock(EventLoop& loop, std::chrono::milliseconds limit,
               std::chrono::milliseconds path_timeout, std::function<void()> expired)
       : loop_(loop),
-        limit_(std::min<std::chrono::milliseconds>(limit, kAsGoodAsForever)),
+        limit_(bounded(limit)),
         // However short the limit, a request can outlast the failure of one path among several.
         patience_(std::max<Duration>(limit_, 2 * path_timeout)),
         expiry_(loop, [this, expired = std::move(expired)] {
@@ -20,6 +20,11 @@ class OutageClock {
           expired();
         }) {
     set_outage(true);
+  }
+
+  // So that it can be added to a time.
+  static Duration bounded(std::chrono::milliseconds limit) {
+    return std::min<std::chrono::milliseconds>(limit, kAsGoodAsForever);
   }
 
   void set_outage(bool is_outage) {

@@ -8,6 +8,8 @@
 namespace farblk {
 namespace {
 
+constexpr Duration kPauseAfterWithdrawal = std::chrono::milliseconds(2);
+constexpr Duration kUsualRecordingTime = std::chrono::seconds(1);
 constexpr Duration kShortestReopenPause = std::chrono::milliseconds(100);
 constexpr Duration kLongestReopenPause = std::chrono::seconds(1);
 
@@ -20,7 +22,15 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
                 .block_size = evidence().block_size,
                 .preferred_block_size = std::max<std::uint32_t>(evidence().block_size, kPageSize),
                 .read_only = !evidence().writable || options_.mode == AccessMode::read_only},
-      account_(options_.queues, !evidence().clean),
+      inbox_(client.loop()),
+      account_(
+          {.queues = options_.queues,
+           .replay_memory = options_.mode != AccessMode::read_only ? options_.replay_memory : 0,
+           .inherits_unflushed_writes = !evidence().clean,
+           .inherited_flush_error = evidence().owed_flush_error,
+           .on_half_full =
+               [this] { inbox_.post([this] { background_flush_.on_store_half_full(); }); },
+           .on_owed_error_change = [this] { inbox_.post([this] { store_owed_flush_error(); }); }}),
       own_memory_(client.has_members() ? client.session().allocate(client.arena().capacity())
                                        : Buffer()),
       detour_memory_(options_.queues > 1 ? client.session().allocate(client.arena().capacity())
@@ -28,22 +38,20 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
       io_(client, *this, account_, 0,
           {.device_closed = [this] { handle(MappingEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),
-      inbox_(client.loop()),
-      replay_store_(options_.mode == AccessMode::read_write ? options_.replay_memory : 0,
-                    !evidence().clean,
-                    [this] { inbox_.post([this] { background_flush_.on_store_half_full(); }); }),
-      replay_(client, *this, account_, replay_store_,
+      replay_(client, *this, account_,
               {.finished = [this] { on_replayed(); },
                .interrupted = [this] { handle(MappingEvent::put_off); },
                .failed = [this](int error) { on_replay_failed(error); },
+               .room_changed = [this] { on_replay_room_changed(); },
                .idle = [this] { on_own_request_ended(); }}),
-      background_flush_(client, io_, account_, replay_store_, options_.idle_flush,
+      background_flush_(client, io_, account_.ledger(), options_.idle_flush,
                         [this] { on_own_request_ended(); }),
       changed_(client.loop(),
                [this] {
                  if (options_.changed) options_.changed();
                }),
-      pause_(client.loop(), [this] { on_connected(); }) {
+      pause_(client.loop(), [this] { on_connected(); }),
+      slow_recording_(client.loop(), [this] { io_.hold(); }) {
   if (options_.export_name.size() > kMaxNameSize) {
     throw Error(ENAMETOOLONG, action(), "its name is over 254 bytes");
   }
@@ -63,9 +71,10 @@ Error RemoteDisk::danger(int code, std::string_view why) const {
 }
 
 std::string_view RemoteDisk::replay_state() const {
-  if (replay_store_.mode() == ReplayStore::Mode::off) return "off";
-  if (has_unflushed_writes() && !replay_store_.is_complete()) return "exposed";
-  return replay_store_.mode() == ReplayStore::Mode::keeping ? "ready" : "needless";
+  const ReplayStore& copies = account_.ledger().copies();
+  if (copies.mode() == ReplayStore::Mode::off) return "off";
+  if (!copies.is_complete()) return "exposed";
+  return copies.mode() == ReplayStore::Mode::keeping ? "ready" : "needless";
 }
 
 // The state.
@@ -73,11 +82,16 @@ std::string_view RemoteDisk::replay_state() const {
 void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   const auto next = next_state(state_, event);
   if (!next) return;
-  state_ = *next;
+  const bool was_replaying = std::exchange(state_, *next) == MappingState::replaying;
+  has_replay_failed_ = false;
   stay_ = std::make_shared<bool>();
   if (round_.number != 0) set_round({});
   size_queries_due_ = 0;
   pause_.cancel();
+  slow_recording_.cancel();
+  // Requests that have waited for the replay beyond their deadline should not fail at its very end.
+  if (was_replaying && state_ == MappingState::recording)
+    slow_recording_.start(kUsualRecordingTime);
   replay_.stop();
   background_flush_.set_enabled(state_ == MappingState::open);
   changed_.schedule();
@@ -98,14 +112,20 @@ void RemoteDisk::enter_state(MappingEvent event) {
   switch (state_) {
     case MappingState::waiting:
       io_.hold();
+      answer_resume(std::nullopt);
       if (event == MappingEvent::session_lost) return;
+      // Often the server only wants to change its terms, as at the end of a migration.
+      if (event == MappingEvent::withdrawn) return pause_.start(kPauseAfterWithdrawal);
       if (!first_refusal_) first_refusal_ = client_.loop().now();
       return pause_.start(std::clamp((client_.loop().now() - *first_refusal_) / 4,
                                      kShortestReopenPause, kLongestReopenPause));
     case MappingState::opening:
+      io_.hold();
+      return ask_to_open();
     case MappingState::overriding:
       return ask_to_open();
     case MappingState::replaying:
+      io_.hold_for_replay();
       if (device_) replay_.start(*device_);
       return;
     case MappingState::recording:
@@ -119,6 +139,8 @@ void RemoteDisk::enter_state(MappingEvent event) {
       first_refusal_.reset();
       if (granted_.group != Uuid()) set_round({rounds_asked_for_, granted_.group});
       if (device_) io_.start(*device_, round_.number);
+      // Such a flush costs nothing, and after a migration the server waits for it.
+      if (granted_.writes_are_durable && has_unflushed_writes()) background_flush_.flush();
       if (std::exchange(has_unseen_news_, false)) query_size();
       return answer_resume(std::nullopt);
     case MappingState::blocked:
@@ -194,8 +216,7 @@ void RemoteDisk::on_size(int error, ConstBytes reply) {
   std::uint64_t size = 0;
   if (error == ENOENT) {
     device_.reset();
-    handle(MappingEvent::withdrawn,
-           Error(ENOENT, action(), "the server no longer offers it to this client"));
+    handle(MappingEvent::withdrawn);
   } else if (state_ == MappingState::inquiring && granted_.group != Uuid() &&
              (error == 0 || error == ETIMEDOUT)) {
     handle(MappingEvent::round_ended);
@@ -247,7 +268,11 @@ void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
   closing_.closed = std::move(done);
   closing_.kind = IoKind::flush;
   closing_.done = [](Io& io) { static_cast<Closing&>(io).disk->store_last_evidence(io.error); };
-  has_unflushed_writes() ? io_.submit(closing_) : store_last_evidence(0);
+  // An error that the application is owed passes on to a successor. With none, the caller gets it.
+  using enum RemoteIo::Sender;
+  if (has_unflushed_writes())
+    return io_.submit(closing_, TimePoint::max(), keep_claim ? mapping : application);
+  store_last_evidence(keep_claim ? 0 : account_.ledger().result_of_users_flush(0));
 }
 
 void RemoteDisk::store_last_evidence(int flush_error) {

@@ -25,6 +25,8 @@ struct RemoteDiskOptions {
   // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_store().
   std::size_t replay_memory = 0;
   Duration idle_flush{};  // Zero for none.
+  // Its users repeat a write that ends with kNoRoom. Otherwise the server makes the write wait.
+  bool waits_for_room = false;
   // The owner must have stored it before the disk is made, so that `run` never repeats.
   Evidence evidence;
   // Stores the evidence durably. I/O that depends on it waits for `stored`, which may run inside
@@ -51,13 +53,15 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   const Evidence& evidence() const { return options_.evidence; }
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
   bool has_geometry() const { return options_.evidence.opened; }
-  bool has_unflushed_writes() const { return account_.has_unflushed_writes(); }
-  std::uint64_t unflushed_bytes() const { return account_.unflushed_bytes(); }
-  ReplayStore& replay_store() { return replay_store_; }
+  bool has_unflushed_writes() const { return account_.ledger().has_unflushed_writes(); }
+  std::uint64_t unflushed_bytes() const { return account_.ledger().unflushed_bytes(); }
+  ReplayStore& replay_store() { return account_.ledger().copies(); }
   std::string_view replay_state() const;  // "off", "ready", "exposed" or "needless".
   std::uint64_t replays() const { return replays_; }
+  bool replay_waits_for_room() const { return replay_.waits_for_room(); }
 
-  // The operator's override: opens the export as it is now.
+  // The operator's override: opens the export as it is now. After a replay that has failed, it
+  // tries that again instead.
   void resume(Done done);
   // For an idle disk: flushes, stores the evidence as clean and closes the export. With
   // `keep_claim`, the server holds the disk for a successor through the grace period.
@@ -106,11 +110,13 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void ask_to_open();
   void on_open_answer(OpenAnswer answer);
   void on_open_failed(const OpenReply& refusal);
+  void on_replay_room_changed();
   void on_replayed();
   void on_replay_failed(int error);
   void record_evidence();
   void adopt(const Evidence& fresh);
   void store(const Evidence& fresh, const Done& done);
+  void store_owed_flush_error();
   void answer_resume(const std::optional<Error>& error);
   void close_device(bool keep_claim, BlockClient::Reply done = [](int, ConstBytes) {});
   void query_size();
@@ -149,6 +155,8 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   std::uint64_t rounds_asked_for_ = 0;
   Round round_;
   std::vector<std::function<void()>> watchers_;
+  Evidence last_stored_ = options_.evidence;  // Or on its way there.
+  LoopInbox inbox_;
   QueueAccount account_;
   // The session's arena is for its first disk. Sharing it would let one that is slow or limited
   // take the buffers of the others.
@@ -157,14 +165,13 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   Buffer detour_memory_;
   Arena detour_arena_{detour_memory_.bytes()};
   RemoteIo io_;
-  LoopInbox inbox_;
-  ReplayStore replay_store_;
   Replay replay_;
-  bool may_replay_ = replay_store_.capacity() != 0;
+  bool may_replay_ = replay_store().capacity() != 0;
+  bool has_replay_failed_ = false;  // And that is why it is blocked.
   std::uint64_t replays_ = 0;
   BackgroundFlush background_flush_;
   Task changed_;
-  Timer pause_;
+  Timer pause_, slow_recording_;
 };
 
 }  // namespace farblk

@@ -31,7 +31,8 @@ void RemoteDisk::ask_to_open() {
                       .run = evidence().run,
                       .resumes = evidence().opened && state_ != MappingState::overriding,
                       .round = options_.queues > 1 ? ++rounds_asked_for_ : 0};
-  request.can_replay = may_replay_ && replay_store_.is_complete();
+  request.can_replay = may_replay_ && replay_store().is_complete();
+  request.waits_for_room = options_.waits_for_room;
   request.expected = {.disk_id = evidence().disk_id,
                       .size = evidence().size,
                       .has_unflushed_writes = has_unflushed_writes(),
@@ -45,7 +46,8 @@ void RemoteDisk::ask_to_open() {
                  OpenAnswer answer = dialect.read_open_answer(request, error, bytes);
                  if (!stay.expired()) return on_open_answer(std::move(answer));
                  if (!answer.device || !client.has_session()) return;
-                 client.call(request.name, dialect.close(answer.device->id, false),
+                 const bool keeps_claim = request.resumes && request.expected.has_unflushed_writes;
+                 client.call(request.name, dialect.close(answer.device->id, keeps_claim),
                              [](int, ConstBytes) {});
                });
 }
@@ -77,16 +79,30 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
                                granted_.cache_epoch != evidence().cache_epoch;
   if (!has_lost_writes) return handle(MappingEvent::granted);
   // The store may have overflowed since we asked.
-  if (!granted_.allows_replay || !may_replay_ || !replay_store_.begin_replay())
+  if (!granted_.allows_replay || !may_replay_ || !replay_store().begin_replay())
     return handle(MappingEvent::danger, danger(ESTALE, kWritesMayBeLost));
   log::warning("export {}: the server has lost its cache, so the unflushed writes are sent again",
                options_.export_name);
   handle(MappingEvent::cache_lost);
 }
 
+// Without room, the replay may take for ever, so the other requests wait as in an outage.
+void RemoteDisk::on_replay_room_changed() {
+  changed_.schedule();
+  problem_.reset();
+  if (!replay_.waits_for_room()) return io_.hold_for_replay();
+  io_.hold();
+  problem_ =
+      Error(ENOSPC, action(), "the server has lost unflushed writes, and has no room for them",
+            "make room in its pool");
+  log::warning("{} (still trying)", problem_->what());
+  answer_resume(std::nullopt);
+}
+
 // Only now may the evidence get the new epoch. With it, a successor would resume over lost writes.
 void RemoteDisk::on_replayed() {
   ++replays_;
+  account_.failures().clear();
   log::info("export {}: replayed and flushed {}", options_.export_name,
             format_size(replay_.bytes_sent()));
   handle(MappingEvent::granted);
@@ -95,8 +111,12 @@ void RemoteDisk::on_replayed() {
 // These writes have been answered, so nobody is left to get the error.
 void RemoteDisk::on_replay_failed(int error) {
   handle(MappingEvent::danger,
-         danger(error, "the server has lost unflushed writes, and sending them again has failed: " +
-                           errno_text(error)));
+         Error(error, action(),
+               "the server has lost unflushed writes, and sending them again has failed: " +
+                   errno_text(error),
+               "the mapping still has them; mend the disk and run 'farblk resume', or give them up "
+               "with 'farblk unmap --force'"));
+  has_replay_failed_ = true;
 }
 
 void RemoteDisk::on_open_failed(const OpenReply& refusal) {
@@ -142,14 +162,12 @@ void RemoteDisk::adopt(const Evidence& fresh) {
   options_.evidence = fresh;
   account_.failures().forget_passing_ones();
   if (state_ == MappingState::recording_override) {
-    account_.on_flushed(account_.answered_writes());
+    account_.ledger().forget();
     account_.failures().clear();
-    replay_store_.forget();
-    account_.result_of_users_flush(0);  // The operator has accepted that loss too.
   }
-  replay_store_.set_mode(granted_.writes_are_durable ? ReplayStore::Mode::needless
-                         : granted_.allows_replay    ? ReplayStore::Mode::keeping
-                                                     : ReplayStore::Mode::off);
+  replay_store().set_mode(granted_.writes_are_durable ? ReplayStore::Mode::needless
+                          : granted_.allows_replay    ? ReplayStore::Mode::keeping
+                                                      : ReplayStore::Mode::off);
   geometry_ = granted_.geometry;
   geometry_.block_size = fresh.block_size;
   geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
@@ -166,8 +184,19 @@ void RemoteDisk::adopt(const Evidence& fresh) {
 
 void RemoteDisk::store(const Evidence& fresh, const Done& done) {
   if (!options_.store_evidence) return done(nullptr);
-  options_.store_evidence(fresh, [alive = std::weak_ptr(alive_), done](const Error* error) {
+  last_stored_ = fresh;
+  last_stored_.owed_flush_error = account_.ledger().owed_flush_error();
+  options_.store_evidence(last_stored_, [alive = std::weak_ptr(alive_), done](const Error* error) {
     if (!alive.expired()) done(error);
+  });
+}
+
+void RemoteDisk::store_owed_flush_error() {
+  if (last_stored_.owed_flush_error == account_.ledger().owed_flush_error()) return;
+  store(last_stored_, [this](const Error* error) {
+    if (error == nullptr) return;
+    log::error("export {}: a restart of the mapping may forget a failed flush: {}",
+               options_.export_name, error->what());
   });
 }
 
@@ -186,7 +215,7 @@ void RemoteDisk::resume(Done done) {
     return;
   }
   resumed_ = std::move(done);
-  handle(MappingEvent::overridden);
+  handle(has_replay_failed_ ? MappingEvent::retried : MappingEvent::overridden);
 }
 
 void RemoteDisk::answer_resume(const std::optional<Error>& error) {

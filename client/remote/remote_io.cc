@@ -54,7 +54,7 @@ RemoteIo::RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccoun
       retry_bulk_(client.loop(), [this] { pump(); }),
       completer_(client.loop()) {}
 
-void RemoteIo::submit(Io& io, TimePoint deadline) {
+void RemoteIo::submit(Io& io, TimePoint deadline, Sender sender) {
   if (io.admitted) deadline = std::min(deadline, clock_.latest_deadline(*io.admitted));
   // A filter has kept it in line behind another, and that one was not just waiting for the disk.
   const bool was_held_up = io.admitted && client_.has_lost_a_path_since(deadline);
@@ -64,6 +64,7 @@ void RemoteIo::submit(Io& io, TimePoint deadline) {
   }
   Job& job = jobs_.take();
   job.io = &io;
+  job.sender = sender;
   job.cut = 0;
   job.flush_after = false;
   job.flushing = io.kind == IoKind::flush;
@@ -75,11 +76,6 @@ void RemoteIo::submit(Io& io, TimePoint deadline) {
   (is_bulk(io) ? uncut_bulk_ : uncut_).push_back(job);
   if (moves_data(io.kind) && !is_bulk(io)) bulk_window_.on_small_request(client_.loop().now());
   pump();
-}
-
-void RemoteIo::submit_own_flush(Io& io) {
-  own_flush_ = &io;
-  submit(io);
 }
 
 void RemoteIo::start(const RemoteDevice& device, std::uint64_t round) {
@@ -100,6 +96,11 @@ void RemoteIo::hold() {
   check_for_outage();
 }
 
+void RemoteIo::hold_for_replay() {
+  mode_ = Mode::holding_for_replay;
+  check_for_outage();
+}
+
 void RemoteIo::divert() {
   mode_ = Mode::diverting;
   check_for_outage();
@@ -117,8 +118,9 @@ void RemoteIo::refuse() {
 }
 
 void RemoteIo::check_for_outage() {
-  const bool can_send = mode_ == Mode::running && client_.session().is_connected();
-  clock_.set_outage(!can_send && mode_ != Mode::diverting);
+  const bool is_served = (mode_ == Mode::running || mode_ == Mode::holding_for_replay) &&
+                         client_.session().is_connected();
+  clock_.set_outage(!is_served && mode_ != Mode::diverting);
   if (clock_.is_outage()) fail_waiting(true);
 }
 
@@ -264,7 +266,7 @@ void RemoteIo::send(Piece& piece, Slot slot) {
     message = {.device = device_.id,
                .sector = UINT64_MAX,
                .operation = rnbd::kFlush | rnbd::kSync | rnbd::kFua};
-    piece.writes_covered = account_.answered_writes();
+    piece.covered = account_.ledger().before_flush();
   } else if (kind == IoKind::write && io.fua && !job.flush_after) {
     message.operation |= rnbd::kSync | rnbd::kFua;
   } else if (kind == IoKind::zero) {
@@ -341,8 +343,10 @@ void RemoteIo::end_round_of(const Piece& piece) {
 }
 
 int RemoteIo::settle_flush(const Piece& piece, int status) {
-  if (piece.job->io != own_flush_) return account_.result_of_users_flush(status);
-  account_.note_own_flush(status);
+  const Sender sender = piece.job->sender;
+  if (sender == Sender::application) return account_.ledger().result_of_users_flush(status);
+  // A replay that fails keeps its copies, so nothing is lost yet.
+  if (sender == Sender::mapping) account_.ledger().note_own_flush(status);
   return status;
 }
 
@@ -353,9 +357,9 @@ bool RemoteIo::accept_success(const Piece& piece) {
   if (!job.flushing && !modifies(job.io->kind)) return true;
   if (account_.has_ended(piece.round)) return false;
   if (job.flushing) {
-    account_.on_flushed(piece.writes_covered);
+    account_.ledger().after_flush(piece.covered);
   } else if (!piece.is_durable) {
-    account_.count_write(queue_, piece.length);
+    account_.ledger().count_write(queue_, piece.length);
   }
   return !account_.has_ended(piece.round);
 }
@@ -371,9 +375,12 @@ void RemoteIo::on_answer(Piece& piece, int status) {
   // The write may still land. Our session fences it before its own next write, but not before those
   // of other queues.
   if (is_from_transport && piece.round != 0 && modifies(piece.job->io->kind)) end_round_of(piece);
-  account_.failures().note(piece.job->flushing ? IoKind::flush : piece.job->io->kind, status,
-                           !is_from_transport, client_.loop().now());
-  if (status != 0 && !is_from_transport && events_.disk_failed) events_.disk_failed(status);
+  if (status != kNoRoom) {
+    account_.failures().note(piece.job->flushing ? IoKind::flush : piece.job->io->kind, status,
+                             !is_from_transport, client_.loop().now());
+  }
+  if (status != 0 && !is_from_transport && events_.disk_failed)
+    events_.disk_failed(*piece.job->io, status);
   Io* finished = end_piece(piece, is_from_transport ? EIO : status);
   pump();
   if (finished != nullptr) finished->done(*finished);

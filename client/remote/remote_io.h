@@ -24,17 +24,22 @@ class RemoteIo {
     std::function<void()> outage_expired;
     // After divert(): a request that has to be carried out elsewhere, from its start.
     std::function<void(Io&, TimePoint deadline)> diverted;
-    std::function<void(int error)> disk_failed;  // Optional. It comes before the request ends.
+    // Optional. It comes before the request ends.
+    std::function<void(const Io&, int error)> disk_failed;
   };
   RemoteIo(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
            std::size_t queue, Events events);
 
-  void submit(Io& io, TimePoint deadline = TimePoint::max());  // It may get an earlier deadline.
-  void submit_own_flush(Io& io);  // One that no application has asked for; always the same Io.
+  // Only the application's own flush can tell it of an error that it is owed.
+  enum class Sender : std::uint8_t { application, mapping, replay };
+  // It may get an earlier deadline.
+  void submit(Io& io, TimePoint deadline = TimePoint::max(), Sender sender = Sender::application);
   void start(const RemoteDevice& device, std::uint64_t round);
   void divert();            // Gives up each request as soon as no part of it is in flight.
   void divert_unstarted();  // Gives up only the requests of which no part has been sent.
   void hold();
+  // The same, but while a path is up it is no outage: the requests wait as they do for a slow disk.
+  void hold_for_replay();
   // Fails what waits, and all that comes until the next start() or hold().
   void refuse();
   void check_for_outage();  // After a path has come or gone.
@@ -46,7 +51,7 @@ class RemoteIo {
   void pump();
 
  private:
-  enum class Mode : std::uint8_t { holding, running, diverting, refusing };
+  enum class Mode : std::uint8_t { holding, holding_for_replay, running, diverting, refusing };
 
   // One Io. Linked while some of it has not been cut into pieces.
   struct Job : ListNode {
@@ -58,6 +63,7 @@ class RemoteIo {
 
     Deadline deadline;
     Io* io = nullptr;
+    Sender sender{};
     std::uint64_t cut = 0;     // Bytes that are in pieces.
     std::uint32_t pieces = 0;  // That have not ended.
     bool flush_after = false;  // One sync at the end is cheaper than FUA on every piece.
@@ -70,8 +76,8 @@ class RemoteIo {
     Job* job = nullptr;
     std::uint64_t start = 0;  // Within the Io.
     std::uint32_t length = 0;
-    std::uint64_t writes_covered = 0;  // For a flush.
-    std::uint64_t opening = 0;         // The value of openings_ when it was sent.
+    WriteLedger::FlushMark covered;  // For a flush.
+    std::uint64_t opening = 0;       // The value of openings_ when it was sent.
     std::uint64_t round = 0;
     bool is_durable = false;  // Once it is answered.
     Slot slot;
@@ -110,7 +116,6 @@ class RemoteIo {
   RemoteDevice device_;
   std::uint64_t openings_ = 0;  // Counts the calls of start().
   std::uint64_t round_ = 0;
-  const Io* own_flush_ = nullptr;
   Buffer zeroes_;
   Pool<Job> jobs_;
   Pool<Piece> pieces_;

@@ -1,18 +1,31 @@
 #include "client/remote/replay.h"
 
+#include <algorithm>
+
+#include "block/room_line.h"
+
 namespace farblk {
+namespace {
+
+// Whatever the export's on-full= says: these writes have been answered, so nobody can be told.
+bool has_found_no_room(const Io& io, int error) {
+  return modifies(io.kind) && (error == kNoRoom || error == ENOSPC || error == EDQUOT);
+}
+
+}  // namespace
 
 Replay::Replay(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
-               ReplayStore& store, Events events)
-    : store_(store),
+               Events events)
+    : store_(account.ledger().copies()),
       events_(std::move(events)),
-      buffers_(store.capacity() != 0 ? client.session().allocate(kDepth * kBufferSize) : Buffer()),
+      buffers_(store_.capacity() != 0 ? client.session().allocate(kDepth * kBufferSize) : Buffer()),
+      send_again_(client.loop(), [this] { send_again(); }),
       io_(client, member, account, 0,
           {.device_closed = events_.interrupted,
            .outage_expired = [] {},
            .disk_failed =
-               [this](int error) {
-                 if (is_running_) events_.failed(error);
+               [this](const Io& io, int error) {
+                 if (is_running_ && !has_found_no_room(io, error)) events_.failed(error);
                }}) {
   for (Request& request : requests_) {
     request.replay = this;
@@ -30,6 +43,9 @@ void Replay::start(const RemoteDevice& device) {
 
 void Replay::stop() {
   next_device_.reset();
+  waits_for_room_ = false;
+  while (without_room_.pop_front() != nullptr) {
+  }
   if (std::exchange(is_running_, false)) io_.refuse();
 }
 
@@ -43,33 +59,50 @@ void Replay::send_all() {
 
 void Replay::send_next(Request& request) {
   const std::size_t index = &request - requests_.data();
+  request.lacks_room = false;
   if (!store_.next_to_replay(request, buffers_.bytes().subspan(index * kBufferSize, kBufferSize)))
     return;
-  ++in_flight_;
   bytes_sent_ += request.length;
-  io_.submit(request);
+  send(request);
+}
+
+void Replay::send(Request& request) {
+  ++in_flight_;
+  io_.submit(request, TimePoint::max(), RemoteIo::Sender::replay);
+}
+
+void Replay::send_again() {
+  while (Io* request = without_room_.pop_front()) send(static_cast<Request&>(*request));
+}
+
+void Replay::review_room() {
+  const bool lacks_room = std::ranges::any_of(requests_, &Request::lacks_room);
+  if (std::exchange(waits_for_room_, lacks_room) != lacks_room) events_.room_changed();
 }
 
 void Replay::flush_after_last() {
-  if (!is_idle()) return;
+  if (!is_idle() || !without_room_.empty()) return;
   Request& flush = requests_.front();
   flush.kind = IoKind::flush;
   flush.offset = flush.length = 0;
-  mark_ = store_.before_flush();
-  ++in_flight_;
-  io_.submit_own_flush(flush);
+  send(flush);
 }
 
 void Replay::on_done(Request& request) {
   --in_flight_;
   const bool was_flush = request.kind == IoKind::flush;
-  if (was_flush && request.error == 0) store_.after_flush(mark_);
-  if (is_running_ && request.error != 0) {
+  if (is_running_ && has_found_no_room(request, request.error)) {
+    request.lacks_room = true;
+    without_room_.push_back(request);
+    if (!send_again_.is_running()) send_again_.start(kRoomRecheck);
+    review_room();
+  } else if (is_running_ && request.error != 0) {
     events_.interrupted();
   } else if (is_running_ && was_flush) {
     events_.finished();
   } else if (is_running_) {
     send_next(request);
+    review_room();
     flush_after_last();
   } else if (is_idle() && next_device_) {
     send_all();

@@ -40,7 +40,8 @@ void BlockService::announce_resize(const Session& session) {
 }
 
 std::optional<Refusal> BlockService::connected(Session& session) {
-  session.set_state(std::make_shared<BlockSession>(session, control_, catalog_, groups_));
+  session.set_state(
+      std::make_shared<BlockSession>(session, control_, catalog_, standstills_, groups_));
   const std::lock_guard lock(mutex_);
   sessions_.push_back(session);
   return std::nullopt;

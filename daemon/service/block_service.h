@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "daemon/service/queue_group.h"
+#include "daemon/volume/standstill.h"
 #include "farblk/server.h"
 
 namespace farblk {
@@ -16,7 +17,8 @@ class BlockSession;
 class BlockService final : public Service {
  public:
   // Exports are looked up on `control`, the loop that also owns their claims.
-  BlockService(EventLoop& control, ExportCatalog& catalog) : control_(control), catalog_(catalog) {}
+  BlockService(EventLoop& control, ExportCatalog& catalog)
+      : control_(control), catalog_(catalog), standstills_(control) {}
 
   // Any thread. A session is then used on its own loop, as are the five calls below.
   std::vector<Session> sessions() const;
@@ -40,6 +42,7 @@ class BlockService final : public Service {
  private:
   EventLoop& control_;
   ExportCatalog& catalog_;
+  Standstills standstills_;
   QueueGroups groups_;
   mutable std::mutex mutex_;
   std::vector<Session> sessions_;

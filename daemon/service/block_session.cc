@@ -21,11 +21,12 @@ void detach_claim(EventLoop& control, std::shared_ptr<const Export> offer, std::
 }  // namespace
 
 BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& catalog,
-                           QueueGroups& groups)
+                           Standstills& standstills, QueueGroups& groups)
     : session_(std::move(session)),
       loop_(EventLoop::of(session_.loop())),
       control_(control),
       catalog_(catalog),
+      standstills_(standstills),
       groups_(groups) {
   session_.on_path_closed([this] { cancel_abandoned(); });
 }
@@ -114,10 +115,11 @@ void BlockSession::finish_io(Transfer& transfer) {
     return;
   }
   if (transfer.kind == IoKind::flush && transfer.error == 0 &&
-      std::exchange(device.is_replaying, false)) {
-    control_.post([offer = device.opened.offer, ticket = device.ticket] {
-      offer->volume->claims().end_replay(ticket);
-    });
+      device.opened.awaits_flush_under != 0) {
+    control_.post(
+        [offer = device.opened.offer, ticket = std::exchange(device.opened.awaits_flush_under, 0)] {
+          offer->volume->claims().note_flush(ticket);
+        });
   }
   if (transfer.kind == IoKind::extents && transfer.error == 0) {
     answer_with(transfer.request, encode_extents(transfer.extents));
@@ -138,13 +140,20 @@ void BlockSession::finish_io(Transfer& transfer) {
 // The fence of a path holds up the requests of all the session's exports, so it must not wait for
 // one export's limit or freeze.
 void BlockSession::cancel_abandoned() {
-  for (const auto& [id, device] : devices_) {
-    device.disk->cancel_unstarted(
-        [](const Io& io) { return static_cast<const Transfer&>(io).request.is_abandoned(); });
-  }
+  for (const auto& [id, device] : devices_) device.disk->cancel_unstarted(is_abandoned);
+}
+
+bool BlockSession::is_abandoned(const Io& io) {
+  return static_cast<const Transfer&>(io).request.is_abandoned();
 }
 
 // Opening.
+
+std::unique_ptr<GatedDisk> BlockSession::open_view(const OpenedExport& opened) {
+  auto view = opened.offer->open(loop_, opened.client_waits_for_room);
+  view->is_abandoned = is_abandoned;
+  return view;
+}
 
 int BlockSession::open(Request request, const ClientDialect& dialect) {
   auto attempt = dialect.read_open(session_, request);
@@ -177,13 +186,14 @@ int BlockSession::open(Request request, const ClientDialect& dialect) {
   attempt->peers = peers();
   attempt->evict = closer_for(id);
   attempt->withdraw = closer_for(id, &BlockSession::withdraw);
-  control_.post([=, &dialect, &catalog = catalog_, asked = std::move(*attempt)] {
-    open_export(catalog, asked, [=, &dialect](OpenOutcome outcome) {
-      on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
-        self.finish_open(request, dialect, id, asked, std::move(outcome));
+  control_.post(
+      [=, &dialect, &catalog = catalog_, &standstills = standstills_, asked = std::move(*attempt)] {
+        open_export(catalog, standstills, asked, [=, &dialect](OpenOutcome outcome) {
+          on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
+            self.finish_open(request, dialect, id, asked, std::move(outcome));
+          });
+        });
       });
-    });
-  });
   return 0;
 }
 
@@ -196,9 +206,12 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect, st
     if (outcome.offer && (!session_.is_open() || !allows_all(catalog_, *outcome.offer, peers()))) {
       throw Error(ENOENT, "the session has ended, or lost its access");
     }
-    if (outcome.offer) disk = outcome.offer->open(loop_);
+    if (outcome.offer)
+      disk = open_view(
+          {.offer = outcome.offer, .client_waits_for_room = attempt.request.waits_for_room});
   } catch (const Error& error) {
-    detach_claim(control_, std::move(outcome.offer), outcome.ticket, session_.is_open());
+    detach_claim(control_, std::move(outcome.offer), outcome.ticket,
+                 session_.is_open() && !attempt.request.expected.has_unflushed_writes);
     outcome.reply = {.error = static_cast<std::uint16_t>(error.code()), .reason = error.what()};
   }
   const std::string& name = attempt.request.name;
@@ -221,14 +234,16 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect, st
   Device& device = devices_[id];
   device = {.opened = {.offer = std::move(outcome.offer),
                        .requested_name = name,
-                       .mode = read_only ? AccessMode::read_only : attempt.request.mode},
+                       .mode = read_only ? AccessMode::read_only : attempt.request.mode,
+                       .client_waits_for_room = attempt.request.waits_for_room,
+                       .awaits_flush_under = outcome.awaits_flush ? outcome.ticket : 0},
             .owner = attempt.request.owner,
             .run = attempt.request.run,
             .round = attempt.request.round,
             .reply = std::move(outcome.reply),
             .ticket = outcome.ticket,
-            .disk = std::move(disk),
-            .is_replaying = outcome.replays};
+            .disk = std::move(disk)};
+  if (outcome.replays_for_free) device.disk->exempt_replay_from_limit();
   if (device.round != 0) {
     device.reply.group = loop_.random_uuid();
     device.led_group = groups_.add({device.opened, device.reply}, closer_for(id));
@@ -260,7 +275,7 @@ int BlockSession::join(Request request) {
   try {
     if (!session_.is_open() || !allows_all(catalog_, *device.opened.offer, peers()))
       throw Error(ENOENT, "the session has ended, or has no access");
-    device.disk = device.opened.offer->open(loop_);
+    device.disk = open_view(device.opened);
   } catch (const Error& error) {
     let_go(device);
     return error.code();

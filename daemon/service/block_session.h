@@ -12,7 +12,8 @@ namespace farblk {
 
 class BlockSession : public std::enable_shared_from_this<BlockSession> {
  public:
-  BlockSession(Session session, EventLoop& control, ExportCatalog& catalog, QueueGroups& groups);
+  BlockSession(Session session, EventLoop& control, ExportCatalog& catalog,
+               Standstills& standstills, QueueGroups& groups);
 
   // Returns 0 if it has taken over the request, or else its status.
   int handle(Request request, bool is_write);
@@ -35,7 +36,6 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
     std::uint64_t ticket = 0;
     std::unique_ptr<GatedDisk> disk;
     std::shared_ptr<QueueGroup> led_group, joined_group;  // At most one.
-    bool is_replaying = false;
     bool closing = false;
     bool claim_given_up = false;
     std::vector<Request> close_requests;
@@ -52,7 +52,9 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
 
   int start_io(Request request, bool is_write);
   void finish_io(Transfer& transfer);
+  static bool is_abandoned(const Io& io);
   void cancel_abandoned();
+  std::unique_ptr<GatedDisk> open_view(const OpenedExport& opened);
   int open(Request request, const ClientDialect& dialect);
   void finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
                    const OpenAttempt& attempt, OpenOutcome outcome);
@@ -72,6 +74,7 @@ class BlockSession : public std::enable_shared_from_this<BlockSession> {
   EventLoop& loop_;
   EventLoop& control_;
   ExportCatalog& catalog_;
+  Standstills& standstills_;
   QueueGroups& groups_;
   Pool<Transfer> transfers_;
   std::map<std::uint32_t, Device> devices_;

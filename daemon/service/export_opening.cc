@@ -50,7 +50,9 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, bool rep
                      .has_written = request.expected.was_writable,
                      .shared = offer.shared,
                      .replays = replays,
-                     .has_flushed_all = request.resumes && !request.expected.has_unflushed_writes,
+                     .has_flushed_all = !request.resumes || !request.expected.has_unflushed_writes,
+                     .is_durable = offer.sync,
+                     .can_reopen = attempt.kernel_mapping == 0,
                      .evict = attempt.evict,
                      .withdraw = attempt.withdraw};
   if (request.resumes && request.expected.was_writable) {
@@ -59,8 +61,17 @@ ClaimRequest claim_for(const OpenAttempt& attempt, const Export& offer, bool rep
   return claim;
 }
 
-void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& attempt,
-                       const std::function<void(OpenOutcome)>& done) {
+std::shared_ptr<void> settle(Standstills& standstills, const std::shared_ptr<Volume>& volume,
+                             const Done& done) {
+  std::vector<Standstills::Subject> subjects;
+  subjects.push_back(standstills.subject_for(volume));
+  subjects.front().awaits_lost_writes = false;  // The claims see to that.
+  return standstills.begin(std::move(subjects),
+                           [done](TimePoint, const Error* error) { done(error); });
+}
+
+void open_found_export(std::shared_ptr<const Export> offer, Standstills& standstills,
+                       const OpenAttempt& attempt, const std::function<void(OpenOutcome)>& done) {
   const OpenRequest& request = attempt.request;
   OpenOutcome outcome{.offer = std::move(offer)};
   Volume& volume = *outcome.offer->volume;
@@ -76,9 +87,8 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     done(failed_open(EROFS, "it is read-only, so map it with access_mode=ro"));
     return;
   }
-  reply.allows_replay = request.mode == AccessMode::read_write && !reply.geometry.read_only &&
-                        !outcome.offer->shared && volume.storage().can_be_fenced();
-  outcome.replays = has_lost_writes(request, reply);
+  reply.allows_replay =
+      !reply.geometry.read_only && !outcome.offer->shared && volume.storage().can_be_fenced();
   if (request.resumes && reply.geometry.size < request.expected.size && reply.has_gateways &&
       !volume.gateway()->has_rechecked_size(request.expected.size)) {
     done(failed_open(EAGAIN, "it may have grown through another gateway"));
@@ -90,14 +100,23 @@ void open_found_export(std::shared_ptr<const Export> offer, const OpenAttempt& a
     return;
   }
   if (reply.geometry.read_only) {
-    done(std::move(outcome));
+    // Linux's client would give the disk up instead of asking again.
+    const bool must_wait = volume.claims().awaits_replay() && attempt.kernel_mapping == 0;
+    done(must_wait ? failed_open(ENOMEDIUM, std::string(kAwaitsReplay)) : std::move(outcome));
     return;
   }
-  volume.acquire_claim(claim_for(attempt, *outcome.offer, outcome.replays),
-                       [outcome, done](const ClaimResult& claim) mutable {
+  const bool replays = has_lost_writes(request, reply);
+  ClaimRequest wanted = claim_for(attempt, *outcome.offer, replays);
+  if (volume.storage().has_cache())
+    wanted.settle = std::bind_front(settle, std::ref(standstills), outcome.offer->volume);
+  volume.acquire_claim(std::move(wanted),
+                       [outcome, replays, done](const ClaimResult& claim) mutable {
                          outcome.ticket = claim.ticket;
                          outcome.reply.generation = claim.generation;
                          outcome.reply.allows_replay &= claim.is_sole_writer;
+                         outcome.reply.writes_are_durable |= claim.writes_through;
+                         outcome.awaits_flush = replays || claim.writes_through;
+                         outcome.replays_for_free = replays && claim.had_lost_writes;
                          done(claim.error == 0 ? outcome : failed_open(claim.error, claim.reason));
                        });
 }
@@ -108,10 +127,10 @@ bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<P
   return std::ranges::all_of(peers, [&](const Peer& peer) { return catalog.allows(offer, peer); });
 }
 
-void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
+void open_export(ExportCatalog& catalog, Standstills& standstills, const OpenAttempt& attempt,
                  const std::function<void(OpenOutcome)>& done) {
-  const auto on_found = [&catalog, attempt, done](std::shared_ptr<const Export> offer,
-                                                  const Error* error) {
+  const auto on_found = [&catalog, &standstills, attempt, done](std::shared_ptr<const Export> offer,
+                                                                const Error* error) {
     const bool is_cut_off =
         offer && offer->volume->is_cut_off() && allows_all(catalog, *offer, attempt.peers);
     if (is_cut_off || (error != nullptr && error->code() == ENOMEDIUM)) {
@@ -122,7 +141,7 @@ void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
     } else if (!offer || !allows_all(catalog, *offer, attempt.peers)) {
       done(failed_open(ENOENT, "the server has no such export, or none for this client"));
     } else {
-      open_found_export(std::move(offer), attempt, done);
+      open_found_export(std::move(offer), standstills, attempt, done);
     }
   };
   catalog.find(attempt.request.name, attempt.peers.front(), attempt.session_name, on_found);

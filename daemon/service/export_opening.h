@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/export.h"
+#include "daemon/volume/standstill.h"
 #include "protocol/block_extensions.h"
 
 namespace farblk {
@@ -19,11 +20,12 @@ struct OpenOutcome {
   OpenReply reply;                      // All but the device.
   std::shared_ptr<const Export> offer;  // Null if it failed.
   std::uint64_t ticket = 0;             // Of the claim, for a writer.
-  bool replays = false;                 // Until its first flush.
+  bool awaits_flush = false;            // See Claims::note_flush().
+  bool replays_for_free = false;        // Not on the client's word alone.
 };
 
 // Runs on the loop that owns the claims, as does `done`.
-void open_export(ExportCatalog& catalog, const OpenAttempt& attempt,
+void open_export(ExportCatalog& catalog, Standstills& standstills, const OpenAttempt& attempt,
                  const std::function<void(OpenOutcome)>& done);
 
 bool allows_all(ExportCatalog& catalog, const Export& offer, const std::vector<Peer>& peers);

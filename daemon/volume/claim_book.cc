@@ -6,15 +6,12 @@
 #include <utility>
 
 namespace farblk {
-namespace {
 
 std::string describe_claimant(const Claimant& claimant) {
   return fmt::format("host {}, address {}, session {}",
                      claimant.hostname.empty() ? "unknown" : claimant.hostname, claimant.address,
                      claimant.session);
 }
-
-}  // namespace
 
 bool ClaimBook::holds(const Writer& writer) const {
   return writer.ticket != 0 || clock_->now() < writer.held_until;
@@ -56,8 +53,9 @@ std::optional<ClaimResult> ClaimBook::objection(const ClaimRequest& request) con
                        "writes that were not flushed may be lost, and are not sent again, since "
                        "another writer has joined for a migration"};
   }
-  if (request.migration && rival != nullptr && rival->is_replaying && rival->ticket != 0)
-    return ClaimResult{EAGAIN, "its writer is sending lost writes again"};
+  if (request.migration && rival != nullptr) {
+    if (auto refusal = objection_to_migration(generation ? own : nullptr, *rival)) return refusal;
+  }
   if (rival == nullptr || !holds(*rival) || may_join(request, own, *rival)) return std::nullopt;
   std::string reason =
       fmt::format("it is held by {} ({})",
@@ -68,6 +66,19 @@ std::optional<ClaimResult> ClaimBook::objection(const ClaimRequest& request) con
     reason += fmt::format(", which has lost its session and has {} s to return", left.count());
   }
   return ClaimResult{EBUSY, reason};
+}
+
+// A target goes on where its source left off, so the disk must have all the source's writes.
+std::optional<ClaimResult> ClaimBook::objection_to_migration(const Writer* resumer,
+                                                             const Writer& rival) const {
+  if (rival.is_replaying && rival.ticket != 0)
+    return ClaimResult{EAGAIN, "its writer is sending lost writes again"};
+  if (!rival.has_lost_writes || (resumer != nullptr && resumer->generation < rival.generation))
+    return std::nullopt;
+  if (holds(rival)) return ClaimResult{EAGAIN, "its writer has yet to send lost writes again"};
+  if (resumer == nullptr) return std::nullopt;
+  return ClaimResult{ESTALE, "writes of the migration's source may be lost (" +
+                                 describe_claimant(rival.claimant) + ")"};
 }
 
 // Another writer that does not share with this one: one that holds the disk, if any does.
@@ -85,15 +96,22 @@ bool ClaimBook::may_resume(const ClaimRequest& request, std::uint64_t generation
   if (request.shared && shared_generation_ == generation) return true;
   if (own == nullptr || own->generation != generation || own->shared) return false;
   const Writer* rival = rival_of(own, false);
+  if (holds(*own) || rival == nullptr || own->alone_at == last_generation_) return true;
   // A migration expects writes from its source, which is older than it. Any newer writer would have
   // taken it out of the book.
-  return holds(*own) || rival == nullptr || (request.migration && rival->generation < generation);
+  return request.migration && rival->generation < generation;
+}
+
+// Since it was last alone with all flushed.
+bool ClaimBook::has_had_partner(const Writer& writer) const {
+  return !writer.shared && !writer.transient &&
+         std::max(writer.generation, writer.alone_at) != last_generation_;
 }
 
 bool ClaimBook::is_sole_writer(const Writer* own) const {
-  return own != nullptr && !own->shared &&
-         std::max(own->generation, own->alone_at) == last_generation_ &&
-         rival_of(own, false) == nullptr;
+  if (own == nullptr || own->shared || has_had_partner(*own)) return false;
+  const Writer* rival = rival_of(own, false);
+  return rival == nullptr || !holds(*rival);
 }
 
 bool ClaimBook::may_join(const ClaimRequest& request, const Writer* own,
@@ -135,8 +153,13 @@ bool ClaimBook::evict_predecessors(const Uuid& owner,
   return must_wait;
 }
 
-ClaimResult ClaimBook::grant(const ClaimRequest& request) {
+ClaimResult ClaimBook::grant(const ClaimRequest& request, bool is_clean) {
   const Uuid owner = request.claimant.owner;
+  bool inherits_writes = false;
+  for (Writer& writer : writers_) {
+    writer.is_flushed |= is_clean;
+    inherits_writes |= request.migration && writer.claimant.owner != owner && !writer.is_flushed;
+  }
   if (const Writer* own = find(owner); own == nullptr || !holds(*own)) {
     // Whoever is away now cannot know what this one writes, and so may not resume.
     dismiss_where(
@@ -154,30 +177,47 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request) {
     shared_generation_.reset();
     if (own->generation == 0 && !own->transient) own->generation = ++last_generation_;
   }
-  const bool is_alone_again = request.has_flushed_all && !request.shared &&
-                              own->generation != last_generation_ &&
-                              rival_of(own, false) == nullptr;
-  if (is_alone_again) own->alone_at = last_generation_;
+  const Writer* rival = rival_of(own, request.shared);
+  const bool has_partner = rival != nullptr && holds(*rival);
+  if (has_partner) {
+    for (Writer& writer : writers_) writer.alone_at = 0;
+  } else if (has_had_partner(*own) ? request.has_flushed_all : rival != nullptr) {
+    own->alone_at = last_generation_;
+  }
+  own->owes_flush = !has_partner && has_had_partner(*own);
+  const bool writes_through = request.settle && (has_partner || own->owes_flush);
+  const bool had_lost_writes = own->has_lost_writes;
+  own->has_lost_writes &= request.replays;
+  own->is_flushed = writes_through || (request.is_durable && request.has_flushed_all);
   own->is_replaying = request.replays;
+  own->can_reopen = request.can_reopen && !request.is_durable;
+  own->is_reopening = false;
   own->claimant = request.claimant;
   own->ticket = ++last_ticket_;
   own->evict = request.evict;
   own->withdraw = request.withdraw;
-  return {
-      .ticket = own->ticket, .generation = own->generation, .is_sole_writer = is_sole_writer(own)};
+  return {.ticket = own->ticket,
+          .generation = own->generation,
+          .is_sole_writer = is_sole_writer(own),
+          .writes_through = writes_through,
+          .inherits_writes = inherits_writes,
+          .had_lost_writes = had_lost_writes};
 }
 
 bool ClaimBook::detach(std::uint64_t ticket, bool given_up) {
   const auto writer = std::ranges::find(writers_, ticket, &Writer::ticket);
   if (ticket == 0 || writer == writers_.end()) return false;
-  // Those whose claim ran out while this one could write have lost their place.
+  // Those whose claim ran out while this one could write have lost their place. But not because we
+  // have made it reopen: the target of a migration may be in an outage, with the guest on it.
   const Uuid owner = writer->claimant.owner;
-  dismiss_where([&](const Writer& other) { return !holds(other); });
+  if (!writer->is_reopening || given_up)
+    dismiss_where([&](const Writer& other) { return !holds(other); });
 
   Writer& leaver = *find(owner);
   leaver.ticket = 0;
   leaver.evict = leaver.withdraw = nullptr;
   if (given_up) leaver.claimant.kernel_mapping = 0;  // It may be mapped anew in the same session.
+  leaver.is_flushed |= given_up;
   leaver.held_until = given_up ? TimePoint::min() : clock_->now() + grace_;
   // A sole writer that gave up stays on record, so that it can resume if nobody else comes.
   if (leaver.transient || leaver.revoked || (given_up && writers_.size() > 1)) {
@@ -224,9 +264,45 @@ void ClaimBook::prolong_grace() {
   }
 }
 
-void ClaimBook::end_replay(std::uint64_t ticket) {
+void ClaimBook::note_flush(std::uint64_t ticket) {
   const auto writer = std::ranges::find(writers_, ticket, &Writer::ticket);
-  if (writer != writers_.end()) writer->is_replaying = false;
+  if (writer != writers_.end())
+    writer->is_replaying = writer->has_lost_writes = writer->owes_flush = false;
+}
+
+void ClaimBook::note_loss_of_cache() {
+  // A kernel client keeps no copies, and cannot be told.
+  for (Writer& writer : writers_)
+    writer.has_lost_writes |= !writer.is_flushed && writer.claimant.run != 0;
+}
+
+std::optional<LostWriter> ClaimBook::lost_writer() const {
+  const bool is_in_use =
+      std::ranges::any_of(writers_, [](const Writer& writer) { return writer.ticket != 0; });
+  for (const Writer& writer : writers_) {
+    const bool lacks_writes = writer.has_lost_writes || (writer.is_replaying && writer.ticket != 0);
+    if (lacks_writes && !writer.revoked && (holds(writer) || !is_in_use))
+      return LostWriter{writer.claimant, holds(writer)};
+  }
+  return std::nullopt;
+}
+
+bool ClaimBook::needs_write_through() const {
+  const auto writes_alone = [this](const Writer& writer) {
+    return !writer.shared && holds(writer);
+  };
+  return std::ranges::count_if(writers_, writes_alone) > 1 ||
+         std::ranges::any_of(writers_, &Writer::owes_flush);
+}
+
+bool ClaimBook::reopen_writers(const std::function<void(std::function<void()>)>& reopen) {
+  bool has_any = false;
+  for (Writer& writer : writers_) {
+    if (writer.ticket == 0 || !writer.can_reopen) continue;
+    has_any = true;
+    if (!std::exchange(writer.is_reopening, true)) reopen(writer.withdraw);
+  }
+  return has_any;
 }
 
 std::vector<ClaimInfo> ClaimBook::holders() const {

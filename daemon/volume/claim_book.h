@@ -20,6 +20,8 @@ struct Claimant {
   std::uint64_t kernel_mapping = 0;
 };
 
+std::string describe_claimant(const Claimant& claimant);
+
 struct ClaimRequest {
   Claimant claimant;
   // May join one other writer, but only at its first open. Once that one has gone, it is a writer
@@ -29,6 +31,9 @@ struct ClaimRequest {
   bool shared = false;           // May join any number of writers that also share, and no others.
   bool replays = false;          // Its old writes would bury those of any other writer.
   bool has_flushed_all = false;  // So nothing that another has written is in danger from it.
+  bool is_durable = false;       // Its export syncs every write.
+  // It is told whether its writes are durable, and opens anew by itself after `withdraw`.
+  bool can_reopen = false;
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
@@ -39,6 +44,9 @@ struct ClaimRequest {
   // The same for when another gateway takes over, which is nothing against the writer. If it is
   // empty, `evict` serves.
   std::function<void()> withdraw;
+  // Waits for the disk's started writes and flushes it. Destroying the result cancels that. Empty
+  // if the disk has no cache, or the writer can never have a partner.
+  std::function<std::shared_ptr<void>(Done)> settle;
 };
 
 struct ClaimResult {
@@ -49,12 +57,22 @@ struct ClaimResult {
   std::uint64_t ticket = 0;  // For detach.
   std::uint64_t generation = 0;
   bool is_sole_writer = false;  // No other may write now, and none has over its unflushed writes.
+  // Its writes must be durable, since a replay could not make up for their loss: it has a partner,
+  // or has not flushed since it had one.
+  bool writes_through = false;
+  bool inherits_writes = false;  // It takes over from a source that had not flushed.
+  bool had_lost_writes = false;  // As far as the book knew.
 };
 
 struct ClaimInfo {
   Claimant claimant;
   std::uint64_t generation = 0;
   bool attached = false;  // Otherwise it is in its grace period.
+};
+
+struct LostWriter {
+  Claimant claimant;
+  bool holds = false;  // So it is there, or may well be back soon.
 };
 
 // A value: a change can be tried on a copy.
@@ -68,15 +86,24 @@ class ClaimBook {
   // of that owner, or one whose claim was released. `evict` gets their callbacks, each only once.
   bool evict_predecessors(const Uuid& owner,
                           const std::function<void(std::function<void()>)>& evict);
-  // Only without an objection or a predecessor.
-  ClaimResult grant(const ClaimRequest& request);
+  // Only without an objection or a predecessor. `is_clean`: no answered write is unflushed.
+  ClaimResult grant(const ClaimRequest& request, bool is_clean);
   // Returns whether the ticket was known.
   bool detach(std::uint64_t ticket, bool given_up);
   void release_all();
   std::vector<std::function<void()>> withdraw_all();  // The callbacks of those who are attached.
   void renew_grace();
   void prolong_grace();  // The same, but not for those whose grace has ended.
-  void end_replay(std::uint64_t ticket);
+  void note_flush(std::uint64_t ticket);
+  void note_loss_of_cache();
+  // One whose answered writes the disk may lack, and which has neither sent them again nor given
+  // them up.
+  std::optional<LostWriter> lost_writer() const;
+
+  bool needs_write_through() const;
+  // Whether an attached writer counts on the write-through. `reopen` gets the callbacks that make
+  // them open anew, each only once.
+  bool reopen_writers(const std::function<void(std::function<void()>)>& reopen);
 
   std::vector<ClaimInfo> holders() const;
   TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
@@ -92,9 +119,13 @@ class ClaimBook {
   struct Writer {
     Claimant claimant;
     std::uint64_t generation = 0;
-    // The book's last generation when it was last alone with all flushed, if that is not its own.
+    // The book's last generation when a partner had left it alone with all flushed.
     std::uint64_t alone_at = 0;
+    bool is_flushed = false;  // So the loss of the cache costs it nothing.
+    bool has_lost_writes = false;
     bool is_replaying = false;
+    bool owes_flush = false;  // Since it had a partner.
+    bool can_reopen = false, is_reopening = false;
     bool shared = false;
     bool transient = false;
     bool revoked = false;      // By an operator. It leaves the book once its writes have ended.
@@ -108,7 +139,10 @@ class ClaimBook {
   const Writer* find(const Uuid& owner) const;
   const Writer* rival_of(const Writer* own, bool shared) const;
   bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
+  bool has_had_partner(const Writer& writer) const;
   bool is_sole_writer(const Writer* own) const;
+  std::optional<ClaimResult> objection_to_migration(const Writer* resumer,
+                                                    const Writer& rival) const;
   bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
   void dismiss(const Writer& writer);
   void dismiss_where(const std::function<bool(const Writer&)>& condition);

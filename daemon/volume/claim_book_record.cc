@@ -43,6 +43,9 @@ void ClaimBook::store_in(StateRecord& record) const {
       record.set(prefix + "mapping", mapping);
     if (writer.alone_at != 0) record.set(prefix + "alone-at", writer.alone_at);
     record.set(prefix + "held", holds(writer) ? 1 : 0);
+    if (writer.is_flushed == holds(writer))
+      record.set(prefix + "flushed", writer.is_flushed ? 1 : 0);
+    if (writer.has_lost_writes) record.set(prefix + "lost", 1);
   }
   record.set("writers", count);
 }
@@ -91,6 +94,9 @@ void ClaimBook::load(const StateRecord& record, TimePoint heard_at) {
         {.claimant = std::move(claimant),
          .generation = record.number(prefix + "generation"),
          .alone_at = record.has(prefix + "alone-at") ? record.number(prefix + "alone-at") : 0,
+         .is_flushed =
+             record.has(prefix + "flushed") ? record.number(prefix + "flushed") != 0 : !held,
+         .has_lost_writes = record.has(prefix + "lost"),
          .held_until = held ? heard_at + grace_ : TimePoint::min()});
   }
 }

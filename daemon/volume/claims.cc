@@ -26,17 +26,19 @@ std::string Claims::record_name(const std::string& disk_id) {
   return to_file_name(disk_id) + ".claims";
 }
 
-void Claims::load_epoch(const StateRecord& record) {
+bool Claims::load_epoch(const StateRecord& record) {
   if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
   is_clean_ = record.number("clean") != 0;
   const bool nothing_was_lost = is_clean_ || record.text("cache") == cache_id_;
   cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
+  return nothing_was_lost;
 }
 
 void Claims::take_over(const std::optional<StateRecord>& stored, TimePoint heard_at) {
   if (stored) {
-    load_epoch(*stored);
+    const bool has_lasted = load_epoch(*stored);
     book_.load(*stored, heard_at);
+    if (!has_lasted) book_.note_loss_of_cache();
     record_.assume_stored(*stored);
     has_record_ = true;
   }
@@ -60,7 +62,7 @@ void Claims::stand_down() {
 }
 
 void Claims::refuse_waiters(const ClaimResult& refusal) {
-  being_stored_.reset();
+  being_served_.reset();
   for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer(refusal);
 }
 
@@ -92,7 +94,7 @@ void Claims::acquire(ClaimRequest request, Answer answer) {
 void Claims::serve_waiters() {
   // The answers come last, because those who get them may call us again.
   std::vector<std::pair<Answer, ClaimResult>> answers;
-  for (auto next = waiters_.begin(); next != waiters_.end() && !being_stored_;) {
+  for (auto next = waiters_.begin(); next != waiters_.end() && !being_served_;) {
     const auto waiter = next++;
     if (auto result = try_to_serve(waiter)) {
       answers.emplace_back(std::move(waiter->answer), std::move(*result));
@@ -100,6 +102,7 @@ void Claims::serve_waiters() {
     }
   }
   for (const auto& [answer, result] : answers) answer(result);
+  review_write_through();
 }
 
 // A grant is tried on a copy of the book, and takes effect only if the store holds just what it
@@ -111,21 +114,81 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
   if (evict_predecessors(request.claimant.owner)) return std::nullopt;
 
   ClaimBook with_grant = book_;
-  ClaimResult result = with_grant.grant(request);
-  StateRecord record = record_of(with_grant, false);
+  ClaimResult result = with_grant.grant(request, is_clean_);
+  const bool must_be_clean = result.writes_through || (result.inherits_writes && request.settle);
+  if (must_be_clean && !is_clean_) {
+    if (!waiter->has_failed_to_settle) {
+      settle(waiter);
+      return std::nullopt;
+    }
+    return ClaimResult{EAGAIN, "its disk cannot be flushed; see 'farblk status' on the server"};
+  }
+  StateRecord record = record_of(with_grant, result.writes_through);
   if (keeps_record_ && !record_.holds(record)) {
     has_record_ = true;
-    being_stored_ = waiter;
+    being_served_ = waiter;
     record_.save(std::move(record), [this](const Error* error) { on_grant_stored(error); });
     return std::nullopt;
   }
   book_ = std::move(with_grant);
-  is_clean_ = false;
+  is_clean_ = result.writes_through;
+  set_write_through(result.writes_through);
   return result;
 }
 
+void Claims::set_write_through(bool is_on) {
+  if (writes_through_.exchange(is_on) == is_on) return;
+  log::info("disk {}: {}", disk_id_,
+            is_on ? "a migration has begun, so each write is synced" : "its migration is over");
+}
+
+void Claims::settle(std::list<Waiter>::iterator waiter) {
+  set_write_through(true);
+  being_served_ = waiter;
+  waiter->settling = waiter->request.settle([this, waiter](const Error* error) {
+    being_served_.reset();
+    waiter->settling.reset();
+    waiter->has_failed_to_settle = error != nullptr;
+    is_clean_ = error == nullptr;
+    serve_waiters();
+  });
+}
+
+// A mapping that was told that its writes are durable must learn otherwise before they cease to be,
+// so it is made to reopen. For the other kinds of writer, the record only has to say so first.
+void Claims::review_write_through() {
+  const auto is_needless = [this] {
+    return writes_through_ && !being_served_ && has_attached_writers() &&
+           !book_.needs_write_through();
+  };
+  if (!is_needless()) return;
+  // A reopen that the store fails would make an outage of it.
+  store([this, is_needless](const Error* error) {
+    if (error != nullptr || !is_needless()) return;
+    if (is_clean_ && book_.reopen_writers([this](auto reopen) { loop_.post(std::move(reopen)); }))
+      return;
+    std::exchange(is_clean_, false) ? review_write_through() : set_write_through(false);
+  });
+}
+
+void Claims::note_flush(std::uint64_t ticket) {
+  book_.note_flush(ticket);
+  note_change();
+}
+
+bool Claims::awaits_replay() const {
+  const auto writer = book_.lost_writer();
+  return writer && writer->holds;
+}
+
+void Claims::note_standstill() {
+  if (is_clean_ || has_attached_writers() || being_served_) return;
+  is_clean_ = true;
+  note_change();
+}
+
 void Claims::on_grant_stored(const Error* error) {
-  const auto waiter = std::exchange(being_stored_, std::nullopt);
+  const auto waiter = std::exchange(being_served_, std::nullopt);
   if (error != nullptr && waiter) {
     log::error("disk {}: {}", disk_id_, error->what());
     const Answer answer = std::move((*waiter)->answer);
@@ -134,7 +197,7 @@ void Claims::on_grant_stored(const Error* error) {
   }
   serve_waiters();
   // If the request was refused after all, the record still has to lose its claim.
-  if (error == nullptr && !being_stored_) note_change();
+  if (error == nullptr && !being_served_) note_change();
 }
 
 bool Claims::evict_predecessors(const Uuid& owner) {
@@ -155,7 +218,7 @@ void Claims::release_all(Done stored) {
 }
 
 void Claims::drop_waiters() {
-  being_stored_.reset();
+  being_served_.reset();
   waiters_.clear();
 }
 
@@ -178,6 +241,7 @@ void Claims::note_change() {
     log::warning("disk {}: after a restart, an old claim will be held again: {}", disk_id_,
                  error->what());
   });
+  review_write_through();
 }
 
 void Claims::store(Done done) {

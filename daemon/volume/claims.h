@@ -1,7 +1,11 @@
 // Hands out the right to write to one volume. A claim is stored before it is granted, and granted
 // only once the writes of its owner's earlier session have ended.
+//
+// While a migration gives the disk two writers, neither may replay, and neither would notice that
+// the other's writes were lost. So no answered write is left in the cache during that time.
 #pragma once
 
+#include <atomic>
 #include <list>
 
 #include "core/process/record_writer.h"
@@ -9,7 +13,11 @@
 
 namespace farblk {
 
-// All calls but cache_epoch() belong on `loop`. A Done may run inside the call that it is given to.
+inline constexpr std::string_view kAwaitsReplay =
+    "the server has lost its cache, and the disk's writer has yet to send its writes again";
+
+// All calls but cache_epoch() and writes_through() belong on `loop`. A Done may run inside the call
+// that it is given to.
 class Claims {
  public:
   using Answer = std::function<void(const ClaimResult&)>;
@@ -37,7 +45,12 @@ class Claims {
   // All I/O under the ticket has ended. A claim that was lost, not given up, is held for the grace
   // period.
   void detach(std::uint64_t ticket, bool given_up);
-  void end_replay(std::uint64_t ticket) { book_.end_replay(ticket); }
+  // For the first flush of one that replays or writes through.
+  void note_flush(std::uint64_t ticket);
+  std::optional<LostWriter> lost_writer() const { return book_.lost_writer(); }
+  bool awaits_replay() const;  // Such a writer is there, or may well be back soon.
+  // While it is set, every write must be durable before it is answered.
+  const std::atomic<bool>& writes_through() const { return writes_through_; }
   // The operator's override: evicts every writer at once, and none of them resumes by itself.
   // `stored` says whether that will outlast a restart.
   void release_all(Done stored);
@@ -51,6 +64,7 @@ class Claims {
   Uuid cache_epoch() const { return cache_epoch_; }
   // Nothing writes any more, and all is flushed, so losing the cache will lose no write.
   void mark_clean() { is_clean_ = true; }
+  void note_standstill();  // No write is under way, and all is flushed.
   // Brings the record up to date. Destroy the claims only when they are not storing, or a late
   // write could replace the record of their successor.
   void store(Done done);
@@ -63,15 +77,20 @@ class Claims {
   struct Waiter {
     ClaimRequest request;
     Answer answer;
+    std::shared_ptr<void> settling;
+    bool has_failed_to_settle = false;
   };
 
   bool evict_predecessors(const Uuid& owner);
   void serve_waiters();
   std::optional<ClaimResult> try_to_serve(std::list<Waiter>::iterator waiter);
+  void settle(std::list<Waiter>::iterator waiter);
+  void set_write_through(bool is_on);
+  void review_write_through();
   void on_grant_stored(const Error* error);
   void note_change();
   void watch_grace();
-  void load_epoch(const StateRecord& record);
+  bool load_epoch(const StateRecord& record);  // Returns whether it has lasted.
   StateRecord record_of(const ClaimBook& book, bool is_clean) const;
 
   EventLoop& loop_;
@@ -82,9 +101,10 @@ class Claims {
   bool has_gateways_ = false;
   bool keeps_record_ = false;
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
-  bool is_clean_ = false;
+  bool is_clean_ = false;    // No answered write is unflushed, and none can come to be.
+  std::atomic<bool> writes_through_ = false;
   std::list<Waiter> waiters_;
-  std::optional<std::list<Waiter>::iterator> being_stored_;  // The other waiters wait for it.
+  std::optional<std::list<Waiter>::iterator> being_served_;  // The other waiters wait for it.
   RecordWriter record_;
   Timer grace_ends_;
 };

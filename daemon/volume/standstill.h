@@ -8,7 +8,7 @@
 
 namespace farblk {
 
-// Belongs to one loop, and must outlive the handles that it gives out.
+// Belongs to the loop that owns the claims.
 class Standstills {
  public:
   struct Subject {
@@ -16,6 +16,8 @@ class Standstills {
     Gate* gate = nullptr;
     // Its flush must fail if any sync has, since the file may then lack answered writes.
     std::unique_ptr<Disk> view;
+    // After a power cut, the disk lacks answered writes until its writer has sent them again.
+    bool awaits_lost_writes = true;
   };
   // Writes go on as soon as it is destroyed, whether the standstill was reached or not.
   using Handle = std::shared_ptr<void>;

@@ -42,6 +42,7 @@ const std::map<std::pair<State, Event>, State>& transitions() {
       {{inquiring, put_off}, open},
       {{inquiring, danger}, blocked},
       {{blocked, overridden}, overriding},
+      {{blocked, retried}, opening},
       {{overriding, granted}, recording_override},
       {{overriding, put_off}, blocked},
       {{overriding, session_lost}, blocked},
@@ -80,6 +81,7 @@ TEST(MappingStates, OnlyDangerBlocksAndOnlyAnOperatorUnblocks) {
     const State next = next_state(state, event).value_or(state);
     EXPECT_TRUE(is_blocked(state) || !is_blocked(next) || event == Event::danger);
     EXPECT_TRUE(!is_blocked(state) || is_blocked(next) || next == State::closed ||
+                event == Event::retried ||
                 (state == State::recording_override && event == Event::recorded));
   });
 }

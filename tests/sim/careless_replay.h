@@ -17,6 +17,7 @@ enum class ReplayMistake : std::uint8_t {
   overlooks_trims,
   lets_writes_overlap,
   cuts_beneath_failed_writes,
+  keeps_its_own_ledger,
   denies_gaps,
 };
 
@@ -33,7 +34,6 @@ class CarelessReplayDisk final : public Disk {
     Watched& request = requests_.emplace_back();
     request.stand_in_for<Watched>(io, *this);
     request.era = store_.era();
-    if (io.kind == IoKind::flush) request.mark = store_.before_flush();
     if (modifies(io.kind) && mistake_ == keeps_before_the_answer)
       std::ignore = store_.keep(request, request.era);
     disk_->submit(request);
@@ -44,7 +44,9 @@ class CarelessReplayDisk final : public Disk {
   friend Relay<CarelessReplayDisk>;
   struct Watched : Relay<CarelessReplayDisk> {
     std::uint64_t era = 0;
-    ReplayStore::FlushMark mark;
+  };
+  struct Copy : Io {
+    std::vector<std::byte> bytes;
   };
 
   bool overlooks(const Io& write) const {
@@ -53,9 +55,28 @@ class CarelessReplayDisk final : public Disk {
            (mistake_ == overlooks_trims && write.kind == IoKind::trim);
   }
 
+  // That ledger knows only the application's flushes, so it has writes that the mapping takes for
+  // flushed.
+  void enter_in_own_ledger(const Io& request) {
+    if (request.kind == IoKind::flush) return own_ledger_.clear();
+    if (!modifies(request.kind)) return;
+    Copy& copy = own_ledger_.emplace_back();
+    copy.bytes.assign(request.data, request.data + request.length);
+    copy.kind = request.kind;
+    copy.fua = request.fua;
+    copy.offset = request.offset;
+    copy.length = request.length;
+    copy.data = copy.bytes.data();
+  }
+
+  void restore_copies() {
+    if (store_.mode() != ReplayStore::Mode::keeping || store_.has_unflushed_writes()) return;
+    for (const Copy& copy : own_ledger_) std::ignore = store_.keep(copy, store_.era());
+  }
+
   void on_done(Watched& request) {
-    if (request.kind == IoKind::flush && request.error == 0)
-      store_.after_flush(mistake_ == retires_too_much ? store_.before_flush() : request.mark);
+    if (request.kind == IoKind::flush && request.error == 0 && mistake_ == retires_too_much)
+      store_.after_flush(store_.before_flush());
     if (mistake_ == trusts_pieces_from_before) {
       // As if the replay had dealt with it.
       request.fua |= std::exchange(request.era, store_.era()) != store_.era();
@@ -64,13 +85,15 @@ class CarelessReplayDisk final : public Disk {
       request.fua = true;
       std::ignore = store_.keep(request, store_.era());
     }
+    if (mistake_ == keeps_its_own_ledger) restore_copies();
     if (modifies(request.kind) && request.error == 0 &&
         (request.era != store_.era() ||
          (!overlooks(request) && !store_.keep(request, request.era)))) {
       request.era = store_.era();
       return disk_->submit(request);
     }
-    if (mistake_ == denies_gaps && !store_.is_complete()) store_.forget();
+    if (mistake_ == keeps_its_own_ledger && request.error == 0) enter_in_own_ledger(request);
+    if (mistake_ == denies_gaps && !store_.is_complete()) store_.after_flush(store_.before_flush());
     Io& original = *request.original;
     const int error = request.error;
     requests_.remove_if([&](const Watched& other) { return &other == &request; });
@@ -80,6 +103,7 @@ class CarelessReplayDisk final : public Disk {
   ReplayStore& store_;
   ReplayMistake mistake_;
   std::list<Watched> requests_;
+  std::list<Copy> own_ledger_;
   std::shared_ptr<Disk> disk_;
 };
 

@@ -62,13 +62,16 @@ class MediumView final : public Disk {
         medium.dirty[block] = true;
       }
     };
+    const int error = io.kind != IoKind::trim && world_.now() < hardware_.full_until
+                          ? hardware_.error_when_full
+                          : 0;
     auto& in_flight = hardware_.writes_in_flight;
     world_.after(delay, nullptr, hardware_.power,
-                 [&in_flight, entry = in_flight.insert(in_flight.end(), land)] {
-                   (*entry)(false);
+                 [&in_flight, error, entry = in_flight.insert(in_flight.end(), land)] {
+                   (*entry)(error != 0);
                    in_flight.erase(entry);
                  });
-    world_.after(delay + world_.up_to(100us), &loop_, life_, [&io] { io.finish(0); });
+    world_.after(delay + world_.up_to(100us), &loop_, life_, [&io, error] { io.finish(error); });
   }
 
   void sync(Io& io, Duration delay) {
@@ -122,7 +125,10 @@ class MediumStorage final : public Storage {
       : world_(world), hardware_(hardware), medium_(medium), id_(std::move(id)) {}
 
   const std::string& id() const override { return id_; }
-  std::string cache_id() const override { return std::to_string(hardware_.boots); }
+  std::string cache_id() const override {
+    return std::to_string(hardware_.boots +
+                          (hardware_.names_cache_after_boot ? 0 : hardware_.mounts));
+  }
   Geometry geometry() const override { return geometry_of(hardware_); }
   std::unique_ptr<Disk> open(EventLoop& loop) override {
     if (!hardware_.modifies_without_lock) return open_view(loop);

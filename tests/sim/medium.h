@@ -46,7 +46,10 @@ struct Hardware {
   bool syncs_only_own_writes = false;  // Those that came through the same thread.
   bool fail_next_sync = false;
   bool sync_has_failed = false;
-  unsigned boots = 0;
+  unsigned boots = 0, mounts = 0;
+  bool names_cache_after_boot = false;  // Alone, as if it outlasted its mount.
+  TimePoint full_until;                 // Writes may land in part, and fail.
+  int error_when_full = ENOSPC;
   // A zero or trim carries no data. So it leaves the stamp of the latest one made for that block.
   Contents zeroes{};
   // Each lands its write, or only some blocks of it. A successor of the daemon waits for them, as

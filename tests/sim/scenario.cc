@@ -32,6 +32,7 @@ class Scenario {
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
     hardware_.syncs_only_own_writes = sabotage == Sabotage::flush_of_all_queues;
+    hardware_.names_cache_after_boot = sabotage == Sabotage::replay_after_remount;
     hardware_.stalls = world_.one_in(2);
     ledger_.disk_may_be_slow = hardware_.stalls || network_.dawdles;
     hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
@@ -93,9 +94,9 @@ class Scenario {
     std::set<Sabotage> exposes;  // Picking such faults only shortens the search.
   };
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
-  static const std::array<Fault, 26> kFaults;
+  static const std::array<Fault, 33> kFaults;
   static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
-  static constexpr std::size_t kReplayFaults = 3;   // The last of them.
+  static constexpr std::size_t kReplayFaults = 10;  // The last of them.
   static constexpr Duration kPatience = 300s;
   static constexpr std::size_t kAmpleMemory = 2 << 20;
   static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
@@ -126,7 +127,8 @@ class Scenario {
     ClientOptions options{.policy = static_cast<Policy>(world_.below(3)),
                           .checksum = world_.one_in(4),
                           .outage_limit = kForever};
-    const bool has_queues = world_.one_in(2) || is_about_queues();
+    const bool has_queues = (world_.one_in(2) || is_about_queues()) &&
+                            sabotage_ != Sabotage::replay_keeps_its_own_ledger;
     // It would catch the forgery.
     if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues() ||
         network_.vouches_for_replay)
@@ -151,10 +153,11 @@ class Scenario {
                                                    kAmpleMemory};
       wanted.replay_memory = kMemory[world_.below(kMemory.size())];
       if (world_.one_in(2)) wanted.idle_flush = 10ms + world_.up_to(1s);
+      wanted.waits_for_room = !world_.one_in(3);
     }
     User& user = users_.emplace_back(world_, network_, ledger_, users_.size(), options, wanted);
-    user.has_room_for_all_writes =
-        role == Role::writes_alone && wanted.replay_memory == kAmpleMemory;
+    user.forgets_flush_errors = sabotage_ == Sabotage::stored_flush_error;
+    user.has_room_for_all_writes = role != Role::shares && wanted.replay_memory == kAmpleMemory;
     if (has_replay_ && letter == 'a') give_habits(user);
     user.counts_only_first_queue = sabotage_ == Sabotage::count_of_all_queues;
     if (has_limit) user.expected_limit = limit;
@@ -215,6 +218,7 @@ class Scenario {
                     SimServer::Options{.queue_depth = queue_depth,
                                        .claims_by_name = sabotage_ == Sabotage::claims_across_names,
                                        .sync = has_replay_ && world_.one_in(8)});
+    *server_->offer()->waits_for_room = sabotage_ != Sabotage::wait_for_room;
   }
 
   // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
@@ -284,18 +288,35 @@ class Scenario {
     world_.after(world_.up_to(12s), nullptr, life_, [throttle] { throttle->set({}); });
   }
 
+  void fill_pool() {
+    ledger_.disk_may_be_slow = ledger_.pool_was_full = true;
+    hardware_.full_until = world_.now() + world_.up_to(12s);
+  }
+
+  // Otherwise the mapping may not yet have found out that its disk is another, or another's.
+  bool is_owner_served() {
+    return owner().state() == MappingState::open && owner().has_had_an_answer_since(last_upheaval_);
+  }
+
   void take_snapshot() {
     ledger_.disk_may_be_slow = true;
-    // Otherwise the mapping may not yet have found out that its disk has lost writes.
-    if (owner().state() != MappingState::open || !owner().has_had_an_answer_since(last_upheaval_))
-      return;
+    if (is_owner_served()) take_snapshot_now(false);
+  }
+  void cut_power_before_snapshot() {
+    ledger_.disk_may_be_slow = true;
+    if (!is_owner_served()) return;
+    cut_power();
+    take_snapshot_now(true);
+  }
+  void take_snapshot_now(bool may_be_refused) {
     SnapshotTaker taker(world_, *server_, media_[mounted_], owner(),
                         {.leaves_gate_open = sabotage_ == Sabotage::gate_of_snapshot,
-                         .passes_sync_queue_by = sabotage_ == Sabotage::flush_of_snapshot});
+                         .passes_sync_queue_by = sabotage_ == Sabotage::flush_of_snapshot,
+                         .overlooks_lost_writes = sabotage_ == Sabotage::replay_before_snapshot});
     await("the snapshot", [&] { return taker.has_ended(); });
     if (taker.has_succeeded()) {
       ++ledger_.snapshots;
-    } else if (!ledger_.errors_are_justified) {
+    } else if (!ledger_.errors_are_justified && !may_be_refused) {
       world_.report("a snapshot failed for no reason");
     }
   }
@@ -328,6 +349,24 @@ class Scenario {
     cycle_power();
   }
 
+  // The cache goes with the mount, while the host runs on.
+  void remount() {
+    ledger_.power_was_cut = true;
+    stop_server();
+    ++hardware_.mounts;
+    for (Medium& medium : media_) medium.lose_power(world_);
+    start_server();
+  }
+
+  void cut_power_with_no_room() {
+    cut_power();
+    if (world_.one_in(2)) limit_export();
+    fill_pool();
+    if (sabotage_ != Sabotage::replay_waits_for_room) return;
+    ledger_.errors_are_justified = true;
+    hardware_.error_when_full = EIO;
+  }
+
   void cut_power_until_mid_replay() {
     cut_power();
     world_.run_until([&] { return owner().state() == MappingState::replaying; }, 5s);
@@ -344,16 +383,65 @@ class Scenario {
 
   // The owner stands still, as the source of a migration does, while a partner uses all blocks.
   void hand_over_and_cut_power() {
-    if (owner().state() != MappingState::open || owner().expected_limit ||
-        !owner().has_had_an_answer_since(last_upheaval_)) {
-      return;
-    }
+    if (!is_owner_served() || owner().expected_limit) return;
     owner().paused = true;
     await("the owner's I/O", [&] { return owner().is_idle(); });
     owner().handed_over_at = ledger_.last_serial;
     owner().forgive();
     bring_partner_from(0);
+    if (world_.one_in(2)) {
+      owner().paused = false;
+      pass(world_.up_to(7s));
+    }
     cut_power();
+    owner().paused = false;
+  }
+
+  // The target goes on where its source left off, so it must find all that the source has written.
+  void cut_power_in_migration() {
+    if (role_ == Role::shares || has_had_rival_ || !is_owner_served()) return;
+    ledger_.blocking_is_justified = true;
+    User& target = add_partner(kPartnersFirstBlock);
+    if (world_.run_until([&] { return target.has_had_an_answer_since({}); }, 5s)) {
+      if (sabotage_ == Sabotage::write_through_of_migration)
+        const_cast<std::atomic<bool>&>(server_->volume().claims().writes_through()) = false;
+      const TimePoint joined_at = world_.now();
+      pass(world_.up_to(1s));
+      const bool has_stayed = owner().has_had_an_answer_since(joined_at);
+      const User::Serials promised = owner().answered_writes();
+      cut_power();
+      const TimePoint cut_at = world_.now();
+      if (world_.run_until([&] { return target.has_had_an_answer_since(cut_at); }, 5s) &&
+          has_stayed)
+        owner().check_holds("the target's disk", media_[mounted_].cached, promised);
+    }
+    dismiss_partner(target);
+  }
+
+  // Once its partner has gone, the owner is a writer like any other: a power cut is a pause.
+  void give_up_migration() {
+    if (role_ == Role::shares || has_had_rival_ || !is_owner_served()) return;
+    const bool could_replay = owner().may_replay();
+    const bool was_justified = ledger_.blocking_is_justified;
+    bring_partner();
+    pass(10s);
+    const TimePoint alone_at = world_.now();
+    if (!world_.run_until([&] { return owner().has_had_an_answer_since(alone_at); }, 5s)) return;
+    ledger_.blocking_is_justified = was_justified;
+    if (could_replay && !ledger_.errors_are_justified && !was_justified)
+      await("the end of the migration",
+            [&] { return !server_->volume().claims().writes_through(); });
+    cut_power();
+  }
+
+  // The application pauses, the idle flush fails, and the mapping restarts once that is mended.
+  void fail_idle_flush() {
+    owner().paused = true;
+    await("the owner's I/O", [&] { return owner().is_idle(); });
+    fail_sync();
+    pass(3s);
+    repair();
+    crash_client();
     owner().paused = false;
   }
 
@@ -409,13 +497,20 @@ class Scenario {
     // A migration would just as well join a rival that has crashed with writes on their way.
     if (role_ != Role::shares && has_had_rival_) return;
     if (role_ != Role::shares) ledger_.blocking_is_justified = true;
+    User& partner = add_partner(first_block);
+    pass(world_.up_to(1s));
+    if (world_.one_in(2)) world_.one_in(2) ? kill_daemon() : cut_connection();
+    pass(world_.up_to(1s));
+    dismiss_partner(partner);
+  }
+  User& add_partner(std::size_t first_block) {
     partners_.insert(users_.size());
     User& partner = add_user('c', role_ == Role::shares ? Role::shares : Role::migrates);
     partner.first_block = first_block;
     partner.start();
-    pass(world_.up_to(1s));
-    if (world_.one_in(2)) world_.one_in(2) ? kill_daemon() : cut_connection();
-    pass(world_.up_to(1s));
+    return partner;
+  }
+  void dismiss_partner(User& partner) {
     partner.paused = true;
     await("the partner's I/O", [&] { return partner.is_idle(); });
     if (world_.one_in(2)) {
@@ -508,7 +603,7 @@ class Scenario {
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 26> Scenario::kFaults{{
+const std::array<Scenario::Fault, 33> Scenario::kFaults{{
     {"a route is held", &Scenario::hold_route, {Sabotage::fence, Sabotage::fence_of_all_queues}},
     {"a connection is held",
      &Scenario::hold_connection,
@@ -563,7 +658,20 @@ const std::array<Scenario::Fault, 26> Scenario::kFaults{{
      {Sabotage::replay_stores_epoch_early}},
     {"the power fails after a migration",
      &Scenario::hand_over_and_cut_power,
-     {Sabotage::replay_over_other_writers}},
+     {Sabotage::replay_over_other_writers, Sabotage::replay_keeps_its_own_ledger}},
+    {"the power fails during a migration",
+     &Scenario::cut_power_in_migration,
+     {Sabotage::write_through_of_migration}},
+    {"the power fails after a failed migration", &Scenario::give_up_migration},
+    {"the filesystem is mounted anew", &Scenario::remount, {Sabotage::replay_after_remount}},
+    {"a snapshot is taken after a power cut",
+     &Scenario::cut_power_before_snapshot,
+     {Sabotage::replay_before_snapshot}},
+    {"the pool is full", &Scenario::fill_pool, {Sabotage::wait_for_room}},
+    {"a replay finds the pool full",
+     &Scenario::cut_power_with_no_room,
+     {Sabotage::replay_waits_for_room}},
+    {"an idle flush fails", &Scenario::fail_idle_flush, {Sabotage::stored_flush_error}},
 }};
 
 }  // namespace

@@ -37,6 +37,7 @@ class SimServer final : ExportCatalog {
                            .workers = {&first_worker_, &second_worker_},
                            .network = &network}),
         listener_(server_.listen("tcp://" + options.host)) {
+    offer_->outage_limit = alias_->outage_limit = 600s;
     server_.register_service(std::string(kBlockService), service_);
   }
 

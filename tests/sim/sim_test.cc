@@ -188,6 +188,27 @@ TEST_F(Simulation, FindsCorruptionIfTheEpochIsStoredBeforeTheReplay) {
 TEST_F(Simulation, FindsCorruptionIfAReplayOverlooksOtherWriters) {
   expect_corruption(Sabotage::replay_over_other_writers);
 }
+TEST_F(Simulation, FindsCorruptionIfCopiesOutlastTheFlushOfTheirWrites) {
+  expect_corruption(Sabotage::replay_keeps_its_own_ledger);
+}
+TEST_F(Simulation, FindsCorruptionIfARestartForgetsAFailedIdleFlush) {
+  expect_corruption(Sabotage::stored_flush_error);
+}
+TEST_F(Simulation, FindsCorruptionIfACacheIsThoughtToOutlastItsMount) {
+  expect_corruption(Sabotage::replay_after_remount);
+}
+TEST_F(Simulation, FindsCorruptionIfAMigrationLeavesWritesInTheCache) {
+  expect_corruption(Sabotage::write_through_of_migration);
+}
+TEST_F(Simulation, FindsCorruptionIfASnapshotDoesNotWaitForAReplay) {
+  expect_corruption(Sabotage::replay_before_snapshot);
+}
+TEST_F(Simulation, FindsAReplayThatGivesUpInAFullPool) {
+  expect_violation(Sabotage::replay_waits_for_room, "blocked for no reason");
+}
+TEST_F(Simulation, FindsWritesThatFailInAFullPool) {
+  expect_violation(Sabotage::wait_for_room, "failed for no reason");
+}
 TEST_F(Simulation, FindsCorruptionWithoutTheBlocklist) {
   expect_corruption(Sabotage::blocklist, run_gateway_scenario);
 }

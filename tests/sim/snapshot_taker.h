@@ -12,7 +12,7 @@ namespace farblk::sim {
 class SnapshotTaker {
  public:
   struct Shortcuts {
-    bool leaves_gate_open = false, passes_sync_queue_by = false;
+    bool leaves_gate_open = false, passes_sync_queue_by = false, overlooks_lost_writes = false;
   };
 
   // `owner` was promised the writes that have been answered by now.
@@ -23,6 +23,7 @@ class SnapshotTaker {
     std::vector<Standstills::Subject> subjects;
     subjects.push_back(server.standstills().subject_for(server.offer()->volume));
     if (shortcuts.leaves_gate_open) subjects[0].gate = &unused_gate_;
+    subjects[0].awaits_lost_writes = !shortcuts.overlooks_lost_writes;
     if (shortcuts.passes_sync_queue_by)
       subjects[0].view = server.volume().storage().open(server.control());
     world.after({}, &server.control(), life_,

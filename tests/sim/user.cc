@@ -21,7 +21,8 @@ User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t numb
 
 void User::start() {
   const auto stored = store_->load("evidence");
-  const Evidence evidence = Evidence::for_new_run(stored, world_.uuid());
+  Evidence evidence = Evidence::for_new_run(stored, world_.uuid());
+  if (forgets_flush_errors) evidence.owed_flush_error = 0;
   accepting_ = !evidence.opened;
   // The last run may have crashed between storing its acceptance of a disk and learning of that.
   const TimePoint time(Duration(evidence.opened ? stored.value().number("accepted") : 0));
@@ -53,6 +54,10 @@ void User::add_filter(EventLoop& loop, Disk& disk) {
     process_->filters.push_back(
         std::make_unique<CarelessReplayDisk>(unowned, store, replay_mistake));
   }
+  if (!wanted_.waits_for_room) return;
+  auto view = std::make_shared<GatedDisk>(loop, process_->filters.back(), process_->gate);
+  view->set_room_policy({[limit = OutageClock::bounded(options_.outage_limit)] { return limit; }});
+  process_->filters.back() = std::move(view);
 }
 
 StateRecord User::record_of(const Evidence& evidence) const {
@@ -66,7 +71,12 @@ void User::store_evidence(const Evidence& evidence, Done stored) {
   StateRecord record = record_of(evidence);
   if (process_->evidence_file.holds(record)) return stored(nullptr);
   process_->evidence_file.save(
-      std::move(record), [this, stored = std::move(stored)](const Error* error) {
+      std::move(record), [this, evidence, stored = std::move(stored)](const Error* error) {
+        if (error == nullptr && evidence.owed_flush_error != 0 &&
+            process_->evidence_file.holds(record_of(evidence)) &&
+            process_->disk.account().ledger().owed_flush_error() != 0) {
+          owed_error_since_ = world_.now();
+        }
         stored(error);
         if (!accepting_ || state() != MappingState::open) return;
         accept(ledger_.medium_of(process_->disk.evidence().disk_id), offered_at_);
@@ -95,7 +105,10 @@ void User::on_disk_changed() {
 void User::crash() {
   process_.reset();
   inherits_writes_ = true;
-  for (const Request& request : requests_) unsettled_.insert(request.serial);
+  for (const Request& request : requests_) {
+    unsettled_.insert(request.serial);
+    if (request.kind == IoKind::flush) owed_error_since_.reset();  // It may have taken the error.
+  }
   requests_.clear();
   busy_ = {};
 }
@@ -104,6 +117,7 @@ void User::accept(const Medium& medium, TimePoint time) {
   accepting_ = false;
   medium_ = &medium;
   accepted_at_ = time;
+  owed_error_since_.reset();
   forgive();
 }
 
@@ -135,8 +149,9 @@ void User::check_deadline() {
     no_path_since_ = world_.now();
   }
   if (!expected_limit || requests_.empty()) return;
-  const TimePoint deadline =
-      requests_.front().admitted_at + std::max(*expected_limit, 2 * path_timeout);
+  const TimePoint deadline = requests_.front().admitted_at +
+                             std::max(*expected_limit, 2 * path_timeout) +
+                             (ledger_.pool_was_full ? kRoomRecheck : 0ms);
   const bool is_late_without_path =
       no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + 50ms;
   if (is_late_without_path ||
@@ -198,14 +213,22 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua, b
   world_.after({}, &loop, process_->life, [this, &request] { disk_of(request).submit(request); });
 }
 
+void User::check_owed_error(const Request& flush) {
+  if (flush.error != 0) return owed_error_since_.reset();
+  const bool is_the_only_one = std::ranges::count(requests_, IoKind::flush, &Io::kind) == 1;
+  if (is_the_only_one && owed_error_since_ && flush.admitted_at > *owed_error_since_)
+    world_.report("corruption: a flush has succeeded after a failed one that nobody was told of");
+}
+
 void User::on_done(Request& request) {
+  if (request.kind == IoKind::flush) check_owed_error(request);
   if (request.error == 0) {
     check_success(request);
     latest_served_ = std::max(latest_served_, request.admitted_at);
     if (request.queue != 0 && process_->further[request.queue - 1].disk.is_joined())
       ++ledger_.on_further_queues;
-    QueueAccount& account = process_->disk.account();
-    if (counts_only_first_queue) account.on_flushed(account.answered_writes());
+    WriteLedger& ledger = process_->disk.account().ledger();
+    if (counts_only_first_queue) ledger.after_flush(ledger.before_flush());
   } else if (!ledger_.errors_are_justified && !may_block()) {
     world_.report(fmt::format("a request failed for no reason, with errno {}", request.error));
   }

@@ -5,6 +5,7 @@
 #include <list>
 #include <set>
 
+#include "block/gate.h"
 #include "client/remote/further_queue.h"
 #include "core/process/record_writer.h"
 #include "tests/sim/careless_replay.h"
@@ -22,6 +23,7 @@ struct Ledger {
   bool errors_are_justified = false;
   bool power_was_cut = false;     // A reason to block only for those who cannot replay.
   bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
+  bool pool_was_full = false;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
   std::uint64_t snapshots = 0, replays = 0;
   std::uint64_t on_further_queues = 0;  // Requests that succeeded on one that had joined.
@@ -37,6 +39,7 @@ class User {
   bool is_running() const { return process_ != nullptr; }
   MappingState state() const { return process_->disk.state(); }
   MemoryStore& store() { return *store_; }
+  bool may_replay() const { return process_->disk.replay_state() == "ready"; }
   bool is_idle() const { return requests_.empty(); }
   // To a request that it made after that time.
   bool has_had_an_answer_since(TimePoint time) const { return latest_served_ > time; }
@@ -49,6 +52,7 @@ class User {
   bool counts_only_first_queue = false;
   Contents* zeroes = nullptr;  // If not null, it also zeroes and trims. See Hardware.
   bool sends_twins = false;
+  bool forgets_flush_errors = false;     // At a restart.
   bool has_room_for_all_writes = false;  // And is a writer that may replay them.
   ReplayMistake replay_mistake = ReplayMistake::none;
   std::function<Uuid()> early_epoch;  // If set, it stores this when a replay begins.
@@ -101,7 +105,8 @@ class User {
     BlockClient client;
     RemoteDisk disk;
     std::deque<QueueThread> further;
-    std::vector<std::unique_ptr<Disk>> filters;  // One for each queue.
+    Gate gate;
+    std::vector<std::shared_ptr<Disk>> filters;  // One for each queue.
     std::uint64_t replays_counted = 0;
     Life life = new_life();
   };
@@ -118,6 +123,7 @@ class User {
   void submit(IoKind kind, std::size_t first, std::size_t count, bool fua, bool is_twin = false);
   void change(std::size_t first, std::size_t count, bool fua);
   void on_done(Request& request);
+  void check_owed_error(const Request& flush);
   void check_success(const Request& request);
   void check_read(std::size_t block, Stamp found);
   void check(std::string_view what, std::size_t block, Stamp found, std::uint32_t floor);
@@ -138,6 +144,8 @@ class User {
   Contents last_read_{};
   std::set<std::uint32_t> unsettled_;  // Writes that have failed, or were out at a crash.
   bool inherits_writes_ = false;       // From a run that has crashed, and it has not flushed since.
+  // When a failed flush of the mapping's own was stored, unless one of ours has failed since.
+  std::optional<TimePoint> owed_error_since_;
   std::array<int, kBlocks> busy_{};
   std::list<Request> requests_;
   std::unique_ptr<Process> process_;
