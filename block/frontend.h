@@ -7,6 +7,7 @@
 
 #include "block/offer.h"
 #include "core/loop/uring_loop.h"
+#include "core/net/access_rule.h"
 #include "core/net/socket.h"
 
 namespace farblk {
@@ -18,6 +19,7 @@ struct FrontendOptions {
   std::chrono::milliseconds outage_limit{};
   TlsOptions tls;
   SocketAccess socket_access;
+  AccessRules access;            // For a listener.
   std::string serial;            // What a virtual machine is told. Empty for the default.
   bool has_predecessor = false;  // An earlier run of this mapping has opened the disk.
 };

@@ -19,6 +19,7 @@ std::string_view frontend_misfit(const MappingOptions& mapping) {
   if (!mapping.socket_access.is_default() && !has_socket_file) {
     return "a socket's group and mode are only for vhost and nbd+unix://";
   }
+  if (!mapping.access.empty() && mapping.nbd_uri.empty()) return "access rules are only for nbd";
   if (mapping.queues > 1 && !mapping.device.empty() && !UblkFrontend::is_meant_by(mapping.device))
     return "an NBD device has one queue; for more, use the device 'ublk'";
   if (!mapping.serial.empty() && !is_vhost) return "a serial number is only for vhost";
@@ -35,6 +36,7 @@ std::unique_ptr<Frontend> make_frontend(UringLoop& loop, const MappingOptions& m
                            .outage_limit = mapping.session.outage_limit,
                            .tls = mapping.session.tls,
                            .socket_access = mapping.socket_access,
+                           .access = mapping.access,
                            .serial = mapping.serial,
                            .has_predecessor = evidence.opened};
   };

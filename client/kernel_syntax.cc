@@ -52,6 +52,8 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
     options.socket_access.group = value;
   } else if (key == "socket_mode") {
     options.socket_access.mode = parse_socket_mode(value);
+  } else if (key == "allow" || key == "allow_ro") {
+    options.access.add(key == "allow" ? Right::write : Right::read, value);
   } else if (key == "serial") {
     options.serial = value;
   } else if (key == "queues") {
@@ -61,10 +63,10 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
   } else if (key == "idle_flush") {
     options.replay.idle_flush = parse_idle_flush(value);
   } else {
-    const std::string known =
-        nearest(key, {"sessname", "device_path", "path", "dest_port", "access_mode",
-                      "nr_poll_queues", "name", "nbd", "device", "vhost", "socket_group",
-                      "socket_mode", "serial", "queues", "replay_memory", "idle_flush"});
+    const std::string known = nearest(
+        key, {"sessname", "device_path", "path", "dest_port", "access_mode", "nr_poll_queues",
+              "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "allow", "allow_ro",
+              "serial", "queues", "replay_memory", "idle_flush"});
     reject_map_line(EINVAL, fmt::format("unknown option '{}'", printable(key)),
                     fmt::format("did you mean '{}'?", known));
   }

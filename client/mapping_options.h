@@ -1,6 +1,7 @@
 #pragma once
 
 #include "client/replay_options.h"
+#include "core/net/access_rule.h"
 #include "core/net/socket.h"
 #include "farblk/client.h"
 #include "protocol/block_access.h"
@@ -13,6 +14,7 @@ struct MappingOptions {
   AccessMode mode = AccessMode::read_write;
   std::string nbd_uri, vhost_socket, device;  // One of them.
   SocketAccess socket_access;
+  AccessRules access;
   std::string serial;
   std::uint32_t queues = 1;
   ReplayOptions replay;

@@ -74,6 +74,7 @@ Daemon::Daemon(UringLoop& control, Settings settings)
     open_exports();
     sessions_.register_service(std::string(kBlockService), block_service_);
     listeners_.emplace(sessions_, nbd_, settings_.listen);
+    advice_ = AccessAdvice(listeners_->uris());
     control_server_.read_in_slices();
     control_server_.start();
   } catch (...) {
@@ -239,14 +240,7 @@ void Daemon::exports_changed() {
   nbd_.recheck();
   exports_.warn_of_mixed_sharing();
   volumes_.close_unused();
-  const bool is_open = listeners_ && exports_.has_unrestricted_export();
-  if (std::exchange(has_warned_of_strangers_, is_open) || !is_open) return;
-  for (const std::string& uri : listeners_->open_to_strangers()) {
-    log::warning(
-        "anyone who reaches {} may open the exports that have no allow= rule; add rules, "
-        "or listen with TLS",
-        uri);
-  }
+  advice_.log_news(exports_);
 }
 
 void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,

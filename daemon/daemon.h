@@ -7,6 +7,7 @@
 #include "core/loop/uring_loop.h"
 #include "core/loop/worker.h"
 #include "core/process/systemd.h"
+#include "daemon/access_advice.h"
 #include "daemon/export_retries.h"
 #include "daemon/fleet/export_commands.h"
 #include "daemon/fleet/freezes.h"
@@ -43,6 +44,7 @@ class Daemon {
   const Settings& settings() const { return settings_; }
   std::size_t thread_count() const { return workers_.size(); }
   const ExportTable& exports() const { return exports_; }
+  const AccessAdvice& advice() const { return advice_; }
   const ExportStore& store() const { return *store_; }
   ExportCommands& commands() { return commands_; }
   Freezes& freezes() { return freezes_; }
@@ -95,7 +97,7 @@ class Daemon {
   nbd::Server nbd_;
   std::optional<Listeners> listeners_;  // Empty once it is stopping.
   std::string status_line_, last_reload_;
-  bool has_warned_of_strangers_ = false;
+  AccessAdvice advice_;
   std::vector<Done> awaiting_reload_;
   Offloader settings_reader_;
   Timer chores_;

@@ -113,6 +113,7 @@ void list_parameters(Directory& out, const Daemon& daemon) {
   out.value("max_io_size", settings.sessions.limits.max_io_size);
   out.value("last_reload", daemon.last_reload());
   out.value("store_problem", daemon.store().problem());
+  out.value("advice", daemon.advice().about_search_path(daemon.exports().search_path()));
   out.value("dev_search_path", settings.search_path ? settings.search_path->target : "");
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/log.h"
 #include "daemon/export_table.h"
+#include "daemon/read_only_twin.h"
 #include "daemon/search_path.h"
 #include "storage/choice.h"
 
@@ -26,7 +27,12 @@ bool leads_to(const std::string& target, const Source& source) try {
 void ExportTable::search(const std::string& name, const Peer& peer, const std::string& session_name,
                          Found found) {
   const auto& search_path = contents_.search_path;
-  if (!search_path || !admits(search_path->allow, peer)) return found(nullptr, nullptr);
+  if (!search_path) return found(nullptr, nullptr);
+  if (search_path->access.right_of(peer) == Right::none) {
+    log::warning("the search path: no allow rule admits {}; allow={} would", describe_peer(peer),
+                 rule_for(peer));
+    return found(nullptr, nullptr);
+  }
   const auto place = SearchedPlace::of(*search_path, name, session_name);
   if (!place) return found(nullptr, nullptr);
 
@@ -65,7 +71,7 @@ bool ExportTable::answer_if_named(SearchRef search) {
   const Volume* known = volumes_.find(*search->source);
   if (known == nullptr || named_entry_for(known) == nullptr) return false;
   const ExportEntry* entry = named_entry_for(known, &search->peer);
-  finish_search(search, entry != nullptr ? entry->offer : nullptr);
+  finish_search(search, entry != nullptr ? offer_to(*entry, search->peer) : nullptr);
   return true;
 }
 
@@ -97,8 +103,9 @@ void ExportTable::add_found(SearchRef search, std::shared_ptr<Volume> volume) {
     entry = found_.insert(
         entry, {{.spec = spec, .origin = ExportOrigin::search_path, .place = "the search path"},
                 make_offer(spec, std::move(volume), nullptr)});
+    entry->spec.access = contents_.search_path->access;
   }
-  finish_search(search, entry->offer);
+  finish_search(search, offer_to(*entry, search->peer));
 }
 
 void ExportTable::finish_search(SearchRef search, std::shared_ptr<const Export> offer,

@@ -78,10 +78,6 @@ void set_on_full(ExportSpec& spec, std::string_view text) {
   spec.waits_for_room = text == "wait";
 }
 
-void add_rule(ExportSpec& spec, std::string_view rule) {
-  spec.allow.emplace_back(std::string(rule));
-}
-
 struct Switch {
   std::string_view on, off;
   bool ExportSpec::* field;
@@ -121,23 +117,24 @@ bool apply_option(ExportSpec& spec, std::string_view option) {
 
 // Returns whether they included access rules.
 bool apply_options(ExportSpec& spec, std::span<const std::string> options, std::string_view whole) {
-  constexpr std::string_view kAllow = "allow=";
-  bool has_new_rules = false;
-  bool admits_anyone = false;
+  bool has_new_writers = false;
+  bool has_new_readers = false;
   for (const std::string& untrimmed : options) {
     const std::string_view option = trim(untrimmed);
-    if (option.starts_with(kAllow)) {
-      if (!std::exchange(has_new_rules, true)) spec.allow.clear();
-      const std::string_view rule = option.substr(kAllow.size());
-      rule == "anyone" ? void(admits_anyone = true) : add_rule(spec, rule);
+    const std::string_view rule = option.substr(option.find('=') + 1);
+    if (option.starts_with("allow=")) {
+      if (!std::exchange(has_new_writers, true)) spec.access.writers.clear();
+      spec.access.writers.emplace_back(std::string(rule));
+    } else if (option.starts_with("allow-ro=")) {
+      if (!std::exchange(has_new_readers, true)) spec.access.readers.clear();
+      if (rule != "none") spec.access.readers.emplace_back(std::string(rule));
     } else if (!apply_option(spec, option)) {
       reject_export(
           whole, fmt::format("'{}' is not an option", printable(option)),
           fmt::format("the options are {}; write a comma in a path twice", kExportOptions));
     }
   }
-  if (admits_anyone) spec.allow.clear();
-  return has_new_rules;
+  return has_new_writers || has_new_readers;
 }
 
 ExportSpec parse_target(std::string_view text, std::string_view whole) {
@@ -177,7 +174,10 @@ std::vector<std::string> ExportSpec::option_words() const {
   for (const Switch& known : kSwitches) {
     if (this->*known.field) words.emplace_back(known.on);
   }
-  for (const AccessRule& rule : allow) words.push_back("allow=" + with_commas_doubled(rule.text()));
+  for (const AccessRule& rule : access.writers)
+    words.push_back("allow=" + with_commas_doubled(rule.text()));
+  for (const AccessRule& rule : access.readers)
+    words.push_back("allow-ro=" + with_commas_doubled(rule.text()));
   if (!id.empty()) words.push_back("id=" + with_commas_doubled(id));
   if (is_raw) words.emplace_back("format=raw");
   if (!waits_for_room) words.emplace_back("on-full=fail");
@@ -194,7 +194,7 @@ std::vector<std::string> ExportSpec::option_words() const {
 
 bool ExportSpec::is_opened_like(const ExportSpec& other) const {
   ExportSpec adjusted = *this;
-  adjusted.allow = other.allow;
+  adjusted.access = other.access;
   adjusted.no_trim = other.no_trim;
   adjusted.limits = other.limits;
   adjusted.waits_for_room = other.waits_for_room;
@@ -228,9 +228,10 @@ ExportSpec ExportSpec::from_section(const IniSection& section) {
       .flag("direct", "", spec.direct)
       .flag("sync", "", spec.sync)
       .flag("no-trim", "", spec.no_trim)
-      .list("allow", "", "", [&](const std::string& rules) {
-        for (const auto rule : split(rules, ',')) add_rule(spec, trim(rule));
-      });
+      .list("allow", "", "",
+            [&](const std::string& rules) { spec.access.add(Right::write, rules); })
+      .list("allow-ro", "", "",
+            [&](const std::string& rules) { spec.access.add(Right::read, rules); });
   for (const ValueOption& option : kValueOptions) {
     keys.value(std::string(option.key), "", "",
                [&spec, set = option.set](const std::string& text) { set(spec, text); });

@@ -6,15 +6,15 @@
 #include <vector>
 
 #include "block/throttle.h"
-#include "daemon/access_rule.h"
+#include "core/net/access_rule.h"
 #include "sysfs-like-config/ini.h"
 
 namespace farblk {
 
 inline constexpr std::string_view kSessionNameMark = "%SESSNAME%";
 inline constexpr std::string_view kExportOptions =
-    "ro, shared, direct, sync, no-trim, allow=RULE, id=TEXT, sector-size=N, format=raw, "
-    "on-full=wait|fail, iops=N, bps=SIZE and burst=SECONDS";
+    "ro, shared, direct, sync, no-trim, allow=RULE, allow-ro=RULE, id=TEXT, sector-size=N, "
+    "format=raw, on-full=wait|fail, iops=N, bps=SIZE and burst=SECONDS";
 
 // The parsers throw an Error that shows the right form.
 struct ExportSpec {
@@ -24,7 +24,7 @@ struct ExportSpec {
   bool shared = false;
   bool direct = false;
   std::string id;
-  std::vector<AccessRule> allow;
+  AccessRules access;
   std::uint32_t sector_size = 0;  // 0: whatever the storage has.
   bool no_trim = false;
   RateLimits limits;
@@ -36,8 +36,8 @@ struct ExportSpec {
   static ExportSpec parse_search_path(std::string_view text);  // FOLDER[,OPTION]...
   static ExportSpec from_section(const IniSection& section);   // [export.NAME]
 
-  // Each word is one or more options. `allow=` options take the place of the present rules.
-  // Returns whether there were any.
+  // Each word is one or more options. `allow=` options take the place of the present ones, and so
+  // do `allow-ro=` options. Returns whether there were any.
   bool apply(std::span<const std::string> words);
   std::vector<std::string> option_words() const;  // For apply().
   void check() const;

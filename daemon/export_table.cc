@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "daemon/read_only_twin.h"
 #include "storage/choice.h"
 
 namespace farblk {
@@ -111,6 +112,7 @@ void ExportTable::install(Contents contents) {
   const auto& search_path = contents_.search_path;
   if (search_path && contents.search_path && search_path->is_opened_like(*contents.search_path)) {
     for (ExportEntry& entry : found_) {
+      entry.spec.access = search_path->access;
       entry.spec.limits = search_path->limits;
       entry.spec.no_trim = search_path->no_trim;
       entry.spec.waits_for_room = search_path->waits_for_room;
@@ -191,26 +193,23 @@ void ExportTable::warn_of_mixed_sharing() const {
 
 // Access.
 
-const std::vector<AccessRule>* ExportTable::rules_of(const ExportDefinition& definition) const {
+const AccessRules* ExportTable::rules_of(const ExportDefinition& definition) const {
   if (definition.spec.target.empty()) return nullptr;
-  if (!definition.snapshot) return &definition.spec.allow;
+  if (!definition.snapshot) return &definition.spec.access;
   const ExportEntry* origin = named(definition.snapshot->export_name);
   const bool is_there =
       origin != nullptr && origin->spec.target == definition.snapshot->export_target;
-  return is_there ? &origin->spec.allow : nullptr;
+  return is_there ? &origin->spec.access : nullptr;
 }
 
-bool ExportTable::is_for(const ExportEntry& entry, const Peer& peer) const {
-  const auto* rules = rules_of(entry);
-  return rules != nullptr && admits(*rules, peer);
+Right ExportTable::right_to(const ExportEntry& entry, const Peer& peer) const {
+  const AccessRules* rules = rules_of(entry);
+  return rules != nullptr ? rules->right_of(peer) : Right::none;
 }
 
-bool ExportTable::has_unrestricted_export() const {
-  return (contents_.search_path && contents_.search_path->allow.empty()) ||
-         std::ranges::any_of(contents_.named, [this](const auto& entry) {
-           const auto* rules = rules_of(entry.second);
-           return rules != nullptr && rules->empty();
-         });
+std::shared_ptr<const Export> ExportTable::offer_to(const ExportEntry& entry,
+                                                    const Peer& peer) const {
+  return limited_to(right_to(entry, peer), entry.offer);
 }
 
 std::string ExportTable::only_name_for(const Peer& peer) const {
@@ -237,10 +236,16 @@ void ExportTable::find_named(Waiter waiter) {
   const Peer& peer = waiter.peer;
   if (entry == nullptr) return waiter.found(nullptr, nullptr);
   if (!is_for(*entry, peer)) {
-    log::warning("export {}: no allow rule admits {} {}", waiter.name, peer.address, peer.identity);
+    if (rules_of(*entry) == nullptr) {
+      log::warning("export {}: refused {}, since it is orphaned or its record is damaged",
+                   waiter.name, describe_peer(peer));
+    } else {
+      log::warning("export {}: no allow rule admits {}; allow={} would", waiter.name,
+                   describe_peer(peer), rule_for(peer));
+    }
     return waiter.found(nullptr, nullptr);
   }
-  if (entry->offer) return waiter.found(entry->offer, nullptr);
+  if (entry->offer) return waiter.found(offer_to(*entry, peer), nullptr);
   // A mapping asks again by itself. Linux's client and NBD clients take a refusal as final.
   if (!peer.is_farblk && entry->is_being_opened && control_.now() < waiter.until)
     return waiters_.push_back(std::move(waiter));
@@ -253,18 +258,21 @@ void ExportTable::serve_waiters() {
 }
 
 const ExportEntry* ExportTable::named_entry_for(const Volume* volume, const Peer* peer) const {
+  const ExportEntry* for_reading = nullptr;
   for (const auto& [name, entry] : contents_.named) {
     if (!entry.offer || entry.offer->volume.get() != volume) continue;
-    if (peer == nullptr || is_for(entry, *peer)) return &entry;
+    const Right right = peer != nullptr ? right_to(entry, *peer) : Right::write;
+    if (right == Right::write) return &entry;
+    if (right == Right::read && for_reading == nullptr) for_reading = &entry;
   }
-  return nullptr;
+  return for_reading;
 }
 
 std::vector<std::shared_ptr<const Export>> ExportTable::list(const Peer& peer) {
   const std::lock_guard lock(mutex_);
   std::vector<std::shared_ptr<const Export>> offers;
   for (const auto& [name, entry] : contents_.named) {
-    if (entry.offer && is_for(entry, peer)) offers.push_back(entry.offer);
+    if (auto offer = offer_to(entry, peer)) offers.push_back(std::move(offer));
   }
   return offers;
 }
@@ -273,17 +281,17 @@ bool ExportTable::allows(const Export& offer, const Peer& peer) {
   const std::lock_guard lock(mutex_);
   // Whoever is opening an export as the daemon stops must not take it for gone.
   if (is_withdrawn_) return true;
-  const bool was_found = std::ranges::any_of(
-      found_, [&](const ExportEntry& entry) { return entry.offer.get() == &offer; });
-  if (!was_found) {
-    const ExportEntry* entry = named(offer.name);
+  const Right needed = offer.read_only ? Right::read : Right::write;
+  const auto goes_on_as = [&](const ExportEntry* entry) {
     return entry != nullptr && entry->offer && continues(*entry->offer, offer) &&
-           is_for(*entry, peer);
-  }
-  if (!contents_.search_path || !admits(contents_.search_path->allow, peer)) return false;
-  if (named_entry_for(offer.volume.get()) == nullptr) return true;
-  const ExportEntry* entry = named_entry_for(offer.volume.get(), &peer);
-  return entry != nullptr && continues(*entry->offer, offer);
+           right_to(*entry, peer) >= needed;
+  };
+  const bool was_found = std::ranges::any_of(
+      found_, [&](const ExportEntry& entry) { return is_same_or_twin(*entry.offer, offer); });
+  if (!was_found) return goes_on_as(named(offer.name));
+  if (!contents_.search_path || contents_.search_path->access.right_of(peer) < needed) return false;
+  return named_entry_for(offer.volume.get()) == nullptr ||
+         goes_on_as(named_entry_for(offer.volume.get(), &peer));
 }
 
 }  // namespace farblk

@@ -53,9 +53,8 @@ class ExportTable final : public ExportCatalog {
   std::vector<ExportEntry> entries() const;                 // Also those under the search path.
   std::size_t size() const { return contents_.named.size() + found_.size(); }
   // Null if nobody may open it: a snapshot whose export has gone, or one with a damaged record.
-  const std::vector<AccessRule>* rules_of(const ExportDefinition& definition) const;
-  // Whether anything is offered to whoever asks.
-  bool has_unrestricted_export() const;
+  const AccessRules* rules_of(const ExportDefinition& definition) const;
+  const std::optional<ExportSpec>& search_path() const { return contents_.search_path; }
   void warn_of_mixed_sharing() const;
   // The one export that the peer may see, snapshots aside. Empty if there is not just one.
   std::string only_name_for(const Peer& peer) const;
@@ -87,7 +86,13 @@ class ExportTable final : public ExportCatalog {
   void find_named(Waiter waiter);
   std::optional<Error> refusal_to_open(const ExportSpec& spec, const std::string& path) const;
   void complete(ExportEntry& entry) const;
-  bool is_for(const ExportEntry& entry, const Peer& peer) const;
+  Right right_to(const ExportEntry& entry, const Peer& peer) const;
+  bool is_for(const ExportEntry& entry, const Peer& peer) const {
+    return right_to(entry, peer) != Right::none;
+  }
+  // Null unless the peer has a right to it.
+  std::shared_ptr<const Export> offer_to(const ExportEntry& entry, const Peer& peer) const;
+  // With a peer, the one that gives it the most.
   const ExportEntry* named_entry_for(const Volume* volume, const Peer* peer = nullptr) const;
 
   std::optional<Error> clash_with_commands(const ExportDefinition& definition) const;

@@ -93,12 +93,15 @@ std::string_view status_of(const Daemon& daemon, const ExportEntry& entry) {
   return oldest_request_of(volume) >= entry.offer->slow_request ? "stalled" : "available";
 }
 
+std::string text_of_rules(const std::vector<AccessRule>& rules) {
+  std::string text;
+  for (const AccessRule& rule : rules) text += (text.empty() ? "" : " ") + rule.text();
+  return text;
+}
+
 void list_definition(Directory& out, const Daemon& daemon, const ExportEntry& entry) {
   const ExportSpec& spec = entry.spec;
-  std::vector<std::string_view> rules;
-  if (const auto* in_force = daemon.exports().rules_of(entry)) {
-    for (const AccessRule& rule : *in_force) rules.emplace_back(rule.text());
-  }
+  const AccessRules* rules = daemon.exports().rules_of(entry);
   out.value("name", spec.name);
   out.value("path", spec.target);
   out.value("origin", origin_name(entry.origin));
@@ -114,7 +117,9 @@ void list_definition(Directory& out, const Daemon& daemon, const ExportEntry& en
   out.value("iops", spec.limits.requests_per_second);
   out.value("bps", spec.limits.bytes_per_second);
   out.value("burst_ms", spec.limits.burst.count());
-  out.value("allow", fmt::to_string(fmt::join(rules, " ")));
+  out.value("allow", rules != nullptr ? text_of_rules(rules->writers) : "");
+  out.value("allow_ro", rules != nullptr ? text_of_rules(rules->readers) : "");
+  out.value("advice", daemon.advice().about(entry));
   if (!entry.snapshot) return;
   out.value("snapshot_of", entry.snapshot->export_name);
   out.value("taken_at", entry.snapshot->taken_at);

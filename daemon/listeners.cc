@@ -69,11 +69,6 @@ Uri guess_uri(const InheritedSocket& inherited) {
           .port = address.port()};
 }
 
-bool is_open_to_strangers(const Uri& uri) {
-  if (uri.is_unix() || needs_tls(uri)) return false;
-  return !is_numeric_host(uri.host) || !resolve(uri.host, uri.port).front().is_local();
-}
-
 }  // namespace
 
 bool needs_tls(const Uri& listener) {
@@ -121,14 +116,6 @@ std::string Listeners::listen(const Uri& uri, Fd inherited) {
   }
   for_sessions_.push_back(sessions_.listen(uri.to_string(), {.socket = inherited.release()}));
   return for_sessions_.back().uri();
-}
-
-std::vector<std::string> Listeners::open_to_strangers() const {
-  std::vector<std::string> open;
-  std::ranges::copy_if(uris_, std::back_inserter(open), [](const std::string& uri) {
-    return is_open_to_strangers(Uri::parse(uri));
-  });
-  return open;
 }
 
 }  // namespace farblk

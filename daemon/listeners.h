@@ -17,8 +17,6 @@ class Listeners {
   Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>& wanted);
 
   const std::vector<std::string>& uris() const { return uris_; }  // With the ports that were bound.
-  // Those that other machines can reach without proving who they are.
-  std::vector<std::string> open_to_strangers() const;
 
  private:
   void add(const Uri& uri, Fd inherited);

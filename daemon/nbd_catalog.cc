@@ -1,5 +1,7 @@
 #include "daemon/nbd_catalog.h"
 
+#include "nbd/sole_writer.h"
+
 namespace farblk {
 
 std::vector<std::string> NbdCatalog::list(const Peer& peer) {
@@ -18,9 +20,9 @@ void NbdCatalog::find(const std::string& name, const Peer& peer, Found found) {
   wanted.empty() ? answer(nullptr, nullptr) : exports_.find(wanted, peer, "", answer);
 }
 
-std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer) {
+std::shared_ptr<DirectWriter> NbdCatalog::writer_for(const Export& offer, const Peer& peer) {
   std::erase_if(writers_, [](const auto& entry) { return entry.second.expired(); });
-  auto& known = writers_[{offer.volume.get(), offer.shared}];
+  auto& known = writers_[{offer.volume.get(), offer.shared ? "" : nbd::writer_name(peer)}];
   auto writer = known.lock();
   if (!writer) known = writer = std::make_shared<DirectWriter>(offer.volume, offer.shared);
   return writer;
@@ -31,7 +33,7 @@ Offer NbdCatalog::offer_for(const std::shared_ptr<const Export>& exported, const
               .geometry = exported->volume->geometry(),
               .gate = &exported->volume->gate()};
   offer.geometry.read_only = exported->read_only;
-  const auto writer = exported->read_only ? nullptr : writer_for(*exported);
+  const auto writer = exported->read_only ? nullptr : writer_for(*exported, peer);
   offer.open = [exported, writer, peer](EventLoop& loop) -> std::shared_ptr<GatedDisk> {
     if (writer) return writer->open(loop, exported, peer);
     // The deleter keeps the volume alive for as long as its view.

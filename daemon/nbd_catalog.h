@@ -19,10 +19,11 @@ class NbdCatalog final : public Catalog {
 
  private:
   Offer offer_for(const std::shared_ptr<const Export>& exported, const Peer& peer);
-  std::shared_ptr<DirectWriter> writer_for(const Export& offer);
+  std::shared_ptr<DirectWriter> writer_for(const Export& offer, const Peer& peer);
 
   ExportTable& exports_;
-  std::map<std::pair<const Volume*, bool /*shared*/>, std::weak_ptr<DirectWriter>> writers_;
+  // By volume and nbd::writer_name(), which is left empty for those who share the disk.
+  std::map<std::pair<const Volume*, std::string>, std::weak_ptr<DirectWriter>> writers_;
 };
 
 }  // namespace farblk

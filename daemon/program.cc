@@ -19,6 +19,7 @@ namespace farblk {
 namespace {
 
 constexpr int kUsageStatus = 2;
+constexpr int kLockoutStatus = 3;  // The package's postinst knows it.
 constexpr std::chrono::seconds kStopLimit{9};
 
 // On a thread of its own, so that the limit holds even if closing a file hangs after the loop ends.
@@ -124,6 +125,9 @@ int run_daemon(const std::vector<std::string>& arguments) {
   } catch (const UsageError& error) {
     log::error("{}", error.what());
     return kUsageStatus;
+  } catch (const LockoutError& error) {
+    log::error("{}", error.what());
+    return kLockoutStatus;
   } catch (const std::exception& error) {
     log::error("{}", error.what());
     return EXIT_FAILURE;

@@ -1,11 +1,16 @@
 #include "daemon/rehearsal.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 
+#include "core/log.h"
+#include "core/net/local_peer.h"
 #include "core/net/socket.h"
 #include "core/process/locations.h"
 #include "core/text.h"
+#include "daemon/access_advice.h"
 #include "daemon/export_table.h"
 #include "daemon/fleet/export_store.h"
 #include "daemon/listeners.h"
@@ -123,11 +128,71 @@ std::vector<Uri> stand_ins_for(const std::vector<Uri>& listeners) {
   return stand_ins;
 }
 
+struct RunningDaemon {
+  std::vector<std::string> listeners;
+  bool admits_all_by_default = true;  // As releases do that give no advice about it.
+};
+
+std::optional<RunningDaemon> running_daemon(const std::string& control_socket) try {
+  RunningDaemon running;
+  for (const tree::Entry& entry : read_tree(control_socket, "parameters")) {
+    if (entry.path == "parameters/advice") running.admits_all_by_default = false;
+    if (entry.path != "parameters/listen" || entry.text.empty()) continue;
+    for (const std::string_view uri : split(entry.text, ' ')) {
+      if (uri.find("://") != std::string_view::npos) running.listeners.emplace_back(uri);
+    }
+  }
+  return running;
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+bool serves_other_users(const std::string& listener) {
+  const Uri uri = Uri::parse(listener);
+  return !uri.is_unix() && !needs_tls(uri) &&
+         !std::ranges::all_of(users_connected_to(uri.port), is_root_or_own_user);
+}
+
+void advise_on_access(const Settings& settings) {
+  const auto running = running_daemon(settings.control_socket_or_default());
+  std::vector<std::string> listeners;
+  listeners.reserve(settings.listen.size());
+  for (const Uri& uri : settings.listen) listeners.push_back(uri.to_string());
+  // Only it knows of the sockets that systemd passes in.
+  if (running) std::ranges::copy(running->listeners, std::back_inserter(listeners));
+  const AccessAdvice advice(listeners);
+
+  std::vector<ExportDefinition> definitions = settings.export_definitions();
+  for (const ExportEntry& entry : ExportStore(settings.state_folder_or_default()).read())
+    definitions.push_back(entry);
+  std::vector<std::string> without_rules;
+  for (const ExportDefinition& one : definitions) {
+    if (!lacks_rules(one)) continue;
+    without_rules.push_back("export " + printable(one.spec.name));
+    if (advice.is_needed()) log::warning("{}: {}", without_rules.back(), advice.about(one));
+  }
+  if (settings.search_path && settings.search_path->access.empty()) {
+    without_rules.emplace_back("the search path");
+    if (advice.is_needed()) log::warning("{}", advice.about_search_path(settings.search_path));
+  }
+
+  if (without_rules.empty() || !running || !running->admits_all_by_default) return;
+  if (!advice.is_needed() && std::ranges::none_of(running->listeners, serves_other_users)) return;
+  throw LockoutError(
+      EACCES, "a restart would lock clients out",
+      fmt::format(
+          "the running daemon admits everyone to {}, and this release admits other machines "
+          "and users only by a rule",
+          fmt::join(without_rules, ", ")),
+      "first add allow= with their addresses, such as allow=192.0.2.0/24 or allow=127.0.0.1");
+}
+
 }  // namespace
 
 void rehearse_start(const Settings& settings) {
   const std::string control_socket = settings.control_socket_or_default();
   SocketAddress::of_unix_path(control_socket);
+  advise_on_access(settings);
   check_can_make(folder_of(control_socket));
   check_can_make(settings.state_folder_or_default());
 

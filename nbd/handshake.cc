@@ -1,12 +1,21 @@
 #include "nbd/handshake.h"
 
 #include "core/log.h"
+#include "core/net/local_peer.h"
 #include "core/net/socket.h"
 #include "core/net/tls.h"
 
 namespace farblk::nbd {
 
-Peer peer_of(int socket) { return {.address = SocketAddress::peer_of(socket).host()}; }
+Peer peer_of(int socket) {
+  const SocketAddress address = SocketAddress::peer_of(socket);
+  Peer peer{.address = address.host(), .user = user_of_peer(socket)};
+  peer.is_on_this_machine =
+      peer.user != Peer::kUnknownUser ||
+      (address.family() != AF_UNIX &&
+       is_within_machine(SocketAddress::local_of(socket).host(), peer.address));
+  return peer;
+}
 
 Handshake::Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
                      Catalog& catalog, Duration time_limit, Done done)

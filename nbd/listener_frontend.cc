@@ -25,6 +25,8 @@ bool wants_tls(const Uri& uri) { return uri.scheme.starts_with("nbds"); }
 ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& options)
     : mapping_name_(options.mapping_name),
       uri_(parse_listener_uri(options.address)),
+      access_(options.access),
+      writer_(std::make_shared<nbd::SoleWriter>(mapping_name_)),
       tls_(options.tls),
       keys_(wants_tls(uri_) ? load_server_credentials(tls_) : nullptr),
       server_(loop, *this, {.tls = tls_}),
@@ -36,9 +38,11 @@ ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& optio
     const int socket =
         listeners_.emplace_back(listen_on(one, SOMAXCONN, options.socket_access)).get();
     const Uri bound = bound_uri(one, socket);
-    if (!wants_tls(bound) && !SocketAddress::local_of(socket).is_local()) {
-      log::warning("mapping {}: whoever can reach {} can use the disk; nbds:// asks for a key",
-                   options.mapping_name, bound.to_string());
+    if (!wants_tls(bound) && !SocketAddress::local_of(socket).is_local() && access_.empty()) {
+      log::warning(
+          "mapping {}: no other machine may use {}; add --allow with the clients' address or "
+          "network, or --allow any",
+          options.mapping_name, bound.to_string());
     }
     return bound.port;
   });
@@ -68,10 +72,29 @@ void ListenerFrontend::reload_keys() {
                     });
 }
 
-void ListenerFrontend::find(const std::string& name, const Peer& /*peer*/, Found found) {
+std::vector<std::string> ListenerFrontend::list(const Peer& peer) {
+  if (access_.right_of(peer) == Right::none) return {};
+  return {offer_.name};
+}
+
+void ListenerFrontend::find(const std::string& name, const Peer& peer, Found found) {
   // The name in our own URI counts too, since that is the URI that we print.
-  const bool is_ours = name.empty() || name == offer_.name || name == uri_.path;
-  found(is_ours ? std::optional(offer_) : std::nullopt);
+  if (!name.empty() && name != offer_.name && name != uri_.path) return found(std::nullopt);
+  const Right right = access_.right_of(peer);
+  if (right == Right::none) {
+    log::warning("mapping {}: no allow rule admits {}; --allow {} would", mapping_name_,
+                 describe_peer(peer), rule_for(peer));
+    return found(std::nullopt);
+  }
+  Offer offer = offer_;
+  offer.geometry.read_only |= right == Right::read;
+  const bool has_one_writer_anyway = uri_.is_unix() && !wants_tls(uri_);
+  if (!offer.geometry.read_only && !has_one_writer_anyway) {
+    offer.open = [open = offer_.open, writer = writer_, peer](EventLoop& loop) {
+      return writer->guard(loop, open(loop), peer);
+    };
+  }
+  found(std::move(offer));
 }
 
 std::string ListenerFrontend::usage() const {

@@ -4,6 +4,7 @@
 #include "core/loop/offload.h"
 #include "core/net/tls_credentials.h"
 #include "nbd/server.h"
+#include "nbd/sole_writer.h"
 
 namespace farblk {
 
@@ -26,11 +27,13 @@ class ListenerFrontend final : public Frontend, private Catalog {
   void abandon() override { server_.drop_clients(); }
 
  private:
-  std::vector<std::string> list(const Peer&) override { return {offer_.name}; }
+  std::vector<std::string> list(const Peer& peer) override;
   void find(const std::string& name, const Peer& peer, Found found) override;
 
   std::string mapping_name_;
   Uri uri_;
+  AccessRules access_;
+  std::shared_ptr<nbd::SoleWriter> writer_;
   TlsOptions tls_;
   std::shared_ptr<const TlsCredentials> keys_;  // Null without TLS.
   Offer offer_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "core/net/access_rule.h"
 #include "core/text.h"
 
 namespace farblk::nbd {
@@ -191,7 +192,9 @@ std::optional<Offer> Negotiation::find(std::string_view name) {
   if (!offer) {
     refuse(OptionReply::unknown_export,
            (name.empty() ? "no default export" : "no export '" + printable(name) + "'") +
-               " is offered to this client; 'nbdinfo --list' shows those that are");
+               " is offered to this client; 'nbdinfo --list' shows those that are, and any other "
+               "needs the rule allow=" +
+               rule_for(peer_) + " on the server");
   }
   return offer;
 }

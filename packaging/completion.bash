@@ -39,12 +39,14 @@ _farblk_choices() {
         *:--policy) printf '%s\n' round-robin min-inflight min-latency ;;
         *:--rw) printf '%s\n' read write randread randwrite ;;
         *:--device) printf '%s\n' auto ublk && compgen -G '/dev/nbd*' ;;
+        *:--allow | *:--allow-ro) printf '%s\n' any local default ;;
         *:--control) ;;
         *:--from | 'export set:set' | 'export remove:'* | freeze:*)
             [[ " $* " == *' -- '* ]] || _farblk_exports name "$1" tree "${control[@]}"
             ;;
         'export set:'*)
-            printf '%s\n' ro rw shared no-shared sync no-sync trim no-trim allow= iops= bps= burst=
+            printf '%s\n' ro rw shared no-shared sync no-sync trim no-trim allow= allow-ro= \
+                format=raw on-full=wait on-full=fail iops= bps= burst=
             ;;
         'snapshot create:create' | 'snapshot delete:delete' | 'snapshot list:'*)
             _farblk_exports name "$1" tree "${control[@]}" | grep -v @
@@ -72,7 +74,7 @@ _farblk() {
     while IFS= read -r choice; do
         [[ $choice == "$word"* ]] || continue
         if [[ $choice == *[/=] ]]; then compopt -o nospace 2>/dev/null; fi
-        if [[ $word == *:* ]]; then choice=${choice#"${word%:*}:"}; fi
+        if [[ $word == *[:=]* ]]; then choice=${choice#"${word%"${word##*[:=]}"}"}; fi
         printf -v choice '%q' "$choice"
         COMPREPLY+=("$choice")
     done < <(_farblk_choices "$word" "$1" "${words[@]:1}")

@@ -50,6 +50,7 @@ struct LinkInfo {
   std::size_t host_addresses = 1;  // Client: how many the host has, once one is being tried.
   std::uint64_t arrivals = 0;      // Grows whenever anything arrives, even part of a request.
   std::uint64_t work_requests = 0, doorbells = 0;
+  std::uint32_t peer_user = Peer::kUnknownUser;  // See Peer::user.
 };
 
 class LinkEvents {

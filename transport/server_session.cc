@@ -3,16 +3,21 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/net/local_peer.h"
 #include "core/system.h"
 #include "protocol/control.h"
 
 namespace farblk {
 
 Peer Arrival::peer() const {
-  return {.address = connection->info().peer_address,
+  const LinkInfo& link = connection->info();
+  return {.address = link.peer_address,
           .hostname = hello().hostname,
-          .identity = connection->info().peer_identity,
-          .is_farblk = hello().version != 0};
+          .identity = link.peer_identity,
+          .is_farblk = hello().version != 0,
+          .is_on_this_machine = link.peer_user != Peer::kUnknownUser ||
+                                is_within_machine(link.local_address, link.peer_address),
+          .user = link.peer_user};
 }
 
 void Arrival::reject(EventLoop& loop, const Refusal& refusal, LogLevel level) const {

@@ -29,8 +29,10 @@ constexpr std::array kExportCommands{
 constexpr std::string_view kExportOptionsHelp =
     "\nExport options, which farblkd(8) explains:\n"
     "  ro | rw, shared | no-shared, sync | no-sync, no-trim | trim,\n"
-    "  allow=RULE... | allow=anyone, iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
-    "  and only when it is added: direct, id=TEXT, sector-size=N\n";
+    "  allow=RULE..., allow-ro=RULE..., format=raw, on-full=wait|fail,\n"
+    "  iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
+    "  and only when it is added: direct, id=TEXT, sector-size=N\n"
+    "A RULE is an address, a network, psk:NAME, cert:NAME, any, local, unix, default or none.\n";
 
 constexpr std::array kSnapshotCommands{
     Command{"create", "EXPORT NAME", "Keep a disk as it is now, as the export EXPORT@NAME",

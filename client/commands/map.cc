@@ -68,6 +68,11 @@ void add_map_options(Options& options, MapRequest& request) {
                   mapping.nbd_uri = text;
                 });
   options
+      .list("allow", "RULE",
+            "admit these clients to --nbd (default: root, this user, Unix sockets and TLS)",
+            [&mapping](const std::string& rules) { mapping.access.add(Right::write, rules); })
+      .list("allow-ro", "RULE", "admit these for reading only",
+            [&mapping](const std::string& rules) { mapping.access.add(Right::read, rules); })
       .text("vhost", "SOCKET", "serve the disk to a virtual machine, with vhost-user-blk",
             mapping.vhost_socket)
       .text("device", "DEVICE",
@@ -128,6 +133,8 @@ void read_mapping_file(Options& options, MapRequest& request) {
     return overrides("nbd", loser) || overrides("vhost", loser) || overrides("device", loser);
   };
   if (loses("nbd")) mapping.nbd_uri.clear();
+  if (loses("nbd") && !options.on_command_line("allow") && !options.on_command_line("allow-ro"))
+    mapping.access = {};
   if (loses("vhost")) mapping.vhost_socket.clear();
   if (loses("device")) mapping.device.clear();
   if (overrides("read-only", "migration")) request.migration = false;

@@ -45,7 +45,7 @@ AddRequest parse_add_request(const std::string& text) {
       options.push_back(word);
     }
   }
-  request.has_rules = request.spec.apply(options);
+  request.spec.apply(options);
   return request;
 }
 

@@ -129,10 +129,6 @@ void ExportCommands::add(AddRequest request, const Done& done) {
     command->origin = origin.offer->volume;
     ExportSpec& clone = command->definition->spec;
     if (clone.sector_size == 0) clone.sector_size = origin.spec.sector_size;
-    const auto* rules = table_.rules_of(origin);
-    if (!request.has_rules && rules == nullptr)
-      throw Error(EINVAL, action, "its origin has no access rules to pass on", "give allow=");
-    if (!request.has_rules) clone.allow = *rules;
   }
   if (creates) {
     plan_image(*command, request.size, request.preallocate);
@@ -169,6 +165,12 @@ void ExportCommands::set(const std::string& name, std::span<const std::string> o
   refuse_fixed_options(entry, wanted.spec, has_new_rules, action);
 
   CommandRef command = begin(wanted, action);
+  if (before.spec.access.empty() && !wanted.spec.access.empty() &&
+      wanted.spec.access.writers.empty() && !wanted.spec.read_only) {
+    log::warning(
+        "export {}: with allow-ro= alone, nobody may write; allow=default admits those who could",
+        name);
+  }
   if (wanted.spec.shared != before.spec.shared || wanted.spec.sync != before.spec.sync ||
       (wanted.spec.read_only && !before.spec.read_only)) {
     plan_check_for_users(*command,

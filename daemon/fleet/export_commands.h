@@ -13,7 +13,6 @@ class NewImage;
 
 struct AddRequest {
   ExportSpec spec;
-  bool has_rules = false;             // Otherwise a clone gets those of its origin.
   std::optional<std::uint64_t> size;  // With this or an origin, the image is created.
   std::string origin;
   bool preallocate = false;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "daemon/read_only_twin.h"
 
 namespace farblk {
 namespace {
@@ -131,6 +132,11 @@ void open_export(ExportCatalog& catalog, Standstills& standstills, const OpenAtt
                  const std::function<void(OpenOutcome)>& done) {
   const auto on_found = [&catalog, &standstills, attempt, done](std::shared_ptr<const Export> offer,
                                                                 const Error* error) {
+    // A reader needs no more than the right to read, and a session has that of its weakest path.
+    if (offer && (attempt.request.mode == AccessMode::read_only ||
+                  !allows_all(catalog, *offer, attempt.peers))) {
+      offer = limited_to(Right::read, std::move(offer));
+    }
     const bool is_cut_off =
         offer && offer->volume->is_cut_off() && allows_all(catalog, *offer, attempt.peers);
     if (is_cut_off || (error != nullptr && error->code() == ENOMEDIUM)) {
@@ -139,7 +145,9 @@ void open_export(ExportCatalog& catalog, Standstills& standstills, const OpenAtt
       done(failed_open(EAGAIN, fmt::format("the server cannot open it ({}); see its log",
                                            errno_text(error->code()))));
     } else if (!offer || !allows_all(catalog, *offer, attempt.peers)) {
-      done(failed_open(ENOENT, "the server has no such export, or none for this client"));
+      done(failed_open(
+          ENOENT, "the server has no such export, or none for this client, who may need allow=" +
+                      rule_for(attempt.peers.back())));
     } else {
       open_found_export(std::move(offer), standstills, attempt, done);
     }

@@ -66,6 +66,13 @@ void DirectWriter::claim() {
 }
 
 void DirectWriter::on_claimed(const ClaimResult& result) {
+  // A writer that has just disconnected still counts for a moment.
+  constexpr std::chrono::milliseconds kLeavingWriterPatience{200};
+  if (result.error == EBUSY && !std::exchange(has_waited_, true)) {
+    return control().after(kLeavingWriterPatience, [weak = weak_from_this()] {
+      if (const auto self = weak.lock()) self->claim();
+    });
+  }
   state_ = result.error == 0 ? State::claimed : State::unclaimed;
   ticket_ = result.ticket;
   if (result.error == 0) {

@@ -1,5 +1,5 @@
-// The NBD clients of one volume, who count together as one writer. They claim the disk at their
-// first write and let go when the last of them leaves.
+// The NBD connections of one client to one volume, which count together as one writer. They claim
+// the disk at their first write and let go when the last of them leaves.
 #pragma once
 
 #include "daemon/export.h"
@@ -43,6 +43,7 @@ class DirectWriter : public std::enable_shared_from_this<DirectWriter> {
   bool shared_;
   Uuid owner_;
   State state_ = State::unclaimed;
+  bool has_waited_ = false;
   std::uint64_t ticket_ = 0;
   std::vector<SeatRef> seats_, asking_;
   Gate::Hold eviction_;

@@ -51,10 +51,15 @@ struct MappedBytes {
 
 // The other end of a path.
 struct Peer {
+  static constexpr std::uint32_t kUnknownUser = UINT32_MAX;
+
   std::string address;     // Numeric and without a port; "gid:..." on a fabric without IP.
   std::string hostname;    // As the peer states it, so no proof. Empty for a Linux kernel.
   std::string identity;    // Proven by TLS: "psk:NAME" or "cert:NAME". Otherwise empty.
   bool is_farblk = false;  // False for a Linux kernel, which has no messages and no fence.
+  // Only a server learns these two.
+  bool is_on_this_machine = false;
+  std::uint32_t user = kUnknownUser;  // The owner of its TCP socket, if that is on this machine.
 };
 
 // Names registered memory to the other end. The key is 0 where no RDMA path is involved.

@@ -9,7 +9,8 @@ from report import Report
 
 def attach(rig: Rig, scheme: str, disk: str, device: str) -> str:
     """Each has a daemon of its own, as each of the kernel's has a target."""
-    daemon = rig.lab.daemon("--listen", f"{scheme}://{rig.server}:0", "--export", f"disk={disk}")
+    daemon = rig.lab.daemon("--listen", f"{scheme}://{rig.server}:0",
+                            "--export", f"disk={disk},allow=any")
     rig.callback(daemon.stop)
     Path(disk).read_bytes()  # The daemon reads through the page cache, which is still empty.
     source = f"?src={rig.client}" if scheme == "rdma" else ""

@@ -52,8 +52,8 @@ class Rig(contextlib.ExitStack):
 
     def start_daemon(self, first: str, second: str, query: str = "") -> Server:
         daemon: Server = self.lab.daemon("--listen", f"rdma://{self.server}:0{query}",
-                                         "--export", f"kernel={first}",
-                                         "--export", f"native={second}")
+                                         "--export", f"kernel={first},allow=any",
+                                         "--export", f"native={second},allow=any")
         self.callback(daemon.stop)
         for disk in first, second:
             Path(disk).read_bytes()  # The daemon reads through the page cache, still empty.

@@ -13,8 +13,9 @@ def measure_retrying_path(report: Report, options: argparse.Namespace) -> None:
     with QuietLab(time_limit=24 * 3600) as lab:
         fabric, adapter = Fabric(), Adapter(lab)
         lab.defer(fabric.heal)
-        daemon = lab.daemon("--export", f"disk={lab.image()}", "--listen", "rdma://0.0.0.0:0",
-                            "--listen", "verbs://0.0.0.0:0", prefix=adapter.prefix)
+        daemon = lab.daemon("--export", f"disk={lab.image()},allow=any",
+                            "--listen", "rdma://0.0.0.0:0", "--listen", "verbs://0.0.0.0:0",
+                            prefix=adapter.prefix)
         rdma_port, verbs_port = map(port_of, daemon.uris)
         adapter.set("delay", 50)
         fabric.first.cut()

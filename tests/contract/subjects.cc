@@ -131,7 +131,7 @@ class RemoteSubject : public Subject {
     const auto beside = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../bin";
     return {environment_or("FARBLK_BIN", beside) + "/farblkd",
             "--listen=" + environment_or("FARBLK_TEST_LISTEN", "tcp://127.0.0.1:0"),
-            "--export=disk=" + setting.image + export_options,
+            "--export=disk=" + setting.image + ",allow=local" + export_options,
             "--control=" + setting.folder + "/control", "--state-dir=" + setting.folder + "/state"};
   }
 

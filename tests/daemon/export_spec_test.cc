@@ -1,6 +1,7 @@
 #include "daemon/export_spec.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include "storage/choice.h"
 
@@ -29,7 +30,30 @@ TEST(AccessRule, KeepsTheKindsOfAddressApart) {
   EXPECT_FALSE(rule_admits("0.0.0.0/0", "local"));
   EXPECT_FALSE(rule_admits("::/0", "unknown"));
   EXPECT_TRUE(rule_admits("local", "local"));
-  EXPECT_FALSE(rule_admits("local", "127.0.0.1"));
+  EXPECT_TRUE(rule_admits("unix", "local"));
+  EXPECT_FALSE(AccessRule("unix").matches({.address = "127.0.0.1", .is_on_this_machine = true}));
+}
+
+TEST(AccessRules, AdmitOnlyThoseWhoProvedSomethingUnlessTheySayOtherwise) {
+  const auto rights_of = [](const Peer& peer) {
+    std::string rights;
+    for (const char* options : {"", ",allow=default", ",allow=local", ",allow=anyone",
+                                ",allow=none", ",allow-ro=any", ",allow=default,allow-ro=local"}) {
+      const AccessRules rules = ExportSpec::parse(std::string("a=b") + options).access;
+      rights += "-rw"[static_cast<int>(rules.right_of(peer))];
+    }
+    return rights;
+  };
+  const auto user = [](std::uint32_t id) {
+    return Peer{.address = "127.0.0.1", .is_on_this_machine = true, .user = id};
+  };
+  EXPECT_EQ(rights_of(user(0)), "wwww-rw");
+  EXPECT_EQ(rights_of(user(geteuid())), "wwww-rw");
+  EXPECT_EQ(rights_of({.address = "local"}), "wwww-rw");
+  EXPECT_EQ(rights_of(user(geteuid() + 1)), "--ww-rr");
+  EXPECT_EQ(rights_of(user(Peer::kUnknownUser)), "--ww-rr");
+  EXPECT_EQ(rights_of({.address = "192.0.2.2", .identity = "psk:a"}), "ww-w-rw");
+  EXPECT_EQ(rights_of({.address = "192.0.2.2"}), "---w-r-");
 }
 
 TEST(AccessRule, BelievesOnlyAProvenName) {
@@ -48,9 +72,14 @@ TEST(AccessRule, RefusesWhatItCannotRead) {
 }
 
 TEST(ExportSpec, ReadsEveryOption) {
-  const ExportSpec expected{
-      "vm", "/srv/a,b=c.img", true, true, true, "x=1", {AccessRule("::1"), AccessRule("psk:k")},
-      4096};
+  const ExportSpec expected{"vm",
+                            "/srv/a,b=c.img",
+                            true,
+                            true,
+                            true,
+                            "x=1",
+                            {{AccessRule("::1"), AccessRule("psk:k")}, {}},
+                            4096};
   EXPECT_EQ(ExportSpec::parse(
                 "vm=/srv/a,,b=c.img,ro,shared,direct,id=x=1,allow=::1,allow=psk:k,sector-size=4K"),
             expected);

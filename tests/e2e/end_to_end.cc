@@ -89,9 +89,13 @@ std::string EndToEnd::serve(Words argv, const Words& arguments) {
 
 void EndToEnd::start_daemon(const Words& arguments) {
   const std::string listen = setting("FARBLK_TEST_LISTEN", "tcp://127.0.0.1:0");
+  Words with_rules = arguments;  // RDMA does not tell the daemon which user a client is.
+  for (std::size_t i = 1; i < with_rules.size(); ++i) {
+    if (with_rules[i - 1] == "--export") with_rules[i] += ",allow=local";
+  }
   daemon_uri_ = serve({program("farblkd"), "--listen", listen, "--control", path("daemon.sock"),
                        "--state-dir", path("state")},
-                      arguments);
+                      with_rules);
 }
 
 std::string EndToEnd::map(const std::string& name, const Words& arguments) {

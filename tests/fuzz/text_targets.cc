@@ -135,7 +135,7 @@ std::vector<Target> text_targets() {
        run_config,
        {"\xef\xbb\xbflisten = tcp://[::1] ; why\r\n[export.vm1]\r\npath = \"/a b\"\r\n",
         "[export.a]\npath=/a\nRead_Only = yes\nallow = 192.0.2.0/24",
-        "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow=psk:me",
+        "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow-ro=psk:me",
         "vm\n/srv/vm.img\n--size=1G\n--from=a@b\nno-trim,iops=10\nbps=1M\nburst=2\nid=a,,b",
         "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},

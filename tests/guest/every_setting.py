@@ -37,6 +37,8 @@ shared = yes
 allow = 127.0.0.0/8, 192.0.2.0/24
 [export.device]
 path = {device}
+allow = local
+allow-ro = 198.51.100.0/24
 direct = yes
 sector-size = 4096
 no-trim = yes
@@ -69,6 +71,8 @@ tls-certificates = {home}/client
 export = found
 migration = yes
 nbd = nbd://127.0.0.1:809
+allow = default
+allow-ro = local
 wait = yes
 """, """
 path = tcp://localhost

@@ -9,7 +9,7 @@ def test_a_script_for_the_kernel_modules_runs_on_the_mounted_tree(lab, fabric):
     image, prefix = lab.image(MIB), lab.dir / "class"
     prefix.mkdir()
     lab.run("modprobe", "-a", "nbd", "fuse")
-    daemon = lab.daemon("--export", f"disk={image}", "--listen", "rdma://0.0.0.0:0",
+    daemon = lab.daemon("--export", f"disk={image},allow=any", "--listen", "rdma://0.0.0.0:0",
                         "--queue-depth", "8")
     agent = lab.spawn(FARBLK, "agent", *PATIENT, "--connect-timeout", "30", kind=Server)
     lab.spawn(FARBLK, "mount", prefix, "--control", agent.wait_until_ready().uri,

@@ -17,7 +17,7 @@ UNPRIVILEGED = ["setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]
 
 def serve(lab, listen, *arguments):
     image = lab.image()
-    return image, lab.daemon("--listen", listen, "--export", f"disk={image}", *arguments)
+    return image, lab.daemon("--listen", listen, "--export", f"disk={image},allow=any", *arguments)
 
 
 def check_round_trip(lab, image, mapping):
@@ -120,8 +120,9 @@ def test_a_low_locked_memory_limit_is_explained(lab):
 
 def test_a_misbehaving_client_disturbs_nobody(lab):
     scratch, sealed = lab.image(MIB), lab.image(MIB)
-    _, daemon = serve(lab, f"rdma://{ADDRESS}:0", "--export", f"scratch={scratch},shared",
-                      "--export", f"sealed={sealed},ro", "--queue-depth", "16")
+    _, daemon = serve(lab, f"rdma://{ADDRESS}:0",
+                      "--export", f"scratch={scratch},shared,allow=local",
+                      "--export", f"sealed={sealed},ro,allow=local", "--queue-depth", "16")
     mapping = lab.map("disk", daemon.uri, *PATIENT)
     job = lab.fio(mapping.uri, "churn", seconds=600)
     lab.connect(mapping.uri).pread(512, 0)

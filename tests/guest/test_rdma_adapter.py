@@ -11,7 +11,8 @@ NEVER_SILENT = ["--path-timeout", "600", "--outage-limit", "forever"]
 
 def serve(lab, listen, *arguments, **options):
     image = lab.image()
-    return image, lab.daemon("--export", f"disk={image}", "--listen", listen, *arguments, **options)
+    return image, lab.daemon("--export", f"disk={image},allow=any", "--listen", listen, *arguments,
+                             **options)
 
 
 def test_a_kernel_client_with_many_connections_has_time_for_each(lab, kernel_client):

@@ -14,7 +14,7 @@ HASTY = ["--connect-timeout", "2"]
 
 
 def serve(lab, scheme, query="", **options):
-    return lab.daemon("--export", f"disk={lab.image()}", "--listen",
+    return lab.daemon("--export", f"disk={lab.image()},allow=any", "--listen",
                       f"{scheme}://0.0.0.0:0{query}", **options)
 
 

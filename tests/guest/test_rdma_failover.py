@@ -13,7 +13,7 @@ TIMING = ["--path-timeout", "3"]
 def serve(lab, *schemes):
     image = lab.image()
     listeners = [word for scheme in schemes for word in ("--listen", f"{scheme}://0.0.0.0:0")]
-    return image, lab.daemon("--export", f"disk={image}", *listeners)
+    return image, lab.daemon("--export", f"disk={image},allow=any", *listeners)
 
 
 def map_on_both(lab, fabric, scheme, port, export="disk"):
@@ -119,7 +119,8 @@ def test_a_listener_outlives_its_device(lab):
     shell("ip link add spare type dummy; ip address add 203.0.113.129/30 dev spare;"
           "ip link set spare up; rdma link add rxe_spare type rxe netdev spare")
     lab.defer(lambda: shell("rdma link delete rxe_spare; ip link delete spare"))
-    daemon = lab.daemon("--export", f"disk={lab.image()}", "--listen", "rdma://203.0.113.129:0")
+    daemon = lab.daemon("--export", f"disk={lab.image()},allow=any",
+                        "--listen", "rdma://203.0.113.129:0")
     disk = lab.connect(lab.map("disk", daemon.uri, *TIMING).uri)
     disk.pwrite(b"kept" * 128, 0)
     shell("rdma link delete rxe_spare; rdma link add rxe_spare type rxe netdev spare")

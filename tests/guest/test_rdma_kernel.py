@@ -15,7 +15,8 @@ KERNEL_DISK = "/dev/vda"
 
 
 def serve(lab, *exports):
-    return lab.daemon("--listen", f"rdma://{ADDRESS}:0", *(f"--export={e}" for e in exports))
+    return lab.daemon("--listen", f"rdma://{ADDRESS}:0",
+                      *(f"--export={export},allow=any" for export in exports))
 
 
 def test_the_kernel_client_runs_a_filesystem_on_farblkd(lab, kernel_client, kernel_log):
@@ -31,7 +32,8 @@ def test_the_kernel_client_runs_a_filesystem_on_farblkd(lab, kernel_client, kern
 def test_the_kernel_clients_reads_share_work_requests(lab, kernel_client, kernel_log, option, most):
     image = lab.image(MIB)
     image.write_bytes(os.urandom(MIB))
-    daemon = lab.daemon("--listen", f"rdma://{ADDRESS}:0{option}", f"--export=disk={image}")
+    daemon = lab.daemon("--listen", f"rdma://{ADDRESS}:0{option}",
+                        f"--export=disk={image},allow=any")
     device = kernel_client.map("disk", daemon.port)
     lab.run("fio", "--name=reads", f"--filename={device}", "--ioengine=io_uring", "--direct=1",
             "--rw=randwrite", "--bs=4k", "--iodepth=32", "--verify=crc32c", "--verify_state_save=0")
@@ -44,7 +46,7 @@ def test_the_kernel_clients_reads_share_work_requests(lab, kernel_client, kernel
 
 def test_the_kernel_client_sits_out_a_limit_and_a_freeze(lab, kernel_client):
     daemon, image = serve(lab), lab.image()
-    ask(lab, daemon, "export add", "disk", image)
+    ask(lab, daemon, "export add", "disk", image, "allow=any")
     device = kernel_client.map("disk", daemon.port)
     ask(lab, daemon, "export set", "disk", "bps=1")
     writer = lab.spawn("dd", "if=/dev/urandom", f"of={device}", "bs=64K", "count=8", "oflag=direct")

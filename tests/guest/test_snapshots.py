@@ -112,7 +112,7 @@ def test_provisioning_and_a_backup_as_the_manual_has_them(lab):
     assert pool.files() == ["debian.img", "debian.img@v1", "web1.img"]
 
 
-def test_snapshots_and_clones_have_the_rules_of_their_origin(lab):
+def test_a_snapshot_has_the_rules_of_its_export_and_a_clone_has_none(lab):
     pool = Pool(lab)
     pool.add("vm", "--size", "1M", "allow=127.0.0.1", "sector-size=4096")
     pool.ask("snapshot create", "vm", "s")
@@ -129,7 +129,7 @@ def test_snapshots_and_clones_have_the_rules_of_their_origin(lab):
     pool.ask("export set", "vm", "allow=192.0.2.1")
     wait_for(lambda: error_of(reader.pread, 4096, 0), "the snapshot's reader to be dropped")
     pool.add("clone", "--from", "vm@s")
-    assert get(lab, pool.daemon, "exports/clone/options") == "allow=192.0.2.1,sector-size=4096"
+    assert get(lab, pool.daemon, "exports/clone/options") == "format=raw,sector-size=4096"
 
     assert "has the snapshots vm@s" in pool.ask("export remove", "vm", status=1).log
     pool.ask("export remove", "vm", "--force")

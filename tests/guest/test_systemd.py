@@ -52,9 +52,9 @@ def override(unit, text):
     (UNITS / f"{unit}.d/test.conf").write_text(text)
 
 
-def configure(*listeners):
+def configure(*listeners, rest=""):
     CONFIG.write_text("".join(f"listen = {uri}\n" for uri in listeners)
-                      + f"[export.vm1]\npath = {IMAGE}\n")
+                      + f"[export.vm1]\npath = {IMAGE}\n{rest}")
 
 
 def exports(uri):
@@ -118,6 +118,13 @@ def test_the_daemon_is_ready_only_when_it_serves_and_reloads():
 
     sh("systemctl stop farblkd")
     assert show("farblkd", "Result") == "success"
+
+
+def test_no_image_is_made_in_the_units_own_tmp():
+    configure("tcp://127.0.0.1")
+    sh("systemctl start farblkd")
+    for folder in "/tmp", "/var/tmp":
+        assert "private" in sh(f"! farblk export add t {folder}/t.img --size 10M 2>&1")
 
 
 def test_a_reload_that_the_daemon_refuses_fails():
@@ -198,7 +205,7 @@ def test_the_sandbox_lets_ceph_through(lab):
 
 
 def test_both_sandboxes_let_rdma_through():
-    configure("rdma://192.0.2.1")
+    configure("rdma://192.0.2.1", rest="allow = local\n")
     (MAPS / "vm1.conf").write_text("path = rdma://192.0.2.1\ndevice = auto\n")
     sh(f"systemctl start farblkd && systemctl start {MAP}")
     with open("/dev/farblk/vm1", "r+b", buffering=0) as device:
@@ -274,8 +281,8 @@ def prepare_for_a_shutdown_that_we_outlive():
 def test_two_machines_from_boot_to_shutdown():
     devices = {"vm1": "auto", "vm2": "ublk"}
     maps = [f"farblk-map@{name}.service" for name in devices]
-    configure(f"tcp://{SERVER}")
-    CONFIG.write_text(CONFIG.read_text() + "[export.vm2]\npath = /srv/vm2.img\n")
+    rule = f"allow = {CLIENT}\n"
+    configure(f"tcp://{SERVER}", rest=f"{rule}[export.vm2]\npath = /srv/vm2.img\n{rule}")
     for name, device in devices.items():
         sh(f"mkfs.ext4 -q /srv/{name}.img 64M")
         (MAPS / f"{name}.conf").write_text(f"path = tcp://{SERVER}\ndevice = {device}\n")

@@ -79,13 +79,6 @@ def test_the_default_listener_is_on_loopback(lab):
     assert daemon.uris == ["tcp://127.0.0.1:1234"] and "warning" not in daemon.log
 
 
-@pytest.mark.parametrize("rule, warned", [("", True), (",allow=192.0.2.0/24", False)])
-def test_an_open_listener_gets_a_warning(lab, rule, warned):
-    daemon = lab.daemon("--export", f"disk={lab.image()}{rule}", "--listen", "tcp://0.0.0.0",
-                        prefix=[*OWN_NETWORK, 'exec "$@"', "-"])
-    assert ("anyone who reaches tcp://0.0.0.0:1234" in daemon.log) == warned
-
-
 def test_ipv6_literals_and_ipv4_through_an_ipv6_socket(lab):
     daemon = lab.daemon("--export", f"six={lab.image()},allow=::1",
                         "--export", f"four={lab.image()},allow=127.0.0.0/8",

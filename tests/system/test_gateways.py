@@ -2,13 +2,13 @@
 import errno
 import json
 import signal
-from pathlib import Path
 
 import pytest
 
 from ceph_cluster import Ceph
 from daemon_tools import NBD, ask, get, put
 from harness import FARBLK, KIB, LISTEN, MIB, Pending, Server, error_of, wait_for
+from networks import Network
 from proxy import Proxy
 from recipes import blocks_of, run_block
 
@@ -225,27 +225,6 @@ def test_paths_to_different_disks_are_refused(lab):
     write.wait()
 
 
-class Network:
-    """A namespace of its own. A command runs in it after `prefix`."""
-
-    def __init__(self, lab, parent=None):
-        self._lab = lab
-        unshare = [*parent.prefix, "unshare"] if parent else ["unshare", "--map-root-user"]
-        self.pid = lab.spawn(*unshare, "--net", "sleep", "infinity").pid
-        wait_for(lambda: Path(f"/proc/{self.pid}/comm").read_text() == "sleep\n", "a namespace")
-        self.prefix = ["nsenter", "--preserve-credentials", "--user", "--net", "--target", self.pid]
-        self.ip("link set lo up")
-
-    def ip(self, command):
-        self._lab.run(*self.prefix, "ip", *command.split())
-
-    def connect(self, other, name, subnet):
-        self.ip(f"link add {name} type veth peer name {name} netns {other.pid}")
-        for number, end in enumerate((self, other), 1):
-            end.ip(f"address add {subnet}.{number}/24 dev {name}")
-            end.ip(f"link set {name} up")
-
-
 def test_a_mapping_leaves_a_gateway_that_is_cut_off_from_ceph(lab):
     home = Network(lab)
     island = Network(lab, home)
@@ -253,7 +232,8 @@ def test_a_mapping_leaves_a_gateway_that_is_cut_off_from_ceph(lab):
     home.connect(island, "clients", "198.51.100")
     ceph = Ceph(lab, "192.0.2.1", home.prefix)
     image = ceph.new_image()
-    a = ceph.gateway(lab, image, "--listen", "tcp://198.51.100.2:0", prefix=island.prefix)
+    a = lab.daemon("--export", f"disk={ceph.target(image)},allow=198.51.100.1",
+                   "--listen", "tcp://198.51.100.2:0", prefix=island.prefix)
     b = ceph.gateway(lab, image, prefix=home.prefix)
     b.kill()
     disk = lab.connect(lab.map("disk", [a.uri, b.uri], prefix=home.prefix).uri)

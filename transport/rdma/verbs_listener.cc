@@ -4,6 +4,7 @@
 
 #include "core/log.h"
 #include "core/net/acceptor.h"
+#include "core/net/local_peer.h"
 #include "transport/rdma/frame_reader.h"
 #include "transport/rdma/port.h"
 #include "transport/rdma/server_link.h"
@@ -35,7 +36,8 @@ class VerbsIncoming final : public Incoming {
         uri_(std::move(uri)),
         budget_(std::move(budget)),
         info_{.local_address = SocketAddress::local_of(socket_.get()).host(),
-              .peer_address = SocketAddress::peer_of(socket_.get()).host()} {}
+              .peer_address = SocketAddress::peer_of(socket_.get()).host(),
+              .peer_user = user_of_peer(socket_.get())} {}
 
   const Hello& hello() const override { return offer_.hello; }
   const LinkInfo& info() const override { return info_; }

@@ -1,6 +1,7 @@
 #include "transport/tcp/tcp_listener.h"
 
 #include "core/log.h"
+#include "core/net/local_peer.h"
 #include "core/net/tls.h"
 #include "transport/tcp/tcp_server_link.h"
 
@@ -104,8 +105,10 @@ class TcpListener::Handshake final : Stream::Handler {
       info_.peer_identity = info_.peer_proof->identity;
     }
     end_.start({});
+    Connection connection = stream_.release();
+    info_.peer_user = user_of_peer(connection.socket.get());
     listener_.parameters_.incoming(
-        std::make_unique<TcpIncoming>(stream_.release(), info_, std::move(*hello)));
+        std::make_unique<TcpIncoming>(std::move(connection), info_, std::move(*hello)));
   }
 
   // A port check that connects and leaves is no news.
