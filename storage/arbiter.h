@@ -24,8 +24,9 @@ class Arbiter {
   virtual Standing look() = 0;
   // Unless the version has changed, this ends any other gateway's right to the record.
   virtual bool begin_term(std::uint64_t version) = 0;
-  // When it returns, no write of an earlier term can land any more, and ours may begin.
-  virtual void fence_others() = 0;
+  // When it returns, no write of an earlier term can land any more, and ours may begin. Returns
+  // whether anyone but a gateway may have written since the record was last saved.
+  virtual bool fence_others() = 0;
   // These two return false, and change nothing, if the term has been taken from us.
   virtual bool beat() = 0;
   virtual bool save(const StateRecord& record) = 0;

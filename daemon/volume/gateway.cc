@@ -180,19 +180,25 @@ void Gateway::take_over(const Arbiter::Standing& standing, TimePoint heard_at) {
 }
 
 void Gateway::finish_taking_over(const Arbiter::Standing& standing, TimePoint heard_at) {
-  ask(
-      [](Arbiter& arbiter) {
-        arbiter.fence_others();
-        return true;
-      },
-      [=, this](bool, const Error* error) {
+  ask([](Arbiter& arbiter) { return arbiter.fence_others(); },
+      [=, this](bool was_bypassed, const Error* error) {
         if (error != nullptr) return give_up_taking_over(error);
         log::info("disk {}: this gateway serves it now", disk_id_);
         role_ = Role::serving;
         latest_host_ = local_hostname();
         claims_.take_over(standing.record, heard_at);
+        if (was_bypassed && standing.record) dismiss_former_writers();
         beat();
       });
+}
+
+// If storing this fails, the next term is told of the other program again.
+void Gateway::dismiss_former_writers() {
+  log::warning(
+      "disk {}: a program other than farblkd has opened it for writing, so no earlier writer "
+      "resumes by itself",
+      disk_id_);
+  claims_.release_all([](const Error*) {});
 }
 
 // Without an error, another gateway was quicker, and the waiters are judged afresh.

@@ -99,6 +99,11 @@ void check_settings(const Values& in_force, const std::string& action) {
 
 }  // namespace
 
+std::string nonce_of(std::string_view address) {
+  const std::string_view tail = address.substr(address.rfind('/') + 1);
+  return std::string(tail.substr(0, tail.find(']')));
+}
+
 Connection::Connection(const Address& address, bool writable, std::shared_ptr<Client> present) {
   const std::string action = "cannot open " + printable(address.to_string());
   client = present ? std::move(present) : connect(address, action);
@@ -124,6 +129,11 @@ Connection::Connection(const Address& address, bool writable, std::shared_ptr<Cl
     if (!address.snapshot.empty())
       disk_id += fmt::format("@{}", image->snapshot_id(address.snapshot));
   });
+}
+
+bool Connection::has_lock() const {
+  const auto locker = client->locker_of(header_object());
+  return locker && nonce_of(locker->address) == nonce_of(client->address());
 }
 
 }  // namespace farblk::rbd

@@ -22,16 +22,23 @@ auto calling_ceph(std::string_view action, const Calls& calls) {
   }
 }
 
+// Ceph spells a client's address in several ways, but each ends with the same random number.
+std::string nonce_of(std::string_view address);
+
 // Making and destroying it may block.
 struct Connection {
   // Throws if the image is out of reach, or set up so that it is not safe to serve. With a null
   // `present`, it makes a client of its own.
   Connection(const Address& address, bool writable, std::shared_ptr<Client> present = nullptr);
 
+  std::string header_object() const { return "rbd_header." + facts.id; }
+  bool has_lock() const;  // It asks the cluster.
+
   std::shared_ptr<Client> client;
   std::unique_ptr<Image> image;
   Image::Facts facts;
   std::string disk_id;
+  std::optional<std::uint64_t> header_version;  // From before the image was opened, if known.
   std::atomic<bool> is_shut_out = false;  // It was blocklisted, or has lost the lock.
 };
 

@@ -2,49 +2,24 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
-#include "core/log.h"
-#include "core/system.h"
 #include "core/text.h"
+#include "storage/rbd/seal.h"
 
 namespace farblk::rbd {
-namespace {
-
-// The keys of the shared object. docs/ceph.md has its format.
-constexpr const char* kVersionKey = "version";
-constexpr const char* kBeatsKey = "beats";
-constexpr const char* kGatewayKey = "gateway";
-constexpr const char* kOwnersKey = "lock-owners";
-constexpr const char* kRecordKey = "claims";
-constexpr const char* kFormatKey = "format";
-constexpr std::uint64_t kSharedFormat = 1;
-
-// Ceph spells a client's address in several ways, but each ends with the same random number.
-std::string nonce_of(const std::string& address) {
-  const std::string tail = address.substr(address.rfind('/') + 1);
-  return tail.substr(0, tail.find(']'));
-}
-
-std::string version_text(std::uint64_t version) {
-  return version == 0 ? "" : std::to_string(version);  // A missing key compares as empty.
-}
-
-}  // namespace
 
 ImageAccess::ImageAccess(Address address)
     : address_(std::move(address)), reader_(std::make_shared<Connection>(address_, false)) {
   client_ = reader_->client;
   disk_id_ = reader_->disk_id;
   image_id_ = reader_->facts.id;
-  size_ = reader_->facts.size;
+  note_size(reader_->facts.size);
 }
+
+std::string ImageAccess::name() const { return printable(address_.to_string()); }
 
 std::string ImageAccess::action(std::string_view verb) const {
-  return fmt::format("cannot {} {}", verb, printable(address_.to_string()));
+  return fmt::format("cannot {} {}", verb, name());
 }
-
-std::string ImageAccess::record_object() const { return "farblk_claims." + image_id_; }
 
 void ImageAccess::check_writable(const Connection& connection, const Address& address) {
   const std::string action = "cannot write to " + printable(address.to_string());
@@ -58,6 +33,42 @@ void ImageAccess::check_writable(const Connection& connection, const Address& ad
   }
 }
 
+std::string ImageAccess::problem() const {
+  if (blocklist_.has_short_entry()) {
+    return "the blocklist entry of a former gateway will expire, and can be renewed only then; "
+           "give Ceph's user the right mon 'allow command \"osd blocklist\" with blocklistop=rm'";
+  }
+  const std::lock_guard lock(mutex_);
+  if (size_before_shrink_ == 0) return {};
+  return fmt::format(
+      "it was cut down from {} bytes, and the data past the cut is lost; check it, then write "
+      "'auto' to the export's resize attribute",
+      size_before_shrink_);
+}
+
+// The size.
+
+void ImageAccess::note_size(std::uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  if (size < latest_size_) {
+    size_before_shrink_ = std::max(size_before_shrink_, latest_size_);
+    holds_growth_back_ = true;
+  }
+  latest_size_ = size;
+  size_ = holds_growth_back_ ? std::min(size, size_.load()) : size;
+}
+
+void ImageAccess::show_growth() {
+  const std::lock_guard lock(mutex_);
+  holds_growth_back_ = false;
+  size_ = latest_size_;
+}
+
+void ImageAccess::accept_shrink() {
+  const std::lock_guard lock(mutex_);
+  size_before_shrink_ = 0;
+}
+
 // Connections.
 
 std::shared_ptr<Connection> ImageAccess::reader() const {
@@ -68,11 +79,6 @@ std::shared_ptr<Connection> ImageAccess::reader() const {
 std::shared_ptr<Connection> ImageAccess::writer() const {
   const std::lock_guard lock(mutex_);
   return writer_;
-}
-
-void ImageAccess::note_answer(bool was_write, int error) {
-  ++completions_;
-  if (was_write) is_full_ = error == ENOSPC || error == EDQUOT;
 }
 
 void ImageAccess::replace(std::shared_ptr<Connection>& place,
@@ -91,145 +97,140 @@ void ImageAccess::close_unused() {
   std::erase(replaced_, nullptr);
 }
 
+// Every deletion changes the header before any data goes, except that of a pool. An image without
+// a lock only loses its name first.
+bool ImageAccess::is_current(const Connection& connection) const {
+  Client& client = *connection.client;
+  return connection.header_version &&
+         client.version_of(connection.header_object()) == connection.header_version &&
+         client.has_pool(connection.facts.data_pool) &&
+         (connection.facts.has_lock || client.version_of("rbd_id." + address_.image));
+}
+
 // A watch would tell us of changes. But whoever makes one waits for all watchers, even dead ones.
 void ImageAccess::follow_image() {
   const std::lock_guard lock(following_);
   close_unused();
   try {
     std::optional<std::uint64_t> version;
-    if (client_) {
-      version = calling_ceph(action("reach"),
-                             [&] { return client_->version_of("rbd_header." + image_id_); });
-      if (version == header_version_) return;
-    }
+    const auto is_unchanged = [&] {
+      const auto present = reader();
+      if (present && is_current(*present) && has_its_name()) return true;
+      version = client_->version_of("rbd_header." + image_id_);
+      return false;
+    };
+    if (client_ && calling_ceph(action("reach"), is_unchanged)) return;
     auto fresh = std::make_shared<Connection>(address_, false, client_);
     if (fresh->disk_id != disk_id_) throw Error(ENOENT, "another image has its name");
+    if (!fresh->client->has_pool(fresh->facts.data_pool)) throw Error(ENOENT, "its data has gone");
     client_ = fresh->client;
-    header_version_ = version;
-    const std::uint64_t size = fresh->facts.size;
+    fresh->header_version = version;
+    if (!writer()) note_size(fresh->facts.size);
     replace(reader_, std::move(fresh));
-    size_ = size;
   } catch (const Error& error) {
-    header_version_.reset();
     if (error.code() == ESHUTDOWN) client_.reset();
     if (error.code() != ENOENT) throw;
     replace(reader_, nullptr);  // It would read zeroes where the objects were.
-    throw Error(ENOENT, action("serve"), "it has been deleted or renamed",
+    throw Error(ENOENT, action("serve"), "it has been deleted, renamed or migrated",
                 "give it its name back, or remove the export");
   }
 }
 
+// Reads.
+
+// Returns whether it still has the lock. Until then, all changes to the image pass through it.
+bool ImageAccess::confirm_writer(Connection& connection) {
+  try {
+    if (!connection.is_shut_out && connection.has_lock() &&
+        connection.client->has_pool(connection.facts.data_pool)) {
+      const std::lock_guard lock(sizing_);
+      note_size(connection.image->size());
+      return true;
+    }
+  } catch (const std::system_error& error) {
+    if (error.code().value() != ESHUTDOWN) throw;
+  }
+  connection.is_shut_out = true;
+  return false;
+}
+
+// Our writers do not know yet that the term is over, and must not see another program's data.
+void ImageAccess::refuse_reads_if_bypassed(Connection& connection) const {
+  if (writer() && Seal(connection).is_broken())
+    throw Error(kNotServedHere, action("read"), "another program has taken its lock");
+}
+
+bool ImageAccess::confirm_reads(Connection& used) {
+  return calling_ceph(action("read"), [&] {
+    if (used.is_writable) return confirm_writer(used);
+    if (!used.is_shut_out && is_current(used)) {
+      refuse_reads_if_bypassed(used);
+      return true;
+    }
+    follow_image();
+    return false;
+  });
+}
+
 // Terms.
+
+Values ImageAccess::read_record(const Connection& connection) {
+  const SharedObject shared(connection.client, image_id_);
+  Values record = calling_ceph(action("read the claims of"), [&] { return shared.read(); });
+  if (parse_number(record[keys::kFormat]).value_or(0) > kSharedFormat) {
+    throw Error(EPROTO, action("read the claims of"), "a later release of farblk has stored them",
+                "upgrade this gateway");
+  }
+  blocklist_.consider(shared, record);
+  return record;
+}
 
 Arbiter::Standing ImageAccess::look() {
   follow_image();
   const auto connection = reader();
   if (!address_.snapshot.empty() || !connection) return {};
-  Values values = calling_ceph(action("read the claims of"),
-                               [&] { return connection->client->read_values(record_object()); });
-  if (parse_number(values[kFormatKey]).value_or(0) > kSharedFormat) {
-    throw Error(EPROTO, action("read the claims of"), "a later release of farblk has stored them",
-                "upgrade this gateway");
+  Values record = read_record(*connection);
+  Standing standing{.gateway = record[keys::kGateway],
+                    .version = parse_number(record[keys::kVersion]).value_or(0),
+                    .beats = parse_number(record[keys::kBeats]).value_or(0)};
+  if (!record[keys::kRecord].empty()) {
+    standing.record =
+        StateRecord::parse(record[keys::kRecord],
+                           "Ceph's object " + SharedObject(connection->client, image_id_).name());
   }
-  Standing standing{.gateway = values[kGatewayKey],
-                    .version = parse_number(values[kVersionKey]).value_or(0),
-                    .beats = parse_number(values[kBeatsKey]).value_or(0)};
-  if (!values[kRecordKey].empty())
-    standing.record = StateRecord::parse(values[kRecordKey], "Ceph's object " + record_object());
   return standing;
 }
 
-// Such as qemu with the image open. Its writes are no less precious than ours.
-void ImageAccess::refuse_foreign_owner(const std::string& known_owners) {
-  const std::string nonce = nonce_of(former_owner_);
-  if (former_owner_.empty() || std::ranges::count(split(known_owners, ' '), nonce) != 0) return;
-  if (std::ranges::count(term_->image->watchers(), nonce, nonce_of) == 0) return;
-  throw Error(EBUSY, action("write to"),
-              fmt::format("the Ceph client at {} has its lock", printable(former_owner_)),
-              "stop that program");
-}
-
-// The lock's owner is noted before the record is taken. So if we pause and another gateway
-// overtakes us, our break names the wrong owner, and fails.
 bool ImageAccess::begin_term(std::uint64_t version) {
-  term_ = std::make_shared<Connection>(address_, true);
-  if (term_->disk_id != disk_id_)
+  auto connection = std::make_shared<Connection>(address_, true);
+  if (connection->disk_id != disk_id_)
     throw Error(ENOENT, action("write to"), "another image has its name now");
-  check_writable(*term_, address_);
+  check_writable(*connection, address_);
   return calling_ceph(action("take over"), [&] {
-    former_owner_ = term_->image->lock_owner();
-    Values values = term_->client->read_values(record_object());
-    if (values[kVersionKey] != version_text(version)) return false;
-    refuse_foreign_owner(values[kOwnersKey]);
-    version_ = version;
-    const std::string owners = nonce_of(term_->client->address()) + " " + nonce_of(former_owner_);
-    if (!write_in_term({{kFormatKey, std::to_string(kSharedFormat)},
-                        {kVersionKey, version_text(version + 1)},
-                        {kGatewayKey, local_hostname()},
-                        {kOwnersKey, owners}})) {
-      return false;
-    }
-    ++version_;
-    return true;
+    return term_.emplace(std::move(connection), name()).begin(version);
   });
 }
 
-// A gateway that thaws after its entry has expired could still land its writes. This waits for the
-// monitors once more, so the takeover goes on meanwhile.
-void ImageAccess::prolong_blocklisting(const std::string& owner) {
-  constexpr std::uint32_t kYear = 365 * 24 * 3600;
-  errands_.submit([client = term_->client, owner] {
-    try {
-      client->blocklist(owner, kYear);
-    } catch (const std::system_error& error) {
-      log::warning(
-          "the Ceph client at {} stays blocklisted for an hour only: {}; make sure that it is dead",
-          owner, error.code().message());
-    }
-  });
-}
-
-void ImageAccess::fence_others() {
-  calling_ceph(action("take over"), [&] {
-    const std::string owner = term_->image->lock_owner();
-    if (!owner.empty() && owner != former_owner_)
-      throw Error(EAGAIN, action("take over"), "another Ceph client has just taken its lock");
-    if (!owner.empty()) {
-      term_->image->break_lock(owner);
-      prolong_blocklisting(owner);
-    }
-    term_->image->take_lock();
-    // The blocklist entry may be the work of a gateway that got no further.
-    term_->client->catch_up();
+bool ImageAccess::fence_others() {
+  const bool was_bypassed = calling_ceph(action("take over"), [&] {
+    const bool result = term_->fence_others();
     if (const auto connection = reader()) connection->client->catch_up();
+    return result;
   });
-  replace(writer_, term_);
-}
-
-bool ImageAccess::write_in_term(const Values& values) {
-  if (!term_ || term_->is_shut_out) return false;
-  try {
-    return calling_ceph(action("store the claims of"), [&] {
-      return term_->client->write_values(record_object(), kVersionKey, version_text(version_),
-                                         values);
-    });
-  } catch (const Error& error) {
-    if (error.code() == ESHUTDOWN) return false;  // That is how Ceph says "blocklisted".
-    throw;
-  }
+  replace(writer_, term_->connection());
+  return was_bypassed;
 }
 
 bool ImageAccess::beat() {
-  if (!write_in_term({{kBeatsKey, std::to_string(++beats_)}})) return false;
-  follow_image();
+  const auto is_ours = [&] {
+    return term_->beat(++beats_) && confirm_writer(*term_->connection());
+  };
+  if (!term_ || !calling_ceph(action("store the claims of"), is_ours)) return false;
   return true;
 }
 
 bool ImageAccess::save(const StateRecord& record) {
-  if (!write_in_term({{kVersionKey, version_text(version_ + 1)}, {kRecordKey, record.serialize()}}))
-    return false;
-  ++version_;
-  return true;
+  return term_ && calling_ceph(action("store the claims of"), [&] { return term_->save(record); });
 }
 
 void ImageAccess::end_term() {

@@ -1,14 +1,15 @@
 // One daemon's connections to an RBD image, and its terms as the image's gateway.
 //
-// Reads go through a client that never has the lock. So it is never blocklisted and trusts no
-// cached object map, and what it reads is fresh whoever writes. Each term gets a new client for its
-// writes, which the next term's gateway blocklists.
+// Each term gets a new client, which the next term's gateway blocklists. Outside a term, reads go
+// through a client that never has the lock. So it is never blocklisted and trusts no cached object
+// map, and what it reads is fresh whoever writes.
 #pragma once
 
 #include <mutex>
 
 #include "storage/arbiter.h"
-#include "storage/rbd/connection.h"
+#include "storage/rbd/blocklist.h"
+#include "storage/rbd/term.h"
 
 namespace farblk::rbd {
 
@@ -21,49 +22,59 @@ class ImageAccess final : public Arbiter {
   // These do not block, and are for any thread. A connection's last reference is ours.
   const Address& address() const { return address_; }
   const std::string& disk_id() const { return disk_id_; }
-  std::uint64_t size() const { return size_; }
   std::shared_ptr<Connection> reader() const;  // Null if the image has gone.
   std::shared_ptr<Connection> writer() const;  // Null outside a term.
-  void note_answer(bool was_write, int error);
-  bool is_full() const { return is_full_; }
+  void note_answer() { ++completions_; }
+  std::string problem() const;
 
-  void follow_image();  // Notices a resize, or that it has gone. Any helper thread.
+  // After a shrink, it does not grow before show_growth(): every client must hear of the loss.
+  std::uint64_t size() const { return size_; }
+  void show_growth();
+  void accept_shrink();
+
+  // These are for any helper thread.
+  void follow_image();  // Notices a resize, or that it has gone.
+  // Ceph answers a read of what has been deleted with zeroes. This tells whether the reads through
+  // `used` that have ended were of the image, as far as size() goes. If not, they are to be
+  // repeated. Throws if that would not help.
+  bool confirm_reads(Connection& used);
   static void check_writable(const Connection& connection, const Address& address);
 
   Standing look() override;
   bool begin_term(std::uint64_t version) override;
-  void fence_others() override;
+  bool fence_others() override;
   bool beat() override;
   bool save(const StateRecord& record) override;
   void end_term() override;
   std::uint64_t completions() const override { return completions_; }
 
  private:
+  std::string name() const;
   std::string action(std::string_view verb) const;
-  std::string record_object() const;
   void replace(std::shared_ptr<Connection>& place, std::shared_ptr<Connection> successor);
   void close_unused();
-  void refuse_foreign_owner(const std::string& known_owners);
-  void prolong_blocklisting(const std::string& owner);
-  bool write_in_term(const Values& values);
+  void note_size(std::uint64_t size);
+  bool is_current(const Connection& connection) const;
+  bool confirm_writer(Connection& connection);
+  void refuse_reads_if_bypassed(Connection& connection) const;
+  Values read_record(const Connection& connection);
 
   const Address address_;
   std::string disk_id_, image_id_;
   std::atomic<std::uint64_t> size_ = 0, completions_ = 0;
-  std::atomic<bool> is_full_ = false;
 
   mutable std::mutex mutex_;  // Never held across a call to Ceph.
   std::shared_ptr<Connection> reader_, writer_;
   std::vector<std::shared_ptr<Connection>> replaced_;  // Until their requests have ended.
+  std::uint64_t latest_size_ = 0, size_before_shrink_ = 0;
+  bool holds_growth_back_ = false;
 
   std::mutex following_;
   std::shared_ptr<Client> client_;  // The reader's. Null after it was shut out.
-  std::optional<std::uint64_t> header_version_;
 
-  std::shared_ptr<Connection> term_;
-  std::string former_owner_;  // Of the lock, when the term began.
-  std::uint64_t version_ = 0, beats_ = 0;
-  Helpers errands_{1};
+  std::optional<Term> term_;
+  std::uint64_t beats_ = 0;
+  BlocklistKeeper blocklist_;
 };
 
 }  // namespace farblk::rbd

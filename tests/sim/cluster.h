@@ -92,12 +92,13 @@ class ClusterImage final : public Storage, Arbiter {
     version_ = ++cluster_.shared.version;
     return true;
   }
-  void fence_others() override {
+  bool fence_others() override {
     if (cluster_.lock_owner != 0 && cluster_.lock_owner != former_owner_)
       throw Error(EAGAIN, "another has just taken the lock");
     if (cluster_.has_blocklist) cluster_.blocklist.insert(cluster_.lock_owner);
     cluster_.lock_owner = term_;
     may_write_ = true;
+    return false;
   }
   bool is_ours() const {
     return cluster_.shared.version == version_ && !cluster_.blocklist.contains(term_);

@@ -5,8 +5,10 @@ if(NOT RBD_LIBRARY OR NOT RADOS_LIBRARY)
   return()
 endif()
 
-add_library(farblk_ceph MODULE ceph_client.cc ceph_image.cc)
-target_link_libraries(farblk_ceph PRIVATE ${RBD_LIBRARY} ${RADOS_LIBRARY})
+find_package(nlohmann_json 3 REQUIRED)
+add_library(farblk_ceph MODULE ceph_client.cc ceph_image.cc monitors.cc)
+target_link_libraries(farblk_ceph PRIVATE ${RBD_LIBRARY} ${RADOS_LIBRARY}
+  nlohmann_json::nlohmann_json)
 # farblkd looks for it relative to itself.
 set_target_properties(farblk_ceph PROPERTIES PREFIX "" OUTPUT_NAME ceph
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/farblk)

@@ -2,11 +2,14 @@
 #include <cstdlib>
 
 #include "storage/rbd/module/ceph_image.h"
+#include "storage/rbd/module/monitors.h"
 
 namespace farblk::rbd {
 namespace {
 
 using Handle = std::unique_ptr<void, void (*)(void*)>;
+
+constexpr const char* kLockName = "rbd_lock";
 
 class CephClient final : public Client {
  public:
@@ -41,10 +44,24 @@ class CephClient final : public Client {
     char* text = nullptr;
     checked(rados_getaddrs(cluster_.get(), &text));
     const Handle owned(text, std::free);
-    return text;
+    return plain_address(text);
   }
-  void blocklist(const std::string& address, std::uint32_t seconds) override {
+  bool has_pool(std::int64_t id) override {
+    char nothing = 0;
+    return rados_pool_reverse_lookup(cluster_.get(), id, &nothing, 0) != -ENOENT;
+  }
+  std::optional<PoolSpace> space_of(std::int64_t pool) override {
+    return ask_for_space(cluster_.get(), pool);
+  }
+
+  std::map<std::string, std::time_t> blocklist() override {
+    return ask_for_blocklist(cluster_.get());
+  }
+  void add_to_blocklist(const std::string& address, std::uint32_t seconds) override {
     checked(rados_blocklist_add(cluster_.get(), std::string(address).data(), seconds));
+  }
+  void remove_from_blocklist(const std::string& address) override {
+    ask_to_unblock(cluster_.get(), address);
   }
   void catch_up() override { checked(rados_wait_for_latest_osdmap(cluster_.get())); }
 
@@ -53,9 +70,35 @@ class CephClient final : public Client {
     return open_image(pool_.get(), name, snapshot, writable);
   }
 
-  std::uint64_t version_of(const std::string& object) override {
-    checked(rados_stat(pool_.get(), object.c_str(), nullptr, nullptr));
-    return rados_get_last_version(pool_.get());
+  std::optional<Locker> locker_of(const std::string& object) override {
+    constexpr std::size_t kRoom = 4096;
+    std::array<std::array<char, kRoom>, 4> texts{};
+    std::array<std::size_t, 4> sizes{kRoom, kRoom, kRoom, kRoom};
+    auto& [tag, clients, cookies, addresses] = texts;
+    int is_exclusive = 0;
+    const auto count = static_cast<int>(rados_list_lockers(
+        pool_.get(), object.c_str(), kLockName, &is_exclusive, tag.data(), sizes.data(),
+        clients.data(), &sizes[1], cookies.data(), &sizes[2], addresses.data(), &sizes[3]));
+    if (count == -ENOENT || checked(count) == 0) return std::nullopt;
+    return Locker{clients.data(), cookies.data(), plain_address(addresses.data())};
+  }
+  void break_lock(const std::string& object, const Locker& locker) override {
+    const int result = rados_break_lock(pool_.get(), object.c_str(), kLockName,
+                                        locker.client.c_str(), locker.cookie.c_str());
+    if (result != -ENOENT) checked(result);
+  }
+
+  // The version that the plain call leaves behind is shared by all threads.
+  std::optional<std::uint64_t> version_of(const std::string& object) override {
+    rados_completion_t completion = nullptr;
+    checked(rados_aio_create_completion2(nullptr, nullptr, &completion));
+    const Handle owned(completion, rados_aio_release);
+    checked(rados_aio_stat(pool_.get(), object.c_str(), completion, nullptr, nullptr));
+    rados_aio_wait_for_complete(completion);
+    const int result = rados_aio_get_return_value(completion);
+    if (result == -ENOENT) return std::nullopt;
+    checked(result);
+    return rados_aio_get_version(completion);
   }
 
   Values read_values(const std::string& object) override {
@@ -94,7 +137,7 @@ class CephClient final : public Client {
                             expected.size(), nullptr);
     rados_write_op_omap_set(operation.get(), keys.data(), texts.data(), sizes.data(), keys.size());
     const int result =
-        rados_write_op_operate(operation.get(), pool_.get(), object.c_str(), nullptr, 0);
+        rados_write_op_operate(operation.get(), pool_.get(), object.c_str(), nullptr, LIBRADOS_OPERATION_FULL_FORCE);
     return result != -ECANCELED && checked(result) >= 0;
   }
 
@@ -111,7 +154,7 @@ class CephClient final : public Client {
 }  // namespace
 }  // namespace farblk::rbd
 
-extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_1(
+extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_2(
     const char* user) {
   return new farblk::rbd::CephClient(user);
 }

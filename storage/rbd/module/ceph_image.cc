@@ -29,13 +29,22 @@ class CephImage final : public Image {
     checked(rbd_get_overlap(image(), &from_parent));
     // Some releases of librbd give wrong offsets for a clone, or with custom striping.
     const bool is_plain = stripes == 1 && from_parent == 0;
+    const bool has_fast_diff =
+        (features & RBD_FEATURE_FAST_DIFF) != 0 && (flags & RBD_FLAG_FAST_DIFF_INVALID) == 0;
     return {.id = id.data(),
             .size = info.size,
             .object_size = info.obj_size,
+            .data_pool = rbd_get_data_pool_id(image()),
             .has_lock = (features & RBD_FEATURE_EXCLUSIVE_LOCK) != 0,
             .has_journal = (features & RBD_FEATURE_JOURNALING) != 0,
-            .knows_its_holes = is_plain && (features & RBD_FEATURE_FAST_DIFF) != 0 &&
-                               (flags & RBD_FLAG_FAST_DIFF_INVALID) == 0};
+            .has_fast_diff = has_fast_diff,
+            .knows_its_holes = is_plain && has_fast_diff};
+  }
+
+  std::uint64_t size() override {
+    std::uint64_t bytes = 0;
+    checked(rbd_get_size(image(), &bytes));
+    return bytes;
   }
 
   Values settings() override {
@@ -69,20 +78,8 @@ class CephImage final : public Image {
       if (exists != 0) static_cast<std::vector<Range>*>(found)->push_back({offset, length});
       return 0;
     };
-    checked(rbd_diff_iterate2(image(), nullptr, within.offset, within.length, 1, 1, note, &ranges));
+    checked(rbd_diff_iterate2(image(), nullptr, within.offset, within.length, 0, 1, note, &ranges));
     return ranges;
-  }
-
-  std::string lock_owner() override {
-    rbd_lock_mode_t mode{};
-    char* owner = nullptr;
-    std::size_t count = 1;
-    const int result = rbd_lock_get_owners(image(), &mode, &owner, &count);
-    if (result == -ENOENT) return "";
-    checked(result);
-    std::string address = count != 0 ? owner : "";
-    rbd_lock_get_owners_cleanup(&owner, count);
-    return address;
   }
 
   std::vector<std::string> watchers() override {
@@ -95,10 +92,8 @@ class CephImage final : public Image {
     return addresses;
   }
 
-  void break_lock(const std::string& owner) override {
-    checked(rbd_lock_break(image(), RBD_LOCK_MODE_EXCLUSIVE, owner.c_str()));
-  }
   void take_lock() override { checked(rbd_lock_acquire(image(), RBD_LOCK_MODE_EXCLUSIVE)); }
+  void release_lock() override { checked(rbd_lock_release(image())); }
 
   void grow(std::uint64_t size) override {
     checked(rbd_resize2(image(), size, false, ignore_progress, nullptr));
