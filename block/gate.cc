@@ -170,6 +170,7 @@ void GatedDisk::stop_waiting_for_room(Passage& passage) {
 }
 
 void GatedDisk::on_done(Passage& passage) {
+  if (modifies(passage.kind) && !gate_.write_mark_) gate_.write_mark_ = true;
   if (modifies(passage.kind) && --started_writes_ == 0) {
     for (const auto& drained : std::exchange(awaiting_writes_, {})) drained();
   }

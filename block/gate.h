@@ -28,14 +28,15 @@ class Gate {
   // That means something only if the hold is still there by then.
   [[nodiscard]] Hold quiesce(EventLoop& loop, std::function<void()> drained);
 
-  std::optional<TimePoint> oldest_request() const;  // When it came, on any view.
+  std::optional<TimePoint> oldest_request() const;                // When it came, on any view.
+  bool take_write_mark() { return write_mark_.exchange(false); }  // Whether any has ended since.
   bool has_writes_without_room() const { return writes_without_room_ != 0; }
 
  private:
   friend class GatedDisk;
   void on_change();  // With the mutex held.
 
-  std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_closed_ = false, write_mark_ = false;
   std::atomic<std::size_t> writes_without_room_ = 0;
   mutable std::mutex mutex_;
   std::size_t holds_ = 0;

@@ -44,7 +44,6 @@ struct Logger {
   std::function<void(LogLevel, std::string_view)> handler;
   std::map<const char*, CallSite> sites;
   log::Folding folding;
-  std::string last_error;
   std::optional<Outlet> background;
   unsigned lines_lost = 0;  // Since the last one that the outlet took.
 };
@@ -132,11 +131,6 @@ void log::relay_warning(std::string_view text) {
   emit_line(logger(), LogLevel::warning, printable(text));
 }
 
-std::string log::last_error() {
-  const std::lock_guard lock(logger().mutex);
-  return logger().last_error;
-}
-
 bool log::is_enabled(LogLevel level) {
   return level <= logger().level.load(std::memory_order_relaxed);
 }
@@ -152,7 +146,6 @@ void log::write(LogLevel level, fmt::string_view format, fmt::format_args argume
   const bool may_fold = out.level != LogLevel::debug && !Transcript::is_kept();
 
   const std::lock_guard lock(out.mutex);
-  if (level == LogLevel::error) out.last_error = text;
   const auto now = std::chrono::steady_clock::now();
   emit_summaries(out, out.folding.take_due(now));
   if (may_fold && !out.folding.admit(level, text, now)) return;

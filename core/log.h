@@ -4,7 +4,6 @@
 
 #include <fmt/format.h>
 
-#include <string>
 #include <utility>
 
 #include "farblk/error.h"
@@ -21,7 +20,6 @@ void drain();
 void report_repeats();
 // Prints what another program has warned about on our behalf, whatever the level and the limits.
 void relay_warning(std::string_view text);
-std::string last_error();  // The latest line of that level, or empty.
 bool is_enabled(LogLevel level);
 void write(LogLevel level, fmt::string_view format, fmt::format_args arguments);
 

@@ -56,7 +56,8 @@ Daemon::Daemon(UringLoop& control, Settings settings)
                {.claim_grace = settings_.claim_grace,
                 .upstream_outage_limit = settings_.upstream_outage_limit,
                 .workers = worker_loops(),
-                .on_cut_off = [this] { for_each_session(BlockService::end_if_cut_off); }}),
+                .on_cut_off = [this] { for_each_session(BlockService::end_if_cut_off); },
+                .on_growth = [this] { do_chores(); }}),
       exports_(control, volumes_, settings_.slow_request, settings_.outage_limit),
       retries_(control, exports_),
       standstills_(control),
@@ -241,6 +242,7 @@ void Daemon::exports_changed() {
   exports_.warn_of_mixed_sharing();
   volumes_.close_unused();
   advice_.log_news(exports_);
+  commands_.note_disks();
 }
 
 void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
@@ -257,7 +259,7 @@ void Daemon::resize(const std::shared_ptr<Volume>& volume, std::optional<std::ui
     do_chores();
     done(nullptr);
   };
-  size ? volumes_.grow(volume, *size, follow_disk) : follow_disk(nullptr);
+  volumes_.grow(volume, size, follow_disk);
 }
 
 void Daemon::do_chores() {

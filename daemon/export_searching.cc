@@ -83,7 +83,7 @@ void ExportTable::open_found(SearchRef search) {
     search->spec.read_only = true;
     open_found(search);
   };
-  volumes_.open(search->source, search->spec, Duration::zero(), opened);
+  volumes_.open(search->source, search->spec, {}, Duration::zero(), opened);
 }
 
 // A reload may have come while the disk was being opened, so the settings are looked at again.

@@ -25,6 +25,23 @@ Error daemon_is_stopping() {
   return {ESHUTDOWN, "cannot open an export", "the daemon is stopping"};
 }
 
+std::optional<Error> refusal_of_another_disk(const ExportDefinition& definition, Volume& volume) {
+  const std::string& earlier = definition.past.disk_id;
+  const ManagedStorage& storage = VolumeSet::storage_of(volume);
+  if (earlier.empty() || earlier == storage.id() ||
+      storage.may_replace(earlier, definition.spec.target)) {
+    return std::nullopt;
+  }
+  return Error(
+      EXDEV, "cannot open " + printable(definition.spec.target),
+      fmt::format("it is now the disk '{}', and the export was made for '{}'",
+                  printable(storage.id()), printable(earlier)),
+      fmt::format(
+          "add the export anew with a name from /dev/disk/by-id or with id=; if this disk is "
+          "the right one, run 'farblk set exports/{}/accept_disk 1'",
+          printable(definition.spec.name)));
+}
+
 void apply_live_options(const ExportSpec& spec, const Export& offer) {
   offer.throttle->set(spec.limits);
   *offer.no_trim = spec.no_trim;
@@ -75,6 +92,8 @@ void ExportTable::open(const ExportDefinition& definition, Duration patience, co
     const auto file = VolumeSet::storage_of(*volume).image_file();
     if (const auto refusal = refusal_to_open(definition.spec, file ? file->path : ""))
       return done({definition}, &*refusal);
+    if (const auto refusal = refusal_of_another_disk(definition, *volume))
+      return done({definition}, &*refusal);
     const ExportEntry* earlier = named(definition.spec.name);
     const Export* predecessor = earlier != nullptr ? earlier->offer.get() : nullptr;
     done({definition, make_offer(definition.spec, std::move(volume), predecessor)}, nullptr);
@@ -85,7 +104,7 @@ void ExportTable::open(const ExportDefinition& definition, Duration patience, co
       return opened(nullptr, &*refusal);
     const auto entry = contents_.named.find(definition.spec.name);
     if (entry != contents_.named.end()) entry->second.disk_key = source->key();
-    volumes_.open(source, definition.spec, patience, opened);
+    volumes_.open(source, definition.spec, definition.past, patience, opened);
   };
   for_operator_.fetch([target = definition.spec.target] { return find_source(target); }, found);
 }
@@ -197,9 +216,8 @@ const AccessRules* ExportTable::rules_of(const ExportDefinition& definition) con
   if (definition.spec.target.empty()) return nullptr;
   if (!definition.snapshot) return &definition.spec.access;
   const ExportEntry* origin = named(definition.snapshot->export_name);
-  const bool is_there =
-      origin != nullptr && origin->spec.target == definition.snapshot->export_target;
-  return is_there ? &origin->spec.access : nullptr;
+  return origin != nullptr && is_origin_of(*origin, *definition.snapshot) ? &origin->spec.access
+                                                                          : nullptr;
 }
 
 Right ExportTable::right_to(const ExportEntry& entry, const Peer& peer) const {
@@ -245,11 +263,15 @@ void ExportTable::find_named(Waiter waiter) {
     }
     return waiter.found(nullptr, nullptr);
   }
-  if (entry->offer) return waiter.found(offer_to(*entry, peer), nullptr);
+  // A mapping's open is judged later, since it may be the very one that replays.
+  const bool awaits_replay =
+      entry->offer && !peer.is_farblk && entry->offer->volume->claims().awaits_replay();
+  if (entry->offer && !awaits_replay) return waiter.found(offer_to(*entry, peer), nullptr);
   // A mapping asks again by itself. Linux's client and NBD clients take a refusal as final.
-  if (!peer.is_farblk && entry->is_being_opened && control_.now() < waiter.until)
+  if (!peer.is_farblk && (entry->is_being_opened || awaits_replay) && control_.now() < waiter.until)
     return waiters_.push_back(std::move(waiter));
-  const Error unavailable(ENOMEDIUM, "cannot open an export", "its disk is unavailable");
+  const Error unavailable(ENOMEDIUM, "cannot open an export",
+                          awaits_replay ? kAwaitsReplay : "its disk is unavailable");
   waiter.found(nullptr, &unavailable);
 }
 

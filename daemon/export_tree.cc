@@ -136,14 +136,20 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
     out.slow_trigger("remove_export",
                      [&daemon, name](const Done& done) { daemon.commands().withdraw(name, done); });
   }
+  out.slow_trigger("accept_disk", [&daemon, entry](const Done& done) {
+    if (entry.offer) entry.offer->volume->vitals.is_written_by_another = false;
+    if (entry.origin != ExportOrigin::store) return done(nullptr);
+    daemon.commands().accept_disk(entry.spec.name, done);
+  });
   if (!entry.offer) return out.value("problem", entry.obstacle);
 
   Volume& volume = *entry.offer->volume;
   out.value("size_bytes", volume.geometry().size);
-  if (const auto& space = volume.space) {
+  if (const auto& space = volume.vitals.space) {
     out.value("allocated_bytes", space->allocated);
     out.value("pool_free_bytes", space->pool_free);
   }
+  out.value("pool_nearly_full", volume.vitals.is_pool_nearly_full ? "1" : "0");
   out.value("block_size", volume.geometry().block_size);
   out.value("disk_id", volume.storage().id());
   out.value("sync_error", sync_error_of(volume));

@@ -16,6 +16,7 @@ struct ExportFigures {
   bool has_sync_error = false, has_problem = false, is_frozen = false;
   std::shared_ptr<const DiskMeter> meter;  // Null if it is unavailable.
   std::shared_ptr<const Throttle> throttle;
+  Vitals vitals;
 };
 
 struct SessionFigures {
@@ -48,7 +49,8 @@ DaemonFigures take_figures(const Daemon& daemon) {
          .has_problem = !VolumeSet::problem_of(volume, loops).empty(),
          .is_frozen = daemon.freezes().is_frozen(volume),
          .meter = entry.offer->meter,
-         .throttle = entry.offer->throttle});
+         .throttle = entry.offer->throttle,
+         .vitals = volume.vitals});
   }
   for (SessionReport& report : daemon.sessions()) {
     figures.sessions.push_back(
@@ -64,6 +66,14 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
   if (!figures.meter) return;
   const DiskStats stats = figures.meter->since_start();
   sheet.gauge("export_size_bytes", "Size of the disk.", labels, figures.size);
+  if (const auto& space = figures.vitals.space) {
+    sheet.gauge("export_allocated_bytes", "What it takes of its pool, shared blocks included.",
+                labels, space->allocated);
+    sheet.gauge("export_pool_free_bytes", "What its pool has left.", labels, space->pool_free);
+    sheet.gauge("export_pool_nearly_full",
+                "1 while its pool is nearly full, and its disks are thin.", labels,
+                figures.vitals.is_pool_nearly_full);
+  }
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
               figures.has_sync_error ? 1 : 0);
   sheet.gauge(
@@ -128,7 +138,7 @@ void DaemonMetrics::describe(MetricSheet& sheet) const {
   auto result = task->get_future();
   control_.post([task] { (*task)(); });
   while (result.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-    if (loop_has_stopped_) return;
+    if (loop_has_stopped_) throw Error(ESHUTDOWN, "the daemon is stopping");
   }
   describe_daemon(sheet, result.get());
 }

@@ -1,6 +1,6 @@
 #include "metrics/server.h"
 
-#include <prometheus/exposer.h>
+#include <CivetServer.h>
 
 #include "core/log.h"
 #include "core/net/socket.h"
@@ -10,17 +10,24 @@
 namespace farblk {
 namespace {
 
-class SheetCollectable final : public prometheus::Collectable {
+// A scrape that fails must say so: one without series would silence every alert.
+class ScrapeHandler final : public CivetHandler {
  public:
-  explicit SheetCollectable(MetricsServer::Describe describe) : describe_(std::move(describe)) {}
+  explicit ScrapeHandler(MetricsServer::Describe describe) : describe_(std::move(describe)) {}
 
-  std::vector<prometheus::MetricFamily> Collect() const override try {
+  bool handleGet(CivetServer* /*server*/, mg_connection* connection) override try {
     MetricSheet sheet;
     describe_(sheet);
-    return std::move(sheet).families();
+    const std::string text = std::move(sheet).text();
+    mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8",
+                    static_cast<long long>(text.size()));
+    mg_write(connection, text.data(), text.size());
+    return true;
   } catch (const std::exception& error) {
+    constexpr int kServerError = 500;
     log::warning("cannot collect metrics: {}", error.what());
-    return {};
+    mg_send_http_error(connection, kServerError, "%s", printable(error.what()).c_str());
+    return true;
   }
 
  private:
@@ -41,14 +48,14 @@ Uri to_metrics_address(const std::string& text) {
 
 struct MetricsServer::Parts {
   Parts(const std::string& endpoints, Describe describe)
-      : collectable(std::make_shared<SheetCollectable>(std::move(describe))),
-        exposer(std::vector<std::string>{"listening_ports", endpoints, "num_threads", "4",
-                                         "request_timeout_ms", "2000"}) {
-    exposer.RegisterCollectable(collectable);
+      : handler(std::move(describe)),
+        server(std::vector<std::string>{"listening_ports", endpoints, "num_threads", "4",
+                                        "request_timeout_ms", "2000"}) {
+    server.addHandler("/metrics", handler);
   }
 
-  std::shared_ptr<SheetCollectable> collectable;
-  prometheus::Exposer exposer;
+  ScrapeHandler handler;
+  CivetServer server;
 };
 
 std::string MetricsServer::try_to_listen(const Uri& address) {

@@ -14,7 +14,7 @@ Uri to_metrics_address(const std::string& text);  // HOST:PORT. Throws.
 // Serves /metrics to Prometheus from threads of its own. Its destructor waits for them.
 class MetricsServer {
  public:
-  // Fills the sheet, on any of those threads. What it throws is logged, and the scrape is empty.
+  // Fills the sheet, on any of those threads. If it throws, the scrape fails.
   using Describe = std::function<void(MetricSheet&)>;
 
   // Throws if it cannot listen on the host and port of `address`.

@@ -20,15 +20,11 @@ void MetricSheet::latency(const char* name, const char* help, const MetricLabels
   histogram.bucket.back().upper_bound = std::numeric_limits<double>::infinity();
 }
 
-std::vector<prometheus::MetricFamily> MetricSheet::families() && {
+std::string MetricSheet::text() && {
   std::vector<prometheus::MetricFamily> all;
   all.reserve(families_.size());
   for (auto& [name, family] : families_) all.push_back(std::move(family));
-  return all;
-}
-
-std::string MetricSheet::text() && {
-  return prometheus::TextSerializer().Serialize(std::move(*this).families());
+  return prometheus::TextSerializer().Serialize(all);
 }
 
 prometheus::ClientMetric& MetricSheet::add(const std::string& name, const char* help,

@@ -25,7 +25,6 @@ class MetricSheet {
   void latency(const char* name, const char* help, const MetricLabels& labels,
                const KindCounters<std::uint64_t>& counters);
 
-  std::vector<prometheus::MetricFamily> families() &&;
   std::string text() &&;
 
  private:

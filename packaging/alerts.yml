@@ -1,8 +1,16 @@
-# Alerting rules for Prometheus: add this file to rule_files. Also alert on `up == 0` for the
-# programs that you scrape, since one that is not running has no metrics.
+# Alerting rules for Prometheus: add this file to rule_files.
 groups:
   - name: farblk
     rules:
+      - alert: FarblkScrapeFails
+        expr: >-
+          up == 0 and on (job, instance)
+          (last_over_time(farblk_exports[1d]) or last_over_time(farblk_mappings[1d]))
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} gives no metrics, so its other alerts are silent."
+
       - alert: FarblkMappingFails
         expr: farblk_mapping_status{status=~"blocked|failed|failing"} == 1
         labels: {severity: critical}
@@ -28,7 +36,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "A farblk program was killed, or does not answer."
+          summary: "A farblk program was killed, keeps restarting, or does not answer."
 
       - alert: FarblkSyncFailed
         expr: farblk_export_sync_error == 1
@@ -42,6 +50,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The disk of export {{ $labels.export }} is out of reach, full or tampered with."
+
+      - alert: FarblkPoolNearlyFull
+        expr: farblk_export_pool_nearly_full == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The pool of export {{ $labels.export }} is nearly full."
 
       - alert: FarblkExportAtItsLimit
         expr: rate(farblk_limit_wait_seconds_total[5m]) > 1

@@ -43,8 +43,11 @@ class ManagedStorage : public Storage {
   // The last call. The home loop may be gone by the time that the destructor runs.
   virtual void stop() {}
 
-  // Follows a change of size, whether grow() made it or someone else.
+  // Follows a change of size, whether grow() made it or someone else. Growth that a power cut could
+  // undo is left out until settle(), since it would leave the clients with a disk that has shrunk.
   virtual void refresh_size() = 0;
+  virtual bool has_unsettled_growth() const { return false; }
+  virtual void settle() {}  // On a helper thread. Makes its size and times durable, or throws.
   // These two run on a helper thread, and throw if the disk cannot do it.
   virtual void grow(std::uint64_t size) = 0;
   virtual void make_writable() = 0;
@@ -57,8 +60,27 @@ class ManagedStorage : public Storage {
   virtual std::optional<ImageFile> image_file() const { return std::nullopt; }
   virtual const OwnSnapshots* own_snapshots() const { return nullptr; }
 
-  // On a helper thread. Empty if the disk has no pool, or that cannot be asked just now.
+  // Whether a stored export of `target` may go on with this disk, after one with another id. That
+  // is so where only an operator can have put the one in the place of the other.
+  virtual bool may_replace(const std::string& /*earlier_id*/, const std::string& /*target*/) const {
+    return true;
+  }
+  // The block size that it has for as long as it shares no blocks with a snapshot or a clone.
+  virtual std::uint32_t unshared_block_size() const { return geometry().block_size; }
+
+  // The next four run on a helper thread.
+  // Empty if the disk has no pool, or that cannot be asked just now.
   virtual std::optional<Space> measure_space() const { return std::nullopt; }
+  // Some bytes from a multiple of 4 KiB on. None if it cannot be read without a view. Throws.
+  virtual std::string peek(std::uint64_t /*offset*/, std::size_t /*length*/) const { return {}; }
+  // The value changes with every write that has been flushed, whoever made it. Two values can be
+  // compared only if their scopes are equal. Both are empty if the system has no such thing.
+  struct WriteStamp {
+    std::string scope, value;
+  };
+  virtual WriteStamp write_stamp() const { return {}; }
+  // The same value, but only if it never changes after a write has been answered.
+  virtual std::string prompt_write_stamp() const { return {}; }
 
   // What the operator must know although I/O goes on, and what to do. Empty if all is well.
   virtual std::string problem(const std::vector<LoopDevice>& /*loops*/) const { return {}; }

@@ -13,9 +13,12 @@ class Arbiter;
 
 // What a thin disk takes of its pool: the filesystem of an image, or a Ceph pool. In bytes.
 struct Space {
-  std::string pool;  // Equal for all disks that draw on the same free bytes.
-  std::uint64_t allocated = 0;
+  std::string pool;                // Equal for all disks that draw on the same free bytes.
+  std::uint64_t allocated = 0;     // What it shares with snapshots or clones counts too.
+  std::uint64_t may_yet_take = 0;  // If all of it is written. Exact only while the pool is short.
   std::uint64_t pool_free = 0, pool_size = 0;
+
+  bool is_pool_short() const { return pool_free < pool_size / 10; }
 };
 
 // A file, a block device, an NBD upstream or an RBD image, opened once and shared by all threads.
@@ -27,8 +30,7 @@ class Storage {
   virtual const std::string& id() const = 0;
   // What the disk was called by an earlier release, or before the operator gave it an id.
   virtual std::vector<std::string> former_ids() const { return {}; }
-  // Names the cache that holds unflushed writes, and changes whenever they may have been lost:
-  // for local storage, the host's boot id.
+  // Names the cache that holds unflushed writes, and changes whenever they may have been lost.
   virtual std::string cache_id() const = 0;
   virtual bool has_cache() const { return true; }  // Otherwise an answered write is durable.
   virtual Arbiter* arbiter() { return nullptr; }   // For a disk that several daemons may offer.

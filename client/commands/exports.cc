@@ -20,16 +20,20 @@ std::string absolute_target(const std::string& target) {
 
 bool is_snapshot(const Folder& one) { return !one.text("snapshot_of").empty(); }
 
-std::string size_cell(const Folder& one) {
-  return one.text("size_bytes").empty() ? "" : format_size(one.number("size_bytes"));
+std::string size_cell(const Folder& one, std::string_view attribute = "size_bytes") {
+  return one.text(attribute).empty() ? "" : format_size(one.number(attribute));
 }
 
 Record common_fields(const Folder& one) {
-  return {{"path", one.text("path")},          {"size", one.number("size_bytes")},
-          {"status", one.text("status")},      {"problem", one.text("problem")},
-          {"disk_id", one.text("disk_id")},    {"connections", one.number("connections")},
-          {"iops", one.number("iops")},        {"bps", one.number("bps")},
-          {"burst_ms", one.number("burst_ms")}};
+  Record fields{{"path", one.text("path")},          {"size", one.number("size_bytes")},
+                {"status", one.text("status")},      {"problem", one.text("problem")},
+                {"disk_id", one.text("disk_id")},    {"connections", one.number("connections")},
+                {"iops", one.number("iops")},        {"bps", one.number("bps")},
+                {"burst_ms", one.number("burst_ms")}};
+  for (const char* measure : {"allocated_bytes", "pool_free_bytes"}) {
+    if (!one.text(measure).empty()) fields.push_back({measure, one.number(measure)});
+  }
+  return fields;
 }
 
 Record joined(Record first, const Record& rest) {
@@ -67,7 +71,10 @@ int run_export_add(Invocation& call) {
              })
       .flag("preallocate", "with --size: allocate all of it, and set no-trim", preallocate)
       .value("from", "EXPORT[@SNAPSHOT]", "create TARGET as a writable clone of this",
-             [&](const std::string& origin) { requests.push_back("--from=" + origin); });
+             [&](const std::string& origin) {
+               if (origin.empty()) throw Error(EINVAL, "bad value ''", "expected an export's name");
+               requests.push_back("--from=" + origin);
+             });
   std::vector<std::string> words = call.parse(2, SIZE_MAX);
   words[1] = absolute_target(words[1]);
   words.insert(words.end(), requests.begin(), requests.end());
@@ -91,12 +98,14 @@ int run_export_list(Invocation& call) {
   bool json = false;
   call.options().flag("json", "print JSON", json);
   call.parse(0, 0);
-  Table table({"EXPORT", ">SIZE", "STATUS", ">CONNECTIONS", "ORIGIN", "OPTIONS", "TARGET"});
+  Table table({"EXPORT", ">SIZE", ">ALLOCATED", ">POOL FREE", "STATUS", ">CONNECTIONS", "ORIGIN",
+               "OPTIONS", "TARGET"});
   std::vector<Record> records;
   std::string problems;
   for (const Folder& one : daemon.exports()) {
     if (is_snapshot(one)) continue;
-    table.add({one.text("name"), size_cell(one), one.text("status"), one.text("connections"),
+    table.add({one.text("name"), size_cell(one), size_cell(one, "allocated_bytes"),
+               size_cell(one, "pool_free_bytes"), one.text("status"), one.text("connections"),
                one.text("origin"), one.text("options"), one.text("path")});
     records.push_back(joined({{"name", one.text("name")},
                               {"origin", one.text("origin")},
@@ -147,15 +156,16 @@ int run_snapshot_list(Invocation& call) {
     return std::pair(one.number("taken_at"), one.name());
   });
 
-  Table table({"SNAPSHOT", "TAKEN (UTC)", ">SIZE", "STATUS", ">PAUSE", "FILE"});
+  Table table({"SNAPSHOT", "TAKEN (UTC)", ">SIZE", ">ALLOCATED", "STATUS", ">PAUSE", "FILE"});
   std::vector<Record> records;
   std::string problems;
   for (const Folder& one : snapshots) {
     const std::string& name = one.text("name");
     const auto taken_at = static_cast<std::time_t>(one.number("taken_at"));
-    table.add(
-        {name, fmt::format("{:%F %T}", fmt::gmtime(taken_at)), size_cell(one), one.text("status"),
-         format_latency(1e3 * static_cast<double>(one.number("pause_us"))), one.text("path")});
+    table.add({name, fmt::format("{:%F %T}", fmt::gmtime(taken_at)), size_cell(one),
+               size_cell(one, "allocated_bytes"), one.text("status"),
+               format_latency(1e3 * static_cast<double>(one.number("pause_us"))),
+               one.text("path")});
     records.push_back(joined({{"name", name.substr(name.rfind('@') + 1)},
                               {"export", one.text("snapshot_of")},
                               {"exported_as", name},

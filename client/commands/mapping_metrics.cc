@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/commands/program_state.h"
+#include "client/commands/units.h"
 #include "metrics/sheet.h"
 
 namespace farblk::cli {
@@ -113,8 +114,8 @@ int run_metrics(Invocation& call) {
   }
   MetricSheet sheet;
   describe_programs(sheet, states);
-  sheet.gauge("silent_programs", "Programs that were killed, or do not answer.", {},
-              census.silent.size());
+  sheet.gauge("silent_programs", "Programs that were killed, keep restarting, or do not answer.",
+              {}, census.silent.size() + (programs.is_chosen() ? 0 : troubled_units().size()));
   print(std::move(sheet).text());
   return 0;
 }

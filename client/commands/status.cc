@@ -5,6 +5,7 @@
 #include "client/commands/json.h"
 #include "client/commands/program_state.h"
 #include "client/commands/table.h"
+#include "client/commands/units.h"
 #include "core/text.h"
 
 namespace farblk::cli {
@@ -44,6 +45,7 @@ class StatusReport {
     const std::string& last_reload = program.root.text("parameters/last_reload");
     if (last_reload.starts_with("refused")) note_problem("last", "reload", last_reload);
     note_problem("program", program.socket, program.root.text("parameters/store_problem"));
+    note_advice("program", program.socket, program.root.text("parameters/advice"));
     for (const Folder& one : program.exports()) add_export(program, one);
     for (const Folder& one : program.mappings()) add_mapping(program, one.at("rnbd"));
     for (const Folder& session : program.sessions()) {
@@ -59,6 +61,8 @@ class StatusReport {
                      : program.message);
   }
 
+  void add(const UnitTrouble& trouble) { note_problem("unit", trouble.unit, trouble.problem); }
+
   bool is_healthy() const { return problem_records_.empty(); }
   const std::string& problems() const { return problems_; }
 
@@ -67,6 +71,7 @@ class StatusReport {
     for (const StatusSection* section : sections())
       record.push_back({section->key, section->records});
     record.push_back({"problems", problem_records_});
+    record.push_back({"advice", advice_records_});
     return record;
   }
 
@@ -76,7 +81,8 @@ class StatusReport {
       if (!section->records.empty()) text += (text.empty() ? "" : "\n") + section->table.text();
     }
     if (text.empty()) text = "Nothing is exported or mapped.\n";
-    return problems_.empty() ? text : text + "\n" + problems_;
+    const std::string notes = problems_ + advice_;
+    return notes.empty() ? text : text + "\n" + notes;
   }
 
  private:
@@ -91,6 +97,13 @@ class StatusReport {
     if (problem.empty()) return;
     problems_ += printable(fmt::format("{} {}: {}", kind, name, problem)) + "\n";
     problem_records_.push_back({{"kind", std::string(kind)}, {"name", name}, {"problem", problem}});
+  }
+
+  // Unlike a problem, it may be just what the operator wants.
+  void note_advice(std::string_view kind, const std::string& name, const std::string& advice) {
+    if (advice.empty()) return;
+    advice_ += printable(fmt::format("{} {}: {}", kind, name, advice)) + "\n";
+    advice_records_.push_back({{"kind", std::string(kind)}, {"name", name}, {"advice", advice}});
   }
 
   void add_export(const ProgramState& program, const Folder& one) {
@@ -133,6 +146,12 @@ class StatusReport {
                  sync_error.empty() ? "" : "flushes fail until clear_sync_error: " + sync_error);
     note_problem("export", one.text("name"),
                  (is_unavailable ? "unavailable: " : "") + one.text("problem"));
+    if (one.number("pool_nearly_full") != 0 && one.text("problem").empty()) {
+      note_problem("export", one.text("name"),
+                   fmt::format("its pool is nearly full: {} are free",
+                               format_size(one.number("pool_free_bytes"))));
+    }
+    note_advice("export", one.text("name"), one.text("advice"));
     if (status != "stalled") return;
     note_problem("export", one.text("name"),
                  "stalled, oldest request " + age_in(one, "oldest_request_ms"));
@@ -229,8 +248,8 @@ class StatusReport {
       "sessions", Table({"SESSION", "ROLE", "PEER", "ADDRESS", ">PATHS UP", ">QUEUE", "POLICY"})};
   StatusSection paths_{"paths", Table({"PATH", "SESSION", "ROLE", "LINK", "STATE", ">LATENCY",
                                        ">READ", ">WRITTEN"})};
-  std::string problems_;
-  std::vector<Record> problem_records_;
+  std::string problems_, advice_;
+  std::vector<Record> problem_records_, advice_records_;
 };
 
 }  // namespace
@@ -245,11 +264,15 @@ int run_status(Invocation& call) {
   call.parse(0, 0);
   Programs::Census census;
   if (check) census = programs.take_census();
+  const auto units = programs.is_chosen() ? std::vector<UnitTrouble>() : troubled_units();
+  if (!check && !units.empty()) census.answers = programs.take_census().answers;
   // This throws if nothing is running.
-  if (census.answers.empty() && census.silent.empty()) census.answers = programs.read("");
+  if (census.answers.empty() && census.silent.empty() && units.empty())
+    census.answers = programs.read("");
   StatusReport report;
   for (const ProgramState& program : states_of(census.answers)) report.add(program);
   for (const auto& program : census.silent) report.add(program);
+  for (const UnitTrouble& unit : units) report.add(unit);
   json ? print_json(report.json()) : print(check ? report.problems() : report.text());
   return check && !report.is_healthy() ? 1 : 0;
 }

@@ -36,7 +36,7 @@ void require_own_folder(const std::string& folder) {
 
 std::string runtime_folder() {
   if (std::string chosen = environment("FARBLK_RUNTIME_DIR"); !chosen.empty()) return chosen;
-  if (geteuid() == 0) return "/run/farblk";
+  if (geteuid() == 0) return kSystemRuntimeFolder;
   const std::string base = environment("XDG_RUNTIME_DIR");
   return base.empty() ? fmt::format("/tmp/farblk-{}", geteuid()) : base + "/farblk";
 }

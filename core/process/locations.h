@@ -7,6 +7,8 @@
 
 namespace farblk {
 
+inline constexpr const char* kSystemRuntimeFolder = "/run/farblk";
+
 // $FARBLK_RUNTIME_DIR; else /run/farblk for root; else $XDG_RUNTIME_DIR/farblk, or /tmp/farblk-UID.
 std::string runtime_folder();
 // "farblkd" gives RUNTIME_FOLDER/farblkd.sock. Creates the folder; throws if it is another user's.

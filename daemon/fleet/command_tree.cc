@@ -38,6 +38,8 @@ AddRequest parse_add_request(const std::string& text) {
     if (word.starts_with("--size=")) {
       request.size = to_size(value, 1, INT64_MAX);
     } else if (word.starts_with("--from=")) {
+      if (value.empty())
+        throw Error(EINVAL, "bad value '' for --from", "expected EXPORT or EXPORT@SNAPSHOT");
       request.origin = value;
     } else if (word == "--preallocate") {
       request.preallocate = true;

@@ -3,6 +3,8 @@
 
 #include <fmt/ranges.h>
 
+#include <ranges>
+
 #include "core/log.h"
 #include "storage/choice.h"
 #include "storage/local/new_image.h"
@@ -67,6 +69,17 @@ std::string path_to_clone(const ExportEntry& origin, const std::string& action) 
               kFixWithoutReflinks);
 }
 
+DiskPast past_of(Volume& volume) {
+  return {true, volume.storage().id(), volume.claims().notes().sector_size};
+}
+
+DiskPast past_of_copy(Volume& origin) { return {true, "", past_of(origin).sector_size}; }
+
+void tie_to_origin(SnapshotFacts& snapshot, Volume& origin) {
+  snapshot.export_disk_id = origin.storage().id();
+  snapshot.export_rewrites = origin.claims().notes().rewrites;
+}
+
 // With the mark in its record, the next start finishes a deletion that a crash has cut short.
 void delete_file_of(ExportStore& store, const ExportDefinition& snapshot) {
   try {
@@ -123,12 +136,15 @@ void ExportCommands::add(AddRequest request, const Done& done) {
   spec.no_trim = spec.no_trim || request.preallocate;
 
   CommandRef command = begin({.spec = spec, .origin = ExportOrigin::store}, action, creates);
+  if (!is_address(spec.target))
+    command->steps->then_aside([path = spec.target] { refuse_private_folder(path); });
   if (!request.origin.empty()) {
     const ExportEntry& origin = existing(request.origin, action);
     path_to_clone(origin, action);
     command->origin = origin.offer->volume;
     ExportSpec& clone = command->definition->spec;
     if (clone.sector_size == 0) clone.sector_size = origin.spec.sector_size;
+    command->definition->past = past_of_copy(*command->origin);
   }
   if (creates) {
     plan_image(*command, request.size, request.preallocate);
@@ -138,8 +154,86 @@ void ExportCommands::add(AddRequest request, const Done& done) {
     // Even a write that fails may take effect.
     command->steps->on_failure_aside([store = store_, name = spec.name] { store->remove(name); });
   }
+  plan_tying(*command);
   plan_publishing(*command);
   run(std::move(command), "added", done);
+}
+
+void ExportCommands::plan_tying(Command& command) {
+  command.steps->then([this, &command] {
+    ExportDefinition& definition = *command.definition;
+    Volume& volume = *command.offer->volume;
+    definition.past = past_of(volume);
+    definition.rewrites = volume.claims().notes().rewrites;
+    for (const auto& [name, entry] : table_.named()) {
+      const auto& snapshot = entry.snapshot;
+      if (!snapshot || snapshot->export_name != definition.spec.name ||
+          is_origin_of({definition, command.offer}, *snapshot)) {
+        continue;
+      }
+      log::warning(
+          "the snapshot {0} stays orphaned, since it may be of another disk; if this disk's "
+          "clients "
+          "may read it, run 'farblk set exports/{0}/accept_disk 1'",
+          name);
+    }
+  });
+}
+
+void ExportCommands::accept_disk(const std::string& name, const Done& done) {
+  const std::string action = "cannot accept the disk of " + printable(name);
+  const ExportEntry& entry = existing(name, action);
+  if (entry.spec.target.empty()) throw Error(EBADMSG, action, entry.obstacle);
+  ExportDefinition wanted = entry;
+  if (!entry.offer)
+    wanted.past = entry.snapshot ? DiskPast{true, "", entry.past.sector_size} : DiskPast();
+  if (auto& snapshot = wanted.snapshot) {
+    const ExportEntry& origin = existing(snapshot->export_name, action);
+    if (!origin.offer) throw Error(ENOMEDIUM, action, "its export is unavailable", origin.obstacle);
+    snapshot->export_target = origin.spec.target;
+    tie_to_origin(*snapshot, *origin.offer->volume);
+  }
+  CommandRef command = begin(wanted, action);
+  if (!entry.offer) {
+    plan_opening(*command);
+    command->steps->then([&one = *command] { one.definition->past = past_of(*one.offer->volume); });
+  }
+  plan_publishing(*command);
+  run(std::move(command), "an operator has accepted its disk", done);
+}
+
+std::optional<ExportDefinition> ExportCommands::with_disks_noted(const ExportEntry& entry) const {
+  if (entry.origin != ExportOrigin::store) return std::nullopt;
+  ExportDefinition noted = entry;
+  if (entry.offer) noted.past = past_of(*entry.offer->volume);
+  auto& snapshot = noted.snapshot;
+  const ExportEntry* origin = snapshot ? table_.named(snapshot->export_name) : nullptr;
+  if (snapshot && snapshot->export_disk_id.empty() && origin != nullptr && origin->offer &&
+      is_origin_of(*origin, *snapshot)) {
+    tie_to_origin(*snapshot, *origin->offer->volume);
+    return noted;
+  }
+  return noted.past != entry.past ? std::optional(noted) : std::nullopt;
+}
+
+// Backwards, so that snapshots come before their export: an untied one fits only an untied export.
+void ExportCommands::note_disks() try {
+  if (is_noting_disks_ || has_stopped_ || !store_->problem().empty()) return;
+  for (const auto& [name, entry] : table_.named() | std::views::reverse) {
+    const auto noted = with_disks_noted(entry);
+    if (!noted) continue;
+    if (!entry.past.disk_id.empty() && noted->past.disk_id != entry.past.disk_id)
+      log::info("export {}: its disk now has the id {}", name, noted->past.disk_id);
+    CommandRef command = begin(*noted, "cannot note the disk of " + printable(name));
+    plan_publishing(*command);
+    is_noting_disks_ = true;
+    return run(std::move(command), "", [this](const Error* error) {
+      is_noting_disks_ = false;
+      error != nullptr ? log::warning("{}", error->what()) : note_disks();
+    });
+  }
+} catch (const Error& error) {
+  log::warning("{}", error.what());
 }
 
 void ExportCommands::add_until_stop(const ExportSpec& spec, const Done& done) {
@@ -149,6 +243,7 @@ void ExportCommands::add_until_stop(const ExportSpec& spec, const Done& done) {
       {.spec = spec, .origin = ExportOrigin::control_socket, .place = "the attribute add_export"},
       action);
   plan_opening(*command);
+  plan_tying(*command);
   plan_publishing(*command);
   run(std::move(command), "added", done);
 }
@@ -235,8 +330,11 @@ void ExportCommands::create_snapshot(const std::string& export_name, const std::
              .snapshot = SnapshotFacts{export_name, origin.spec.target}},
             action, true);
   command->origin = origin.offer->volume;
+  command->definition->past = past_of_copy(*command->origin);
+  if (auto& snapshot = command->definition->snapshot) tie_to_origin(*snapshot, *command->origin);
   own != nullptr ? plan_own_snapshot(*command, name) : plan_image(*command, std::nullopt, false);
   plan_opening(*command);
+  plan_tying(*command);
   plan_publishing(*command);
   run(std::move(command), "taken", done);
 }

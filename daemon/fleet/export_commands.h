@@ -36,6 +36,11 @@ class ExportCommands {
   void delete_snapshot(const std::string& export_name, const std::string& name, bool force,
                        const Done& done);
 
+  // Ties a stored export to the disk that its target is now, and a snapshot to that of its export.
+  void accept_disk(const std::string& name, const Done& done);
+  // Brings the records up to date whose disks have been opened since, one after the other.
+  void note_disks();
+
   // Drops the commands that are at work. The next start settles what they leave.
   void stop();
 
@@ -59,12 +64,14 @@ class ExportCommands {
   const ExportEntry& existing(const std::string& name, const std::string& action) const;
   void require_free(const std::string& name, const std::string& action) const;
   std::vector<std::string> snapshots_of(const std::string& name) const;
+  std::optional<ExportDefinition> with_disks_noted(const ExportEntry& entry) const;
   std::string other_name_of(const Export& offer) const;
 
   void plan_image(Command& command, std::optional<std::uint64_t> size, bool preallocate);
   void plan_clone(Command& command, const std::shared_ptr<NewImage>& image);
   void plan_own_snapshot(Command& command, const std::string& name);
   void plan_opening(Command& command);
+  void plan_tying(Command& command);
   void plan_publishing(Command& command);
   void plan_check_for_users(Command& command, std::string fix);
   void plan_removal(Command& command, Procedure::Work delete_file);
@@ -76,7 +83,7 @@ class ExportCommands {
   Standstills& standstills_;
   std::shared_ptr<ExportStore> store_;
   std::function<void()> changed_;
-  bool has_stopped_ = false;
+  bool has_stopped_ = false, is_noting_disks_ = false;
   std::list<CommandRef> commands_;
 };
 

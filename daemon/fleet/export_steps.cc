@@ -63,7 +63,8 @@ void ExportCommands::run(CommandRef command, std::string success, const Done& do
   command->done = done;
   const auto place = commands_.insert(commands_.end(), std::move(command));
   (*place)->steps->run([this, place, success = std::move(success), done](const Error* error) {
-    if (error == nullptr) log::info("export {}: {}", (*place)->definition->spec.name, success);
+    if (error == nullptr && !success.empty())
+      log::info("export {}: {}", (*place)->definition->spec.name, success);
     commands_.erase(place);
     volumes_.close_unused();
     done(error);

@@ -1,7 +1,10 @@
 #include "daemon/fleet/export_store.h"
 
+#include <algorithm>
+
 #include "core/log.h"
 #include "core/system.h"
+#include "daemon/volume/disk_notes.h"
 #include "storage/local/new_image.h"
 
 namespace farblk {
@@ -24,11 +27,16 @@ StateRecord ExportStore::to_record(const ExportDefinition& definition) {
   record.set("options", words.size());
   for (std::size_t i = 0; i < words.size(); ++i) record.set(fmt::format("option.{}", i), words[i]);
   record.set("inode", definition.made_inode);
+  record.set("disk", definition.past.disk_id);
+  if (definition.past.sector_size != 0) record.set("sector-size", definition.past.sector_size);
+  record.set("rewrites", definition.rewrites);
   if (const auto& snapshot = definition.snapshot) {
     record.set("snapshot.export", snapshot->export_name);
     record.set("snapshot.export-target", snapshot->export_target);
     record.set("snapshot.taken-at", snapshot->taken_at);
     record.set("snapshot.pause-us", snapshot->pause.count());
+    record.set("snapshot.export-disk", snapshot->export_disk_id);
+    record.set("snapshot.export-rewrites", snapshot->export_rewrites);
   }
   return record;
 }
@@ -47,12 +55,20 @@ ExportDefinition ExportStore::from_record(const std::string& name, const StateRe
   std::vector<std::string> words;
   for (std::uint64_t i = 0, count = record.number("options"); i < count; ++i)
     words.push_back(record.text(fmt::format("option.{}", i)));
+  const bool is_tied = record.has("disk");  // Release 0.6.0 did not note the disk,
+  if (!is_tied)
+    std::ranges::replace(words, "allow=local", "allow=unix");  // and meant this by that.
   definition.spec.apply(words);
+  definition.past = {true, is_tied ? record.text("disk") : "", stored_sector_size(record)};
+  definition.rewrites = is_tied ? record.number("rewrites") : 0;
   definition.spec.check();
   if (record.has("snapshot.export")) {
-    definition.snapshot = {record.text("snapshot.export"), record.text("snapshot.export-target"),
+    definition.snapshot = {record.text("snapshot.export"),
+                           record.text("snapshot.export-target"),
                            record.number("snapshot.taken-at"),
-                           std::chrono::microseconds(record.number("snapshot.pause-us"))};
+                           std::chrono::microseconds(record.number("snapshot.pause-us")),
+                           is_tied ? record.text("snapshot.export-disk") : "",
+                           is_tied ? record.number("snapshot.export-rewrites") : 0};
   }
   return definition;
 }

@@ -82,7 +82,7 @@ StateRecord Claims::record_of(const ClaimBook& book, bool is_clean) const {
   record.set("cache-epoch", to_hex(cache_epoch_));
   record.set("clean", is_clean ? 1 : 0);
   book.store_in(record);
-  if (has_gateways_) book.list_attached_in(record);
+  has_gateways_ ? book.list_attached_in(record) : notes_.store_in(record);
   return record;
 }
 
@@ -123,6 +123,7 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
     }
     return ClaimResult{EAGAIN, "its disk cannot be flushed; see 'farblk status' on the server"};
   }
+  notes_.fingerprint.reset();
   StateRecord record = record_of(with_grant, result.writes_through);
   if (keeps_record_ && !record_.holds(record)) {
     has_record_ = true;
@@ -184,6 +185,7 @@ bool Claims::awaits_replay() const {
 void Claims::note_standstill() {
   if (is_clean_ || has_attached_writers() || being_served_) return;
   is_clean_ = true;
+  has_record_ = keeps_record_;  // A disk with snapshots needs its fingerprint.
   note_change();
 }
 
@@ -215,6 +217,16 @@ void Claims::release_all(Done stored) {
   book_.release_all();
   evict_predecessors({});
   store(std::move(stored));
+}
+
+void Claims::note_rewrite() {
+  if (!has_record_) return;
+  log::warning(
+      "disk {}: a program other than farblkd has written to it, so no earlier writer resumes by "
+      "itself",
+      disk_id_);
+  // If this cannot be stored, neither is the end of the evidence, and so it is found again.
+  release_all([](const Error*) {});
 }
 
 void Claims::drop_waiters() {

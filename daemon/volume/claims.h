@@ -10,6 +10,7 @@
 
 #include "core/process/record_writer.h"
 #include "daemon/volume/claim_book.h"
+#include "daemon/volume/disk_notes.h"
 
 namespace farblk {
 
@@ -65,6 +66,10 @@ class Claims {
   // Nothing writes any more, and all is flushed, so losing the cache will lose no write.
   void mark_clean() { is_clean_ = true; }
   void note_standstill();  // No write is under way, and all is flushed.
+  void note_rewrite();     // By another program. No earlier writer resumes over that.
+  // They are stored with the claims, and so before anyone can have written.
+  DiskNotes& notes() { return notes_; }
+  bool lacks_fingerprint() const { return has_record_ && !has_gateways_ && !notes_.fingerprint; }
   // Brings the record up to date. Destroy the claims only when they are not storing, or a late
   // write could replace the record of their successor.
   void store(Done done);
@@ -103,6 +108,7 @@ class Claims {
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
   bool is_clean_ = false;    // No answered write is unflushed, and none can come to be.
   std::atomic<bool> writes_through_ = false;
+  DiskNotes notes_;
   std::list<Waiter> waiters_;
   std::optional<std::list<Waiter>::iterator> being_served_;  // The other waiters wait for it.
   RecordWriter record_;

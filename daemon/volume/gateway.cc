@@ -187,18 +187,9 @@ void Gateway::finish_taking_over(const Arbiter::Standing& standing, TimePoint he
         role_ = Role::serving;
         latest_host_ = local_hostname();
         claims_.take_over(standing.record, heard_at);
-        if (was_bypassed && standing.record) dismiss_former_writers();
+        if (was_bypassed) claims_.note_rewrite();
         beat();
       });
-}
-
-// If storing this fails, the next term is told of the other program again.
-void Gateway::dismiss_former_writers() {
-  log::warning(
-      "disk {}: a program other than farblkd has opened it for writing, so no earlier writer "
-      "resumes by itself",
-      disk_id_);
-  claims_.release_all([](const Error*) {});
 }
 
 // Without an error, another gateway was quicker, and the waiters are judged afresh.

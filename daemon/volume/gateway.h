@@ -59,7 +59,6 @@ class Gateway {
                                    Duration silence, bool& may_take_over);
   void take_over(const Arbiter::Standing& standing, TimePoint heard_at);
   void finish_taking_over(const Arbiter::Standing& standing, TimePoint heard_at);
-  void dismiss_former_writers();
   void give_up_taking_over(const Error* error);
   void beat();
   void step_down();

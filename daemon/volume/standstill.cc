@@ -1,5 +1,7 @@
 #include "daemon/volume/standstill.h"
 
+#include <fmt/format.h>
+
 #include <deque>
 
 #include "core/text.h"
@@ -7,7 +9,7 @@
 namespace farblk {
 namespace {
 
-constexpr Duration kPatienceWithReplay = std::chrono::seconds(20);
+constexpr std::chrono::seconds kPatienceWithReplay{20};
 constexpr Duration kReplayRecheck = std::chrono::milliseconds(20);
 
 Error lack_of_writes(const LostWriter& writer) {

@@ -25,6 +25,13 @@ struct VolumeRecords {
   std::optional<StateRecord> claims, sync_error;
 };
 
+// What the VolumeWatch has last found.
+struct Vitals {
+  std::optional<Space> space;
+  bool is_pool_nearly_full = false, is_pool_full = false;
+  bool is_written_by_another = false;  // Until an operator accepts that.
+};
+
 class Volume {
  public:
   // `control` is the loop that owns the claims. A `sector_size` of 0 leaves that to the storage.
@@ -51,7 +58,7 @@ class Volume {
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
 
   const Fullness& fullness() const { return fullness_; }
-  std::optional<Space> space;  // As last measured. Only for the control thread.
+  Vitals vitals;  // Only for the control thread.
 
  private:
   std::shared_ptr<Storage> storage_;

@@ -17,11 +17,13 @@ constexpr std::chrono::milliseconds kUnusedCheckWhileStopping{10};
 void VolumeSet::close_all(std::function<void(bool)> done) {
   all_closed_ = std::move(done);
   all_safe_ = true;
+  watch_.stop();
   for (auto next = members_.begin(); next != members_.end();) {
     Member& member = *next++->second;
     member.waiting_opens.clear();
     if (member.stage == Member::Stage::closing) continue;
     member.disk_calls.cancel();
+    member.growth_calls.cancel();
     member.state_calls.cancel();
     if (member.stage != Member::Stage::opening) continue;
     member.volume ? void(member.stage = Member::Stage::in_use) : release_storage(member);
@@ -63,11 +65,22 @@ void VolumeSet::flush(Member& member) {
       flushed.set.all_safe_ = false;
     } else if (flushed.stage == Member::Stage::flushing) {
       flushed.volume->claims().mark_clean();
+      if (flushed.volume->claims().lacks_fingerprint())
+        return flushed.set.note_fingerprint(flushed);
     }
     flushed.set.store_claims(flushed);
   };
   if (!member.view) member.view = member.volume->open(control_);
   member.view->submit(member);
+}
+
+void VolumeSet::note_fingerprint(Member& member) {
+  member.last_calls.fetch([storage = member.storage] { return take_fingerprint(*storage); },
+                          [this, &member](std::optional<Fingerprint> fingerprint, const Error*) {
+                            if (member.stage == Member::Stage::flushing)
+                              member.volume->claims().notes().fingerprint = std::move(fingerprint);
+                            store_claims(member);
+                          });
 }
 
 void VolumeSet::store_claims(Member& member) {

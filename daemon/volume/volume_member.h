@@ -18,6 +18,8 @@ struct VolumeSet::Member : Io, std::enable_shared_from_this<Member> {
   explicit Member(VolumeSet& owner)
       : set(owner),
         disk_calls(owner.control_, owner.helpers_),
+        growth_calls(owner.control_, owner.helpers_),
+        last_calls(owner.control_, owner.helpers_),
         state_calls(owner.control_, owner.store_->helpers()) {}
 
   // Only the control thread hands out new references, so the answer cannot go stale.
@@ -30,6 +32,7 @@ struct VolumeSet::Member : Io, std::enable_shared_from_this<Member> {
   std::string key;
   std::string id;  // Once it is ours.
   ExportSpec opened_as;
+  DiskPast past;
   Stage stage = Stage::opening;
   std::vector<std::function<void()>> waiting_opens;
   std::uint64_t known_size = 0;
@@ -37,7 +40,9 @@ struct VolumeSet::Member : Io, std::enable_shared_from_this<Member> {
   std::shared_ptr<ManagedStorage> storage;
   std::shared_ptr<Volume> volume;
   std::unique_ptr<Disk> view;  // For the last flush.
-  Offloader disk_calls, state_calls;
+  Offloader disk_calls, growth_calls;
+  Offloader last_calls;  // Unlike the others, these go on when the daemon stops.
+  Offloader state_calls;
 };
 
 }  // namespace farblk

@@ -38,6 +38,7 @@ VolumeSet::VolumeSet(EventLoop& control, std::shared_ptr<StateStore> store, Volu
       store_(std::move(store)),
       options_(std::move(options)),
       helpers_(std::make_shared<Helpers>(kMostVolumeHelpers)),
+      watch_(control, helpers_),
       look_for_unused_(control, [this] { look_for_unused(); }) {
   Helpers::keep_spare_thread();
 }
@@ -58,16 +59,17 @@ std::shared_ptr<const ManagedStorage> VolumeSet::shared_storage_of(Volume& volum
 }
 
 void VolumeSet::open(const std::shared_ptr<Source>& source, const ExportSpec& spec,
-                     Duration patience, const Opened& done) {
+                     const DiskPast& past, Duration patience, const Opened& done) {
   std::shared_ptr<Member>& member = members_[source->key()];
   if (!member) {
     member = std::make_shared<Member>(*this);
     member->key = source->key();
     member->opened_as = spec;
+    member->past = past;
     open_storage(*member, source, patience, done);
   } else if (member->stage == Member::Stage::opening || member->stage == Member::Stage::closing) {
     member->waiting_opens.emplace_back(
-        log::carry([=, this] { open(source, spec, patience, done); }));
+        log::carry([=, this] { open(source, spec, past, patience, done); }));
   } else {
     share(*member, spec, done);
   }
@@ -133,21 +135,46 @@ void VolumeSet::load_state(Member& member, const Opened& done) {
       },
       [this, &member, done](const VolumeRecords& records, const Error* error) {
         if (error != nullptr) return finish_opening(member, done, error);
+        survey(member, records, done);
+      });
+}
+
+void VolumeSet::survey(Member& member, const VolumeRecords& records, const Opened& done) {
+  member.disk_calls.fetch(
+      [storage = member.storage, spec = member.opened_as, past = member.past,
+       record = records.claims, is_rehearsal = options_.is_rehearsal] {
+        return DiskSurvey::of(*storage, spec, past, record, is_rehearsal);
+      },
+      [this, &member, records, done](const DiskSurvey& survey, const Error* error) {
+        if (error != nullptr) return finish_opening(member, done, error);
         try {
-          if (member.volume) {
-            member.volume->take_over_state(records);
-          } else {
-            member.volume = std::make_shared<Volume>(
-                control_, store_, member.storage, records, options_.claim_grace,
-                member.opened_as.sector_size, options_.on_cut_off);
-            member.known_size = member.storage->geometry().size;
-            warn_of_partial_sector(member.opened_as.target, *member.volume);
-          }
+          make_volume(member, records, survey);
         } catch (const Error& damage) {
           return finish_opening(member, done, &damage);
         }
         finish_opening(member, done, nullptr);
       });
+}
+
+// Or goes on with one that was read-only until now.
+void VolumeSet::make_volume(Member& member, const VolumeRecords& records,
+                            const DiskSurvey& survey) {
+  if (member.volume) {
+    member.volume->take_over_state(records);
+  } else {
+    member.volume =
+        std::make_shared<Volume>(control_, store_, member.storage, records, options_.claim_grace,
+                                 survey.imposed_sector_size, options_.on_cut_off);
+    member.volume->vitals.space = survey.space;
+    member.known_size = member.storage->geometry().size;
+    member.past = {true, member.id, survey.notes.sector_size};
+    warn_of_partial_sector(member.opened_as.target, *member.volume);
+    if (!options_.is_rehearsal) watch_.add(member.volume, member.storage, member.opened_as.name);
+  }
+  Claims& claims = member.volume->claims();
+  claims.notes() = survey.notes;
+  claims.notes().sector_size = member.past.sector_size;
+  if (survey.was_rewritten) claims.note_rewrite();
 }
 
 void VolumeSet::finish_opening(Member& member, const Opened& done, const Error* error) {
@@ -160,7 +187,8 @@ void VolumeSet::finish_opening(Member& member, const Opened& done, const Error* 
   member.retry_waiting_opens();
 }
 
-void VolumeSet::grow(const std::shared_ptr<Volume>& volume, std::uint64_t size, Done done) {
+void VolumeSet::grow(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
+                     Done done) {
   Member& member = *members_by_id_.at(volume->storage().id());
   if (!member.disk_calls.is_idle()) {
     throw Error(EBUSY, "cannot resize " + printable(member.opened_as.target),
@@ -168,8 +196,20 @@ void VolumeSet::grow(const std::shared_ptr<Volume>& volume, std::uint64_t size, 
                 "check whether its filesystem is frozen or hangs");
   }
   member.disk_calls.offload(
-      [storage = member.storage, size] { storage->grow(size); },
+      [storage = member.storage, size] {
+        if (size) storage->grow(*size);
+        storage->settle();
+      },
       [keep_open = volume, done = std::move(done)](const Error* error) { done(error); });
+}
+
+void VolumeSet::settle_growth(Member& member) {
+  if (!member.growth_calls.is_idle() || member.stage != Member::Stage::in_use) return;
+  member.growth_calls.offload([storage = member.storage] { storage->settle(); },
+                              [this, keep_open = member.volume](const Error* error) {
+                                error != nullptr ? log::warning("{}", error->what())
+                                                 : options_.on_growth();
+                              });
 }
 
 bool VolumeSet::refresh_sizes() {
@@ -183,6 +223,7 @@ bool VolumeSet::refresh_sizes() {
     } catch (const Error& error) {
       log::warning("export {}: {}", member->opened_as.name, error.what());
     }
+    if (storage.has_unsettled_growth()) settle_growth(*member);
     const std::uint64_t size = storage.geometry().size;
     const std::uint64_t before = std::exchange(member->known_size, size);
     if (size == before) continue;
@@ -196,7 +237,16 @@ bool VolumeSet::refresh_sizes() {
 std::string VolumeSet::problem_of(Volume& volume, const std::vector<LoopDevice>& loops) {
   const Gateway* gateway = volume.gateway();
   if (gateway != nullptr && !gateway->problem().empty()) return gateway->problem();
-  return storage_of(volume).problem(loops);
+  if (std::string problem = storage_of(volume).problem(loops); !problem.empty()) return problem;
+  if (volume.vitals.is_written_by_another) {
+    return "another program has written to it, so what its writer has cached may be wrong; unmap "
+           "and check it, then write 1 to the export's accept_disk attribute";
+  }
+  if (volume.vitals.is_pool_full || volume.fullness().is_full(volume.claims().loop().now())) {
+    return "its pool is full, so writes that need room wait or fail; delete snapshots, trim disks "
+           "or enlarge the pool";
+  }
+  return {};
 }
 
 void VolumeSet::report_new_problems() {

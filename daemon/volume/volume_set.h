@@ -7,7 +7,8 @@
 #include <map>
 
 #include "daemon/export_spec.h"
-#include "daemon/volume/volume.h"
+#include "daemon/volume/disk_survey.h"
+#include "daemon/volume/volume_watch.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {
@@ -18,6 +19,7 @@ struct VolumeOptions {
   std::vector<EventLoop*> workers;   // Storages that need a loop are spread over these. Not empty.
   bool is_rehearsal = false;         // See StorageOptions. The volumes are then not for I/O.
   std::function<void()> on_cut_off;  // A Gateway can no longer reach its disk.
+  std::function<void()> on_growth;   // refresh_sizes() has news.
 };
 
 class VolumeSet {
@@ -30,15 +32,16 @@ class VolumeSet {
 
   // The error is EEXIST if the spec contradicts that of an open volume. `patience` is for the lock
   // that a killed daemon may have left behind.
-  void open(const std::shared_ptr<Source>& source, const ExportSpec& spec, Duration patience,
-            const Opened& done);
+  void open(const std::shared_ptr<Source>& source, const ExportSpec& spec, const DiskPast& past,
+            Duration patience, const Opened& done);
   const Volume* find(const Source& source) const;  // Null if it is not open.
   // Expires when the volume has been closed, and its disk let go.
   std::weak_ptr<const void> presence_of(Volume& volume) const;
   // For work on a helper thread, which may outlast the volume.
   std::shared_ptr<const ManagedStorage> shared_storage_of(Volume& volume) const;
-  // Throws if the volume is still busy with an earlier change.
-  void grow(const std::shared_ptr<Volume>& volume, std::uint64_t size, Done done);
+  // Without a size, it only makes durable what another program has done. Throws if the volume is
+  // still busy with an earlier change.
+  void grow(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size, Done done);
 
   static ManagedStorage& storage_of(Volume& volume) {
     return static_cast<ManagedStorage&>(volume.storage());
@@ -62,12 +65,16 @@ class VolumeSet {
   void open_storage(Member& member, const std::shared_ptr<Source>& source, Duration patience,
                     const Opened& done);
   void load_state(Member& member, const Opened& done);
+  void survey(Member& member, const VolumeRecords& records, const Opened& done);
+  void make_volume(Member& member, const VolumeRecords& records, const DiskSurvey& survey);
+  void settle_growth(Member& member);
   void finish_opening(Member& member, const Opened& done, const Error* error);
   void claim_id(Member& member);
 
   void look_for_unused();
   void start_closing_some();
   void flush(Member& member);
+  void note_fingerprint(Member& member);
   void store_claims(Member& member);
   void finish_flushing(Member& member);
   void release_storage(Member& member);
@@ -77,6 +84,7 @@ class VolumeSet {
   std::shared_ptr<StateStore> store_;
   VolumeOptions options_;
   std::shared_ptr<Helpers> helpers_;
+  VolumeWatch watch_;
   std::size_t storages_started_ = 0;
   std::map<std::string, std::shared_ptr<Member>> members_;  // By the key of the source.
   std::map<std::string, Member*> members_by_id_;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/sysmacros.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/log.h"
@@ -111,7 +112,7 @@ DiskIds identify_disk(const Target& target, int file, const std::string& given_i
         target.path());
   }
   const std::string derived = fit_disk_id(lasting.empty() ? passing_id(target) : lasting);
-  DiskIds ids{given_id.empty() ? derived : given_id, {}};
+  DiskIds ids{given_id.empty() ? derived : given_id, derived, {}};
   if (given_id.empty()) {
     std::string former = fit_disk_id(first_release_id(target));
     if (former != derived) ids.former.push_back(std::move(former));
@@ -121,6 +122,22 @@ DiskIds identify_disk(const Target& target, int file, const std::string& given_i
     ids.former.push_back(derived);
   }
   return ids;
+}
+
+bool may_replace_disk(const DiskIds& ids, const std::string& earlier_id, bool has_stable_name) {
+  const std::string& id = ids.current;
+  if (id != ids.derived || std::ranges::count(ids.former, earlier_id) != 0) return true;
+  const auto both_are = [&](std::string_view kind) {
+    return id.starts_with(kind) && earlier_id.starts_with(kind);
+  };
+  if (both_are("boot:")) return has_stable_name;
+  if (!both_are("file:")) return both_are("mount:");
+  const auto filesystem_in = [](std::string_view text) {
+    const auto parts = split(text, '@');
+    if (parts.size() < 2) return std::string_view();
+    return parts[1].starts_with("tmpfs:") ? "tmpfs" : parts[1];
+  };
+  return filesystem_in(id) == filesystem_in(earlier_id);
 }
 
 std::string boot_id() {

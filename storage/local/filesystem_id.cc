@@ -40,6 +40,14 @@ std::string btrfs_id(int file) {
 
 }  // namespace
 
+std::string btrfs_uuid(int file) {
+  const std::string id = filesystem_id(file);
+  if (!id.starts_with("btrfs:")) return {};
+  std::string uuid(split(id, ':')[1]);
+  for (const std::size_t place : {20, 16, 12, 8}) uuid.insert(place, "-");
+  return uuid;
+}
+
 std::string filesystem_id(int file) {
   struct statfs status{};
   if (fstatfs(file, &status) != 0) return {};

@@ -4,12 +4,17 @@
 
 #include <fmt/format.h>
 
+#include "block/sectors.h"
+#include "core/log.h"
 #include "core/text.h"
-#include "storage/local/content_warnings.h"
+#include "storage/local/cache_id.h"
 #include "storage/local/exclusive_open.h"
+#include "storage/local/file_space.h"
+#include "storage/local/filesystem_id.h"
 #include "storage/local/local_disk.h"
 #include "storage/local/loop_users.h"
 #include "storage/local/probes.h"
+#include "storage/local/write_stamp.h"
 
 namespace farblk {
 namespace {
@@ -46,16 +51,24 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
       direct_(options.direct && !in_memory_),  // There, the cache is all there is.
       file_(target_.hold_open(open_file(options.read_only, options.patience))),
       ids_(identify_disk(target_, file(), options.id)),
-      boot_id_(boot_id()),
+      cache_id_(identify_cache(target_, file())),
       fixed_geometry_(probe_geometry(target_, file(), direct_)),
       size_(target_, file(), fixed_geometry_.block_size),
       read_only_(options.read_only),
+      unshared_block_size_(probe_unshared_block_size(target_, file(), fixed_geometry_)),
+      settled_size_(size_.known()),
       ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
       blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
       cache_method_(direct_ ? CacheMethod::none : probe_cache_method(file(), in_memory_)),
       slow_lane_(blocking_file_) {
   check_size(size_.known());
-  warn_about_contents(target_, file(), geometry(), options.sector_size);
+  if (const std::uint64_t rest = size_.known() % kSectorUnit;
+      rest != 0 && options.sector_size == 0) {
+    log::warning(
+        "the size of {} is not a multiple of 512: NBD clients get all {} bytes, but /dev/nbdX and "
+        "Linux's rnbd_client leave out the last {}",
+        target_.path(), size_.known(), rest);
+  }
 }
 
 Fd LocalStorage::open_file(bool read_only, Duration patience) const {
@@ -97,11 +110,54 @@ void LocalStorage::check_size(std::uint64_t size) const {
 }
 
 void LocalStorage::refresh_size() {
-  const std::uint64_t size = size_.measure();
+  const std::uint64_t size = seen_size_ = size_.measure();
+  if (size < settled_size_) settled_size_ = size;
   if (size < size_.known()) return size_.look_for_shrink();
-  if (size == size_.known()) return;
+  if (size == size_.known() || has_unsettled_growth()) return;
   check_size(size);
   size_.set(size);
+}
+
+// Through a descriptor of its own, so that the volume's next sync still learns of a failure.
+void LocalStorage::settle() {
+  const std::uint64_t size = size_.measure();
+  Fd own = target_.open(O_RDONLY);
+  const int error = own && fsync(own.get()) == 0 ? 0 : errno;
+  own.reset();
+  if (!read_only_ && !is_rehearsal_) show_presence(file());
+  if (error != 0 && error != EINVAL && error != EROFS)  // With those, there is nothing to sync.
+    throw Error(error, "cannot sync the size of " + printable(target_.path()));
+  settled_size_ = size;
+}
+
+bool LocalStorage::may_replace(const std::string& earlier_id, const std::string& target) const {
+  return may_replace_disk(ids_, earlier_id, target != first_path_);
+}
+
+std::optional<Space> LocalStorage::measure_space() const {
+  return target_.is_device() ? std::nullopt : measure_file(file());
+}
+
+std::string LocalStorage::peek(std::uint64_t offset, std::size_t length) const {
+  const std::uint64_t block = fixed_geometry_.preferred_block_size;
+  const std::uint64_t lead = offset % block;
+  const Region buffer((lead + length + block - 1) / block * block);
+  const ssize_t count = pread(file(), buffer.bytes().data(), buffer.bytes().size(),
+                              static_cast<off_t>(offset - lead));
+  if (count < 0) throw Error(errno, "cannot read " + printable(target_.path()));
+  const std::string_view data = text_of(buffer.bytes().first(count));
+  return std::string(data.substr(std::min<std::size_t>(lead, count), length));
+}
+
+ManagedStorage::WriteStamp LocalStorage::write_stamp() const {
+  if (target_.is_device()) return {cache_id_, stamp_of_device(target_.status().st_rdev)};
+  return {ids_.derived, stamp_of_file(target_.pinned_path())};
+}
+
+// A network's filesystem may set the time only when it sends the data.
+std::string LocalStorage::prompt_write_stamp() const {
+  if (target_.is_device() || filesystem_id(file()).empty()) return {};
+  return stamp_of_file(target_.pinned_path());
 }
 
 std::optional<ManagedStorage::ImageFile> LocalStorage::image_file() const {

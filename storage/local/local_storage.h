@@ -23,14 +23,22 @@ class LocalStorage final : public ManagedStorage {
 
   const std::string& id() const override { return ids_.current; }
   std::vector<std::string> former_ids() const override { return ids_.former; }
-  std::string cache_id() const override { return boot_id_; }
+  std::string cache_id() const override { return cache_id_; }
   Geometry geometry() const override;
   std::unique_ptr<Disk> open(EventLoop& loop) override;
 
   void refresh_size() override;
+  bool has_unsettled_growth() const override { return seen_size_ > settled_size_; }
+  void settle() override;
   void grow(std::uint64_t size) override;
   void make_writable() override;
   std::optional<ImageFile> image_file() const override;
+  bool may_replace(const std::string& earlier_id, const std::string& target) const override;
+  std::uint32_t unshared_block_size() const override { return unshared_block_size_; }
+  std::optional<Space> measure_space() const override;
+  std::string peek(std::uint64_t offset, std::size_t length) const override;
+  WriteStamp write_stamp() const override;
+  std::string prompt_write_stamp() const override;
   std::string problem(const std::vector<LoopDevice>& loops) const override;
   void accept_size() override { size_.accept_shrink(); }
 
@@ -57,10 +65,12 @@ class LocalStorage final : public ManagedStorage {
   bool direct_;
   int file_;  // The target owns it.
   DiskIds ids_;
-  std::string boot_id_;
+  std::string cache_id_;
   Geometry fixed_geometry_;  // The next two override it.
   DiskSize size_;
   std::atomic<bool> read_only_;
+  std::uint32_t unshared_block_size_;
+  std::atomic<std::uint64_t> seen_size_ = 0, settled_size_;
   bool ring_reads_inline_;
   BlockingFile blocking_file_;
   CacheMethod cache_method_;

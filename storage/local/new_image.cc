@@ -8,6 +8,7 @@
 
 #include "core/process/locations.h"
 #include "core/process/state_file.h"
+#include "core/system.h"
 #include "core/text.h"
 #include "storage/local/disk_id.h"
 
@@ -109,6 +110,28 @@ void NewImage::publish() {
 void NewImage::discard() {
   file_.reset();
   delete_image(path_, inode_);
+}
+
+void refuse_private_folder(const std::string& path) {
+  struct statx status{};
+  std::string folder = folder_of(path);
+  for (; statx(AT_FDCWD, folder.c_str(), 0, STATX_MNT_ID, &status) != 0;
+       folder = folder_of(folder)) {
+    if (folder == folder_of(folder)) return;
+  }
+  const std::string mounts = read_file("/proc/self/mountinfo").value_or("");
+  for (const std::string_view line : split(mounts, '\n')) {
+    const auto fields = split(line, ' ');
+    constexpr std::size_t kRoot = 3, kMountPoint = 4;
+    if (fields.size() <= kMountPoint || parse_number(fields[0]) != status.stx_mnt_id ||
+        fields[kRoot].find("/systemd-private-") == std::string_view::npos) {
+      continue;
+    }
+    throw Error(EINVAL, "cannot use " + printable(path),
+                fmt::format("the daemon's {} is private, and systemd deletes it at each restart",
+                            printable(fields[kMountPoint])),
+                "choose a folder that lasts, such as /srv");
+  }
 }
 
 bool is_image(const std::string& path, const std::string& inode) {

@@ -36,6 +36,8 @@ class NewImage {
   std::string inode_;
 };
 
+// Throws for a path in a folder that a unit has for itself, as with PrivateTmp=.
+void refuse_private_folder(const std::string& path);
 // Whether `path` leads to the file that NewImage::finish() described.
 bool is_image(const std::string& path, const std::string& inode);
 // Leaves any other file alone.

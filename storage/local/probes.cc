@@ -8,7 +8,9 @@
 #include <algorithm>
 
 #include "core/loop/uring_loop.h"
+#include "core/system.h"
 #include "core/text.h"
+#include "storage/local/filesystem_id.h"
 
 namespace farblk {
 namespace {
@@ -21,15 +23,18 @@ std::uint32_t sector_size(int device) {
   return ioctl(device, BLKSSZGET, &size) == 0 ? size : kSmallestSector;
 }
 
-std::uint32_t direct_alignment(const Target& target, int file) {
-  if (target.is_device()) return sector_size(file);
+std::optional<std::uint32_t> stated_alignment(int file) {
   struct statx status{};
-  if (statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
-      (status.stx_mask & STATX_DIOALIGN) != 0 && status.stx_dio_offset_align != 0) {
-    return status.stx_dio_offset_align;
+  if (statx(file, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) != 0 ||
+      (status.stx_mask & STATX_DIOALIGN) == 0 || status.stx_dio_offset_align == 0) {
+    return std::nullopt;
   }
+  return status.stx_dio_offset_align;
+}
+
+std::uint32_t direct_alignment(const Target& target, int file) {
   // Before Linux 6.1 nothing tells, and a trial read of a hole succeeds at any alignment.
-  return kPageSize;
+  return target.is_device() ? sector_size(file) : stated_alignment(file).value_or(kPageSize);
 }
 
 }  // namespace
@@ -78,6 +83,14 @@ Geometry probe_geometry(const Target& target, int file, bool direct) {
       std::max({geometry.preferred_block_size, geometry.block_size, physical});
   geometry.rotational = target.queue_attribute("rotational") != 0;
   return geometry;
+}
+
+std::uint32_t probe_unshared_block_size(const Target& target, int file, const Geometry& geometry) {
+  if (target.is_device() || !filesystem_id(file).starts_with("xfs:") || !stated_alignment(file))
+    return geometry.block_size;
+  const auto of_device = parse_number(
+      read_attribute(whole_disk_folder(target.status().st_dev) + "queue/logical_block_size"));
+  return std::min<std::uint64_t>(geometry.block_size, of_device.value_or(geometry.block_size));
 }
 
 FileTraits probe_traits(const Target& target, const Geometry& geometry) {

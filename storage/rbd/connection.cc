@@ -104,7 +104,8 @@ std::string nonce_of(std::string_view address) {
   return std::string(tail.substr(0, tail.find(']')));
 }
 
-Connection::Connection(const Address& address, bool writable, std::shared_ptr<Client> present) {
+Connection::Connection(const Address& address, bool writable, std::shared_ptr<Client> present)
+    : is_writable(writable) {
   const std::string action = "cannot open " + printable(address.to_string());
   client = present ? std::move(present) : connect(address, action);
   try {

@@ -34,12 +34,13 @@ struct Connection {
   std::string header_object() const { return "rbd_header." + facts.id; }
   bool has_lock() const;  // It asks the cluster.
 
+  const bool is_writable;
   std::shared_ptr<Client> client;
   std::unique_ptr<Image> image;
   Image::Facts facts;
   std::string disk_id;
   std::optional<std::uint64_t> header_version;  // From before the image was opened, if known.
-  std::atomic<bool> is_shut_out = false;  // It was blocklisted, or has lost the lock.
+  std::atomic<bool> is_shut_out = false;        // It was blocklisted, or has lost the lock.
 };
 
 }  // namespace farblk::rbd

@@ -81,6 +81,12 @@ std::shared_ptr<Connection> ImageAccess::writer() const {
   return writer_;
 }
 
+// In a term, Ceph then refuses the reads as soon as anyone has broken the lock.
+std::shared_ptr<Connection> ImageAccess::for_reading() const {
+  const std::lock_guard lock(mutex_);
+  return writer_ && !writer_->is_shut_out ? writer_ : reader_;
+}
+
 void ImageAccess::replace(std::shared_ptr<Connection>& place,
                           std::shared_ptr<Connection> successor) {
   const std::lock_guard lock(mutex_);
@@ -107,26 +113,33 @@ bool ImageAccess::is_current(const Connection& connection) const {
          (connection.facts.has_lock || client.version_of("rbd_id." + address_.image));
 }
 
+bool ImageAccess::has_its_name() const {
+  return client_->version_of("rbd_id." + address_.image).has_value();
+}
+
+void ImageAccess::renew_reader() {
+  std::optional<std::uint64_t> version;
+  const auto is_unchanged = [&] {
+    const auto present = reader();
+    if (present && is_current(*present) && has_its_name()) return true;
+    version = client_->version_of("rbd_header." + image_id_);
+    return false;
+  };
+  if (client_ && calling_ceph(action("reach"), is_unchanged)) return;
+  auto fresh = std::make_shared<Connection>(address_, false, client_);
+  if (fresh->disk_id != disk_id_) throw Error(ENOENT, "another image has its name");
+  if (!fresh->client->has_pool(fresh->facts.data_pool)) throw Error(ENOENT, "its data has gone");
+  client_ = fresh->client;
+  fresh->header_version = version;
+  replace(reader_, std::move(fresh));
+}
+
 // A watch would tell us of changes. But whoever makes one waits for all watchers, even dead ones.
 void ImageAccess::follow_image() {
   const std::lock_guard lock(following_);
   close_unused();
   try {
-    std::optional<std::uint64_t> version;
-    const auto is_unchanged = [&] {
-      const auto present = reader();
-      if (present && is_current(*present) && has_its_name()) return true;
-      version = client_->version_of("rbd_header." + image_id_);
-      return false;
-    };
-    if (client_ && calling_ceph(action("reach"), is_unchanged)) return;
-    auto fresh = std::make_shared<Connection>(address_, false, client_);
-    if (fresh->disk_id != disk_id_) throw Error(ENOENT, "another image has its name");
-    if (!fresh->client->has_pool(fresh->facts.data_pool)) throw Error(ENOENT, "its data has gone");
-    client_ = fresh->client;
-    fresh->header_version = version;
-    if (!writer()) note_size(fresh->facts.size);
-    replace(reader_, std::move(fresh));
+    renew_reader();
   } catch (const Error& error) {
     if (error.code() == ESHUTDOWN) client_.reset();
     if (error.code() != ENOENT) throw;
@@ -134,6 +147,11 @@ void ImageAccess::follow_image() {
     throw Error(ENOENT, action("serve"), "it has been deleted, renamed or migrated",
                 "give it its name back, or remove the export");
   }
+  // The owner of the lock knows of a shrink before the header does.
+  const auto owner = writer();
+  if (owner && owner->is_shut_out) return;
+  note_size(
+      calling_ceph(action("reach"), [&] { return (owner ? owner : reader())->image->size(); }));
 }
 
 // Reads.
@@ -143,7 +161,7 @@ bool ImageAccess::confirm_writer(Connection& connection) {
   try {
     if (!connection.is_shut_out && connection.has_lock() &&
         connection.client->has_pool(connection.facts.data_pool)) {
-      const std::lock_guard lock(sizing_);
+      const std::lock_guard lock(following_);
       note_size(connection.image->size());
       return true;
     }
@@ -156,7 +174,8 @@ bool ImageAccess::confirm_writer(Connection& connection) {
 
 // Our writers do not know yet that the term is over, and must not see another program's data.
 void ImageAccess::refuse_reads_if_bypassed(Connection& connection) const {
-  if (writer() && Seal(connection).is_broken())
+  const auto former = writer();
+  if (former && former->is_shut_out && Seal(connection).is_broken())
     throw Error(kNotServedHere, action("read"), "another program has taken its lock");
 }
 
@@ -206,9 +225,8 @@ bool ImageAccess::begin_term(std::uint64_t version) {
   if (connection->disk_id != disk_id_)
     throw Error(ENOENT, action("write to"), "another image has its name now");
   check_writable(*connection, address_);
-  return calling_ceph(action("take over"), [&] {
-    return term_.emplace(std::move(connection), name()).begin(version);
-  });
+  return calling_ceph(action("take over"),
+                      [&] { return term_.emplace(std::move(connection), name()).begin(version); });
 }
 
 bool ImageAccess::fence_others() {
@@ -226,6 +244,7 @@ bool ImageAccess::beat() {
     return term_->beat(++beats_) && confirm_writer(*term_->connection());
   };
   if (!term_ || !calling_ceph(action("store the claims of"), is_ours)) return false;
+  follow_image();
   return true;
 }
 

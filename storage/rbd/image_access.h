@@ -22,8 +22,9 @@ class ImageAccess final : public Arbiter {
   // These do not block, and are for any thread. A connection's last reference is ours.
   const Address& address() const { return address_; }
   const std::string& disk_id() const { return disk_id_; }
-  std::shared_ptr<Connection> reader() const;  // Null if the image has gone.
-  std::shared_ptr<Connection> writer() const;  // Null outside a term.
+  std::shared_ptr<Connection> reader() const;       // Null if the image has gone.
+  std::shared_ptr<Connection> writer() const;       // Null outside a term.
+  std::shared_ptr<Connection> for_reading() const;  // Null if the image has gone.
   void note_answer() { ++completions_; }
   std::string problem() const;
 
@@ -34,9 +35,8 @@ class ImageAccess final : public Arbiter {
 
   // These are for any helper thread.
   void follow_image();  // Notices a resize, or that it has gone.
-  // Ceph answers a read of what has been deleted with zeroes. This tells whether the reads through
-  // `used` that have ended were of the image, as far as size() goes. If not, they are to be
-  // repeated. Throws if that would not help.
+  // Tells whether the reads through `used` that have ended were of the image, as far as size()
+  // goes. If not, they are to be repeated. Throws if that would not help.
   bool confirm_reads(Connection& used);
   static void check_writable(const Connection& connection, const Address& address);
 
@@ -55,6 +55,8 @@ class ImageAccess final : public Arbiter {
   void close_unused();
   void note_size(std::uint64_t size);
   bool is_current(const Connection& connection) const;
+  bool has_its_name() const;
+  void renew_reader();
   bool confirm_writer(Connection& connection);
   void refuse_reads_if_bypassed(Connection& connection) const;
   Values read_record(const Connection& connection);
@@ -69,7 +71,7 @@ class ImageAccess final : public Arbiter {
   std::uint64_t latest_size_ = 0, size_before_shrink_ = 0;
   bool holds_growth_back_ = false;
 
-  std::mutex following_;
+  std::mutex following_;            // Also keeps an older size from being noted after a newer one.
   std::shared_ptr<Client> client_;  // The reader's. Null after it was shut out.
 
   std::optional<Term> term_;

@@ -46,9 +46,9 @@ class Image {
  public:
   struct Facts {
     std::string id;
-    std::uint64_t size = 0, object_size = 0;
+    std::uint64_t size = 0, object_size = 0, stripe_unit = 0;
     std::int64_t data_pool = 0;
-    bool has_lock = false, has_journal = false, has_fast_diff = false;
+    bool has_lock = false, has_journal = false, has_fast_diff = false, has_parent = false;
     bool knows_its_holes = false;  // So that used_ranges() is quick and right.
   };
 
@@ -56,8 +56,9 @@ class Image {
 
   virtual Facts facts() = 0;
   virtual std::uint64_t size() = 0;  // With the lock, it tells of a shrink before any data goes.
-  virtual Values settings() = 0;  // Those in force, which a pool or an image can override.
+  virtual Values settings() = 0;     // Those in force, which a pool or an image can override.
   virtual void submit(Transfer& transfer) noexcept = 0;  // It does not block.
+  virtual std::string read(std::uint64_t offset, std::size_t length) = 0;
   virtual std::vector<Range> used_ranges(Range within) = 0;  // Not those of a parent.
 
   virtual std::vector<std::string> watchers() = 0;
@@ -83,7 +84,7 @@ class Client {
   virtual std::string cluster_id() = 0;
   virtual std::int64_t pool_id() = 0;
   virtual std::string address() = 0;
-  virtual bool has_pool(std::int64_t id) = 0;                       // As far as it has heard.
+  virtual bool has_pool(std::int64_t id) = 0;                        // As far as it has heard.
   virtual std::optional<PoolSpace> space_of(std::int64_t pool) = 0;  // Empty without a manager.
 
   virtual std::map<std::string, std::time_t> blocklist() = 0;  // Addresses, and when each expires.
@@ -95,7 +96,8 @@ class Client {
                                       bool writable) = 0;
 
   virtual std::optional<Locker> locker_of(const std::string& object) = 0;  // Of RBD's lock.
-  virtual void break_lock(const std::string& object, const Locker& locker) = 0;  // It fences nobody.
+  virtual void break_lock(const std::string& object,
+                          const Locker& locker) = 0;  // It fences nobody.
   // It changes with each change of the object or of its lock. Empty if that is missing.
   virtual std::optional<std::uint64_t> version_of(const std::string& object) = 0;
   virtual Values read_values(const std::string& object) = 0;  // None if it is missing.

@@ -14,6 +14,15 @@ Transfer::Kind transfer_for(const Io& io) {
   return io.no_hole ? Transfer::Kind::zero_in_full : Transfer::Kind::zero;
 }
 
+// What is missing from an object is always its end.
+bool has_zero_at_end_of_a_stripe(const Io& read, std::uint64_t stripe_unit) {
+  for (std::uint64_t end = 0; end < read.length;) {
+    end = std::min(end + stripe_unit - (read.offset + end) % stripe_unit, read.length);
+    if (read.data[end - 1] == std::byte{0}) return true;
+  }
+  return false;
+}
+
 void fill_extents(Io& io, std::vector<Range> used) {
   std::ranges::sort(used, {}, &Range::offset);
   const std::uint64_t end = io.offset + io.length;
@@ -53,9 +62,9 @@ void RbdDisk::submit(Io& io) {
     return completer_.finish_later(io, 0);
   if (io.kind == IoKind::zero && io.fast_only && io.no_hole)
     return completer_.finish_later(io, ENOTSUP);
-  auto connection = modifies(io.kind) ? access_.writer() : access_.reader();
+  if (io.kind == IoKind::extents) return find_extents(io);
+  auto connection = modifies(io.kind) ? access_.writer() : access_.for_reading();
   if (!connection) return completer_.finish_later(io, modifies(io.kind) ? kNotServedHere : EIO);
-  if (io.kind == IoKind::extents) return find_extents(io, std::move(connection));
 
   if (!continues_run(io) || run_->connection != connection) {
     send_run();
@@ -91,31 +100,80 @@ void RbdDisk::send_run() {
 }
 
 void RbdDisk::on_ended(Request& request) {
-  int error = request.result < 0 ? static_cast<int>(-request.result) : 0;
+  access_.note_answer();
+  const int error = request.result < 0 ? static_cast<int>(-request.result) : 0;
   const bool is_read = request.kind == Transfer::Kind::read;
   if (error == ESHUTDOWN || error == EROFS) {
     request.connection->is_shut_out = true;
-    error = kNotServedHere;
-  } else if (error == 0 && is_read && std::cmp_less(request.result, request.range.length)) {
-    error = EIO;  // The image has shrunk.
+    return is_read && request.connection->is_writable ? repeat(request)
+                                                      : finish(request, kNotServedHere);
   }
-  access_.note_answer(request.kind == Transfer::Kind::write, error);
+  if (!is_read) return finish(request, error);
+  // A short read means that the image has shrunk.
+  if (std::cmp_less(request.result, request.range.length)) return finish(request, EIO);
+  if (!is_in_doubt(request)) return finish(request, 0);
+  in_doubt_.push_back(request);
+  confirm_reads();
+}
+
+bool RbdDisk::is_in_doubt(Request& read) const {
+  const Connection& used = *read.connection;
+  // A clone's holes show its parent. And while a lost term winds down, its writers are still there.
+  if (!used.is_writable && (used.facts.has_parent || access_.writer())) return true;
+  for (const Io& io : read.members) {
+    if (has_zero_at_end_of_a_stripe(io, used.facts.stripe_unit)) return true;
+  }
+  return false;
+}
+
+// One question to Ceph serves all the reads that have ended before it is asked.
+void RbdDisk::confirm_reads() {
+  if (in_doubt_.empty() || !being_confirmed_.empty()) return;
+  const std::shared_ptr<Connection> used = in_doubt_.front().connection;
+  while (!in_doubt_.empty() && in_doubt_.front().connection == used)
+    being_confirmed_.push_back(*in_doubt_.pop_front());
+  offloader_.fetch([&access = access_, used] { return access.confirm_reads(*used); },
+                   [this](bool is_confirmed, const Error* error) {
+                     List<Request> reads;
+                     reads.splice(being_confirmed_);
+                     confirm_reads();
+                     while (Request* read = reads.pop_front()) settle(*read, is_confirmed, error);
+                   });
+}
+
+void RbdDisk::settle(Request& read, bool is_confirmed, const Error* error) {
+  if (error != nullptr) {
+    const bool is_for_another = error->code() == kNotServedHere || error->code() == ESHUTDOWN;
+    return finish(read, is_for_another ? kNotServedHere : EIO);
+  }
+  if (!is_confirmed) return repeat(read);
+  finish(read, fits(read.range.offset, read.range.length, access_.size()) ? 0 : EIO);
+}
+
+void RbdDisk::repeat(Request& read) {
+  read.connection = access_.for_reading();
+  read.connection ? read.connection->image->submit(read) : finish(read, EIO);
+}
+
+void RbdDisk::finish(Request& request, int error) {
   List<Io> members;
   members.splice(request.members);
   request.connection.reset();
   requests_.give_back(request);
-  while (Io* io = members.pop_front()) io->finish(error == EDQUOT ? ENOSPC : error);
+  while (Io* io = members.pop_front()) io->finish(error);
 }
 
-void RbdDisk::find_extents(Io& io, std::shared_ptr<Connection> connection) {
+void RbdDisk::find_extents(Io& io) {
   const Range asked{io.offset, io.length};
   offloader_.fetch(
-      [connection = std::move(connection), asked]() -> std::vector<Range> {
-        const Image::Facts& facts = connection->facts;
-        if (!facts.knows_its_holes) return {asked};
+      [&access = access_, asked]() -> std::vector<Range> {
+        access.follow_image();
+        const auto connection = access.reader();
+        if (!connection || !connection->facts.knows_its_holes) return {asked};
         // Some releases of librbd give wrong offsets unless the range starts with an object.
-        const std::uint64_t lead = asked.offset % facts.object_size;
-        return connection->image->used_ranges({asked.offset - lead, asked.length + lead});
+        const std::uint64_t lead = asked.offset % connection->facts.object_size;
+        auto used = connection->image->used_ranges({asked.offset - lead, asked.length + lead});
+        return access.confirm_reads(*connection) ? used : std::vector{asked};
       },
       [&io, asked](const std::vector<Range>& used, const Error* error) {
         fill_extents(io, error == nullptr ? used : std::vector{asked});  // Data is always true.

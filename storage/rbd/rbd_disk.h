@@ -1,5 +1,8 @@
 // One loop's view of an RBD image. A session cuts large requests into slots, and each request costs
 // Ceph dearly. So neighbours that arrive one right after the other go to Ceph as one.
+//
+// Ceph answers a read of a deleted image or snapshot as it does one of a hole. So a read that may
+// have met a hole is answered only once the image has been found unchanged after it.
 #pragma once
 
 #include "block/completer.h"
@@ -30,12 +33,18 @@ class RbdDisk final : public Disk {
   bool continues_run(const Io& io) const;
   void send_run();
   void on_ended(Request& request);
-  void find_extents(Io& io, std::shared_ptr<Connection> connection);
+  bool is_in_doubt(Request& read) const;
+  void confirm_reads();
+  void settle(Request& read, bool is_confirmed, const Error* error);
+  void repeat(Request& read);
+  void finish(Request& request, int error);
+  void find_extents(Io& io);
 
   const Storage& storage_;
   ImageAccess& access_;
   Pool<Request> requests_;
   Request* run_ = nullptr;  // It waits for further neighbours.
+  List<Request> in_doubt_, being_confirmed_;
   Task send_run_;
   Handover<Request> ended_;
   Completer completer_;

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include "core/text.h"
+#include "storage/rbd/errand.h"
 #include "storage/rbd/rbd_disk.h"
+#include "storage/rbd/space_gauge.h"
 
 namespace farblk {
 namespace {
 
-constexpr std::size_t kMostExtentThreads = 4;
+constexpr std::size_t kMostThreads = 16;
 
 class RbdStorage final : public ManagedStorage, OwnSnapshots {
  public:
@@ -26,7 +28,8 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
   Arbiter* arbiter() override { return &access_; }
   const OwnSnapshots* own_snapshots() const override { return this; }
 
-  void refresh_size() override {}  // The arbiter's calls do that.
+  void refresh_size() override { access_.show_growth(); }  // The arbiter's calls measure it.
+  void accept_size() override { access_.accept_shrink(); }
   void grow(std::uint64_t size) override {
     const std::string action = "cannot resize " + name();
     with_image(action, [&](rbd::Connection& connection) {
@@ -42,7 +45,17 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
     read_only_ = false;
   }
   std::string problem(const std::vector<LoopDevice>& /*loops*/) const override {
-    return access_.is_full() ? "writes fail, since its pool or cluster is full; see 'ceph df'" : "";
+    return access_.problem();
+  }
+  std::optional<Space> measure_space() const override {
+    const auto reader = access_.reader();
+    return reader ? gauge_.measure(*reader) : std::nullopt;
+  }
+  std::string peek(std::uint64_t offset, std::size_t length) const override {
+    const auto reader = access_.reader();
+    if (!reader) return {};
+    return rbd::calling_ceph("cannot read " + name(),
+                             [&] { return reader->image->read(offset, length); });
   }
 
  private:
@@ -57,7 +70,7 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
     rbd::Connection connection(head, true);
     if (connection.disk_id != id().substr(0, id().find('@')))
       throw Error(ENOENT, action, "another image has its name now");
-    rbd::calling_ceph(action, [&] { work(connection); });
+    rbd::calling_ceph(action, [&] { rbd::run_errand(connection, [&] { work(connection); }); });
   }
 
   std::string target_of(const std::string& snapshot) const override {
@@ -98,8 +111,9 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
   }
 
   rbd::ImageAccess access_;
+  mutable rbd::SpaceGauge gauge_;
   std::atomic<bool> read_only_ = true;
-  std::shared_ptr<Helpers> helpers_ = std::make_shared<Helpers>(kMostExtentThreads);
+  std::shared_ptr<Helpers> helpers_ = std::make_shared<Helpers>(kMostThreads);
 };
 
 class RbdSource final : public Source {

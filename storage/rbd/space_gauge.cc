@@ -31,8 +31,10 @@ std::optional<Space> ask_cluster(const Connection& connection) {
   if (!pool) return std::nullopt;
   std::uint64_t free = pool->available;
   if (pool->quota != 0) free = std::min(free, pool->quota - std::min(pool->quota, pool->stored));
+  const std::uint64_t allocated = allocated_bytes(connection);
   return Space{.pool = fmt::format("rbd:{}:{}", connection.client->cluster_id(), pool_id),
-               .allocated = allocated_bytes(connection),
+               .allocated = allocated,
+               .may_yet_take = connection.facts.size,  // Anyone may have made a snapshot.
                .pool_free = free,
                .pool_size = pool->stored + free};
 }

@@ -107,11 +107,12 @@ bool run_state_files(ConstBytes input) {
   accepted += accepts([&] { SyncQueue(loop, unused, "d").load_error(record()); });
   accepted += accepts([&] {
     const Claims claims(loop, unused, "d", "boot", {}, record());
+    StateRecord again;
     ClaimBook book(loop, {});
     book.load(record(), loop.now());
     ClaimBook::lists_others_as_attached(record(), {});
-    if (!book.objection({})) book.grant({});
-    StateRecord again;
+    if (!book.objection({})) book.grant({}, false);
+    DiskNotes::from(record()).store_in(again);
     book.store_in(again);
   });
   return accepted > 0;

@@ -136,8 +136,8 @@ class CephClient final : public Client {
     rados_write_op_omap_cmp(operation.get(), key.c_str(), LIBRADOS_CMPXATTR_OP_EQ, expected.data(),
                             expected.size(), nullptr);
     rados_write_op_omap_set(operation.get(), keys.data(), texts.data(), sizes.data(), keys.size());
-    const int result =
-        rados_write_op_operate(operation.get(), pool_.get(), object.c_str(), nullptr, LIBRADOS_OPERATION_FULL_FORCE);
+    const int result = rados_write_op_operate(operation.get(), pool_.get(), object.c_str(), nullptr,
+                                              LIBRADOS_OPERATION_FULL_FORCE);
     return result != -ECANCELED && checked(result) >= 0;
   }
 

@@ -25,6 +25,8 @@ class CephImage final : public Image {
     checked(rbd_get_features(image(), &features));
     checked(rbd_get_flags(image(), &flags));
     checked(rbd_get_stripe_count(image(), &stripes));
+    std::uint64_t stripe_unit = 0;
+    checked(rbd_get_stripe_unit(image(), &stripe_unit));
     std::uint64_t from_parent = 0;
     checked(rbd_get_overlap(image(), &from_parent));
     // Some releases of librbd give wrong offsets for a clone, or with custom striping.
@@ -34,10 +36,12 @@ class CephImage final : public Image {
     return {.id = id.data(),
             .size = info.size,
             .object_size = info.obj_size,
+            .stripe_unit = stripe_unit,
             .data_pool = rbd_get_data_pool_id(image()),
             .has_lock = (features & RBD_FEATURE_EXCLUSIVE_LOCK) != 0,
             .has_journal = (features & RBD_FEATURE_JOURNALING) != 0,
             .has_fast_diff = has_fast_diff,
+            .has_parent = from_parent != 0,
             .knows_its_holes = is_plain && has_fast_diff};
   }
 
@@ -70,6 +74,12 @@ class CephImage final : public Image {
     if (result >= 0) return;
     if (completion != nullptr) rbd_aio_release(completion);
     transfer.ended(transfer, result);
+  }
+
+  std::string read(std::uint64_t offset, std::size_t length) override {
+    std::string data(length, '\0');
+    data.resize(checked(static_cast<int>(rbd_read(image(), offset, length, data.data()))));
+    return data;
   }
 
   std::vector<Range> used_ranges(Range within) override {

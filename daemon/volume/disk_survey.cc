@@ -1,0 +1,162 @@
+#include "daemon/volume/disk_survey.h"
+
+#include "block/sectors.h"
+#include "core/log.h"
+#include "core/system.h"
+#include "core/text.h"
+#include "storage/arbiter.h"
+#include "storage/contents.h"
+
+namespace farblk {
+namespace {
+
+// A disk with a block that cannot be read is still served: its clients will get that error.
+Peek peek_into(const ManagedStorage& storage) {
+  return [&storage](std::uint64_t offset, std::size_t length) -> std::string {
+    try {
+      return offset < storage.geometry().size ? storage.peek(offset, length) : "";
+    } catch (const Error& error) {
+      log::debug("{}", error.what());
+      return "";
+    }
+  };
+}
+
+// The first four are where filesystems have superblocks, on a whole disk or in its first partition.
+std::uint64_t checksum_of_samples(const ManagedStorage& storage, std::uint64_t size) {
+  constexpr std::uint64_t kSample = 4096, kSpreadSamples = 12, kMiB = 1 << 20;
+  std::vector<std::uint64_t> offsets{0, 64 << 10, kMiB, kMiB + (64 << 10)};
+  for (std::uint64_t i = 1; i <= kSpreadSamples; ++i)
+    offsets.push_back(size / (kSpreadSamples + 1) * i / kSample * kSample);
+  std::string samples;
+  for (const std::uint64_t offset : offsets) {
+    if (offset < size) samples += storage.peek(offset, std::min(kSample, size - offset));
+  }
+  return crc64(bytes_of(samples));
+}
+
+Fingerprint present_fingerprint(const ManagedStorage& storage) {
+  const std::uint64_t size = storage.geometry().size;
+  auto [scope, stamp] = storage.write_stamp();
+  return {size, checksum_of_samples(storage, size), std::move(scope), std::move(stamp)};
+}
+
+// Growing a file changes its stamp too, and so does moving it. Then the samples alone decide.
+bool has_changed(const ManagedStorage& storage, const Fingerprint& left, const Fingerprint& found) {
+  if (found.size != left.size) return checksum_of_samples(storage, left.size) != left.samples;
+  return found.samples != left.samples ||
+         (found.stamp_scope == left.stamp_scope && found.stamp != left.stamp);
+}
+
+bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, DiskNotes& notes) try {
+  const auto left = std::exchange(notes.fingerprint, std::nullopt);
+  if (!left) return false;
+  const Fingerprint found = present_fingerprint(storage);
+  const bool was_rewritten = has_changed(storage, *left, found);
+  notes.fingerprint = found;
+  if (was_rewritten) ++notes.rewrites;
+  return was_rewritten;
+} catch (const Error& error) {
+  log::warning("cannot tell whether another program has written to {}: {}", spec.target,
+               error.what());
+  return false;
+}
+
+std::string way_to_unpack(const Container& container, const std::string& target) {
+  if (is_address(target)) return "import it again with 'qemu-img convert -O raw'";
+  if (!container.unpack.empty()) return fmt::format("run '{} {}'", container.unpack, target);
+  return fmt::format("run 'qemu-img convert -f {0} -O raw {1} {1}.raw' and export the result",
+                     container.name, target);
+}
+
+void check_format(ManagedStorage& storage, const ExportSpec& spec, bool may_be_a_guests_work) {
+  const auto container = find_container(peek_into(storage), storage.geometry().size);
+  if (!container) return;
+  const std::string target = printable(spec.target);
+  const std::string fix =
+      way_to_unpack(*container, target) + "; if it is a raw disk, add format=raw";
+  if (may_be_a_guests_work) {
+    log::warning("{} looks like a {} image, but is served raw as before; {}", target,
+                 container->name, fix);
+  } else if (storage.arbiter() == nullptr || !storage.arbiter()->look().record) {
+    throw Error(
+        EMEDIUMTYPE, "cannot export " + target,
+        fmt::format("it is a {} image, which clients would misread and overwrite", container->name),
+        fix);
+  }
+}
+
+std::uint32_t sectors_for_new_disk(const ManagedStorage& storage) {
+  if (const std::uint32_t size = sectors_of_gpt(peek_into(storage))) return size;
+  return storage.image_file() ? kSectorUnit : sector_size(storage.geometry());
+}
+
+// Its clients were told the storage's block size of that day, which a reflink may have raised.
+std::uint32_t sectors_for_disk_in_use(const ManagedStorage& storage) {
+  const std::uint32_t present = sector_size(storage.geometry());
+  const std::uint32_t unshared = std::max(storage.unshared_block_size(), kSectorUnit);
+  if (present == unshared) return present;
+  const std::uint32_t of_gpt = sectors_of_gpt(peek_into(storage));
+  return (of_gpt != 0 ? of_gpt : sectors_of_mbr(peek_into(storage))) == present ? present
+                                                                                : unshared;
+}
+
+void warn_of_hidden_partitions(const ManagedStorage& storage, const ExportSpec& spec,
+                               std::uint32_t sector) {
+  const std::uint32_t written_for = sectors_of_gpt(peek_into(storage));
+  if (written_for == 0 || written_for == sector) return;
+  log::warning(
+      "{0} has a GPT for sectors of {1} bytes but is served with {2}, so clients will not find its "
+      "partitions; export it with sector-size={1}",
+      spec.target, written_for, sector);
+}
+
+// Someone may have just made it or grown it. A failure here is that of the first flush too.
+void settle_size(ManagedStorage& storage, DiskNotes& notes) try {
+  storage.settle();
+  notes.settled_size = storage.geometry().size;
+} catch (const Error& error) {
+  log::warning("{}", error.what());
+}
+
+}  // namespace
+
+DiskSurvey DiskSurvey::of(ManagedStorage& storage, const ExportSpec& spec, DiskPast past,
+                          const std::optional<StateRecord>& record, bool is_rehearsal) {
+  if (!past.disk_id.empty() && past.disk_id != storage.id()) past = {};
+  DiskSurvey survey{.notes = record ? DiskNotes::from(*record) : DiskNotes()};
+  DiskNotes& notes = survey.notes;
+  const bool is_ours = !storage.geometry().read_only && !is_rehearsal;
+  survey.was_rewritten = is_ours && notice_rewrite(storage, spec, notes);
+
+  const bool was_in_use = (record || past.was_exported) && !survey.was_rewritten;
+  std::uint32_t sector = notes.sector_size != 0 ? notes.sector_size : past.sector_size;
+  if (!spec.is_raw && !(was_in_use && sector != 0)) check_format(storage, spec, was_in_use);
+
+  if (survey.was_rewritten && sectors_of_gpt(peek_into(storage)) != 0) sector = 0;
+  if (spec.sector_size != 0 || storage.arbiter() != nullptr) {
+    // All gateways must agree, so only their options count.
+    sector = spec.sector_size != 0 ? spec.sector_size : sector_size(storage.geometry());
+  } else if (sector == 0) {
+    sector = was_in_use ? sectors_for_disk_in_use(storage) : sectors_for_new_disk(storage);
+  }
+  warn_of_hidden_partitions(storage, spec, sector);
+  notes.sector_size = sector;
+  if (spec.sector_size != 0 || sector != sector_size(storage.geometry()))
+    survey.imposed_sector_size = sector;
+
+  if (is_ours && notes.settled_size != storage.geometry().size) settle_size(storage, notes);
+  if (storage.arbiter() == nullptr) survey.space = storage.measure_space();
+  return survey;
+}
+
+std::optional<Fingerprint> take_fingerprint(ManagedStorage& storage) try {
+  storage.settle();  // Or a power cut could set the stamp back.
+  Fingerprint fingerprint = present_fingerprint(storage);
+  return fingerprint.stamp_scope.empty() ? std::nullopt : std::optional(std::move(fingerprint));
+} catch (const Error& error) {
+  log::warning("{}", error.what());
+  return std::nullopt;
+}
+
+}  // namespace farblk
