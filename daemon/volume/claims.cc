@@ -150,6 +150,8 @@ void Claims::settle(std::list<Waiter>::iterator waiter) {
     being_served_.reset();
     waiter->settling.reset();
     waiter->has_failed_to_settle = error != nullptr;
+    // One that was there before goes on without replay, and learns of the failure from its flushes.
+    if (error != nullptr && waiter->request.generation) waiter->request.settle = nullptr;
     is_clean_ = error == nullptr;
     serve_waiters();
   });

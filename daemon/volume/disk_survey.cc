@@ -65,7 +65,7 @@ bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, DiskN
 std::string way_to_unpack(const Container& container, const std::string& target) {
   if (is_address(target)) return "import it again with 'qemu-img convert -O raw'";
   if (!container.unpack.empty()) return fmt::format("run '{} {}'", container.unpack, target);
-  return fmt::format("run 'qemu-img convert -f {0} -O raw {1} {1}.raw' and export the result",
+  return fmt::format("run 'qemu-img convert -f {0} -O raw {1} {1}.raw' and export the result, or put qemu-nbd in between",
                      container.name, target);
 }
 

@@ -94,7 +94,8 @@ class SyncQueue::DurableDisk final : public Disk {
 SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id)
     : control_(control),
       disk_id_(std::move(disk_id)),
-      record_(control, std::move(store), record_name(disk_id_)) {}
+      record_(control, std::move(store), record_name(disk_id_)),
+      store_again_(control, [this] { store_error([] {}); }) {}
 
 void SyncQueue::load_error(const std::optional<StateRecord>& stored) {
   if (!stored || error_ != 0) return;
@@ -149,22 +150,31 @@ void SyncQueue::record_then_answer(int error) {
         "have checked the data and cleared the error",
         disk_id_, errno_text(error));
   }
+  store_error([this, error] { answer_covered(error); });
+}
+
+// The state directory may well be in the filesystem that has just run full.
+void SyncQueue::store_error(const std::function<void()>& ended) {
   StateRecord state;
   state.set("disk", disk_id_);
   state.set("errno", error_);
-  if (record_.holds(state)) return answer_covered(error);
-  record_.save(std::move(state), [this, error](const Error* failure) {
+  if (error_ == 0 || record_.holds(state)) return ended();
+  record_.save(std::move(state), [this, ended](const Error* failure) {
     if (failure != nullptr) {
-      log::error("disk {}: a restart will forget the failed sync: {}", disk_id_, failure->what());
+      log::error("disk {}: until its failed sync is stored, a restart would forget it: {}", disk_id_,
+                 failure->what());
+      store_again_.start(std::chrono::seconds(1));
     }
-    answer_covered(error);
+    ended();
   });
 }
 
 void SyncQueue::clear_error(Done done) {
+  store_again_.cancel();
   record_.remove([this, known = failures_, done = std::move(done)](const Error* error) {
     // A failure that came meanwhile is news to the operator, and stays.
     if (error == nullptr && failures_ == known) error_ = 0;
+    if (error_ != 0) store_again_.start({});
     done(error);
   });
 }

@@ -37,12 +37,14 @@ class SyncQueue {
   void start_next(std::unique_lock<std::mutex> lock);
   void answer_covered(int result);
   void record_then_answer(int error);
+  void store_error(const std::function<void()>& ended);
 
   EventLoop& control_;
   std::string disk_id_;
   std::atomic<int> error_ = 0;
   std::uint64_t failures_ = 0;  // On the control loop, like the record.
   RecordWriter record_;
+  Timer store_again_;
   std::mutex mutex_;
   std::vector<DurableDisk*> waiting_;  // For a sync that has not started.
   std::vector<DurableDisk*> covered_;  // By the sync that runs; the first one runs it.
