@@ -1,8 +1,11 @@
 """Loop devices and mounts that go away with their scenario."""
+import contextlib
 import os
+import shutil
 import subprocess
 
-from harness import MIB
+from daemon_tools import NBD, ask, listed
+from harness import LISTEN, MIB
 
 
 def loop_device(lab, image, *options):
@@ -31,8 +34,40 @@ def lasting_image(lab, size):
     return image_in(mount(lab, "-t", "tmpfs", "none"), size)
 
 
-def new_filesystem(lab, kind):
+def new_filesystem(lab, kind, *options):
     backing = lasting_image(lab, 320 * MIB)
     lab.run("modprobe", kind)
-    lab.run(f"mkfs.{kind}", "-q", backing)
+    lab.run(f"mkfs.{kind}", "-q", *options, backing)
     return backing
+
+
+class Pool:
+    """A daemon whose images are in a filesystem of their own."""
+
+    def __init__(self, lab, kind="xfs", sector_size=512):
+        backing = new_filesystem(lab, kind, *([f"-ssize={sector_size}"] if kind == "xfs" else []))
+        self.lab, self.device = lab, loop_device(lab, backing, "--sector-size", sector_size)
+        self.folder = mount(lab, self.device)
+        self.daemon = lab.daemon("--listen", LISTEN, "--listen", NBD, "--metrics", "127.0.0.1:0")
+
+    def ask(self, *arguments, **options):
+        return ask(self.lab, self.daemon, *arguments, **options)
+
+    def add(self, name, *options, **expected):
+        return self.ask("export add", name, self.folder / name, *options, **expected)
+
+    def open(self, name):
+        return self.lab.connect(f"{self.daemon.uri_of('nbd')}/{name}")
+
+    def snapshots(self):
+        return listed(self.lab, self.daemon, "snapshot")
+
+    def files(self):
+        return sorted(os.listdir(self.folder))
+
+    def fill(self, leaving=0):
+        with open(self.folder / "filler", "ab") as filler:
+            for size in 16 * MIB, 256 << 10, 4096:
+                with contextlib.suppress(OSError):
+                    while shutil.disk_usage(self.folder).free >= leaving + size:
+                        os.posix_fallocate(filler.fileno(), os.fstat(filler.fileno()).st_size, size)

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from daemon_tools import error_of, get, serve
-from harness import MIB
+from daemon_tools import ask, error_of, get, listed, serve
+from harness import MIB, wait_for
 from local_disks import image_in, lasting_image, loop_device, mount, new_filesystem
 
 
@@ -53,3 +53,26 @@ def test_an_older_btrfs_snapshot_in_the_images_place_is_refused(lab):
     shutil.move(snapshot, live)
     daemon.start()
     assert error_of(disk.pread, 7, 0) == "EIO"
+
+
+def test_a_stored_export_does_not_follow_its_devices_name_to_another_disk(lab):
+    mine, other = lasting_image(lab, MIB), lasting_image(lab, MIB)
+    device, daemon = loop_device(lab, mine), lab.daemon()
+    ask(lab, daemon, "export add", "disk", device)
+    for backing, status in (other, "unavailable"), (mine, "available"):
+        daemon.stop()
+        lab.run("losetup", "--detach", device)
+        wait_for(lambda: lab.run("losetup", device, backing, status=None).status == 0, "the device")
+        assert listed(lab, daemon.start(), "export")["disk"]["status"] == status
+
+
+def test_a_write_to_a_device_while_the_daemon_is_stopped_blocks_its_mapping(lab):
+    device = loop_device(lab, lasting_image(lab, 8 * MIB))
+    daemon = lab.daemon("--export", f"disk={device}")
+    disk = lab.connect(lab.map("disk", daemon.uri).uri)
+    for direction, error in (f"if={device} of=/dev/null", None), (f"if=/dev/zero of={device}", "EIO"):
+        disk.pwrite(b"x", 0)
+        assert daemon.stop() == 0
+        lab.run("dd", *direction.split(), "bs=4k", "count=1", "seek=3")
+        daemon.start()
+        assert error_of(disk.pread, 1, 0) == error

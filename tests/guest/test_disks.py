@@ -48,10 +48,10 @@ def test_a_cached_device_takes_any_alignment_and_grows(lab, way):
 
 
 @both_ways
-def test_a_full_filesystem_fails_writes_until_there_is_space(lab, way):
+def test_on_full_fail_fails_writes_until_there_is_space(lab, way):
     folder = mount(lab, "-t", "tmpfs", "-o", "size=2M", "none")
     (folder / "ballast").write_bytes(b"b" * MIB)
-    disk = lab.connect(serve(lab, way, image_in(folder, 8 * MIB))[1])
+    disk = lab.connect(serve(lab, way, f"{image_in(folder, 8 * MIB)},on-full=fail")[1])
     disk.pwrite(b"x" * 768 * KIB, 0)
     assert error_of(disk.pwrite, b"y" * MIB, 4 * MIB) == "ENOSPC"
     assert disk.pread(512, 0) == b"x" * 512

@@ -7,34 +7,10 @@ import threading
 import nbd
 import pytest
 
-from daemon_tools import NBD, ask, error_of, get, listed
-from harness import FARBLK, LISTEN, MIB, read_at, wait_for
-from local_disks import lasting_image, loop_device, mount, new_filesystem
+from daemon_tools import ask, error_of, get, put
+from harness import FARBLK, MIB, read_at, wait_for
+from local_disks import Pool, lasting_image, loop_device
 from recipes import blocks_of, run_block
-
-
-class Pool:
-    """A daemon whose images are in a filesystem of their own."""
-
-    def __init__(self, lab, kind="xfs"):
-        self.lab, self.device = lab, loop_device(lab, new_filesystem(lab, kind))
-        self.folder = mount(lab, self.device)
-        self.daemon = lab.daemon("--listen", LISTEN, "--listen", NBD)
-
-    def ask(self, *arguments, **options):
-        return ask(self.lab, self.daemon, *arguments, **options)
-
-    def add(self, name, *options, **expected):
-        return self.ask("export add", name, self.folder / name, *options, **expected)
-
-    def open(self, name):
-        return self.lab.connect(f"{self.daemon.uri_of('nbd')}/{name}")
-
-    def snapshots(self):
-        return listed(self.lab, self.daemon, "snapshot")
-
-    def files(self):
-        return sorted(os.listdir(self.folder))
 
 
 class Counter(threading.Thread):
@@ -90,7 +66,9 @@ def test_a_snapshot_is_one_moment_of_a_busy_disk(lab, kind, option):
     counter.advance()
     counter.is_wanted = False
     counter.join()
-    assert pool.snapshots() == {name: one | {"connections": 0} for name, one in snapshots.items()}
+    changing = {"connections": 0, "pool_free_bytes": 0}
+    assert all(one | changing == snapshots.pop(name) | changing
+               for name, one in pool.snapshots().items()) and not snapshots
     assert Counter.moment_of(lab.connect(lab.map("vm@one", pool.daemon.uri).uri)) == moments["one"]
 
 
@@ -129,7 +107,7 @@ def test_a_snapshot_has_the_rules_of_its_export_and_a_clone_has_none(lab):
     pool.ask("export set", "vm", "allow=192.0.2.1")
     wait_for(lambda: error_of(reader.pread, 4096, 0), "the snapshot's reader to be dropped")
     pool.add("clone", "--from", "vm@s")
-    assert get(lab, pool.daemon, "exports/clone/options") == "format=raw,sector-size=4096"
+    assert get(lab, pool.daemon, "exports/clone/options") == "sector-size=4096"
 
     assert "has the snapshots vm@s" in pool.ask("export remove", "vm", status=1).log
     pool.ask("export remove", "vm", "--force")
@@ -139,6 +117,39 @@ def test_a_snapshot_has_the_rules_of_its_export_and_a_clone_has_none(lab):
         pool.open("vm@s")
     pool.ask("snapshot delete", "vm", "s")
     assert pool.files() == ["clone", "vm"]
+
+
+@pytest.mark.parametrize("command", ["mv", "cp"])
+def test_a_new_disk_at_the_same_path_does_not_get_the_old_ones_snapshots(lab, command):
+    pool = Pool(lab)
+    pool.add("vm", "--size", "1M")
+    pool.ask("snapshot create", "vm", "s")
+    pool.ask("export remove", "vm", "--force")
+    assert not pool.add("vm").log and pool.snapshots()["s"]["status"] == "available"
+    pool.ask("export remove", "vm", "--force")
+    (pool.folder / "other").write_bytes(b"x" * MIB)
+    lab.run(command, pool.folder / "other", pool.folder / "vm")
+    assert "vm@s stays orphaned" in pool.add("vm").log
+    pool.daemon.restart()
+    with pytest.raises(nbd.Error):
+        pool.open("vm@s")
+    put(lab, pool.daemon, "exports/vm@s/accept_disk", "1")
+    assert pool.open("vm@s").pread(1, 0) == b"\0"
+
+
+def test_copies_have_the_sectors_of_their_origin_and_may_hold_anything(lab):
+    pool, header = Pool(lab, sector_size=4096), b"QFI\xfb".ljust(512, b"\0")
+    pool.add("vm", "--size", "1M", "direct")  # Its storage needs blocks of 4096 bytes.
+    disk = lab.connect(lab.map("vm", pool.daemon.uri).uri)
+    disk.pwrite(header, 0)
+    pool.ask("snapshot create", "vm", "s")
+    pool.add("clone", "--from", "vm@s", "direct")
+    assert pool.daemon.stop() == 0
+    lab.run("cp", "--reflink", pool.folder / "vm", pool.folder / "by-hand")
+    pool.daemon.start()
+    assert disk.pread(512, 0) == header and "warning" not in pool.daemon.log
+    for name in "vm", "vm@s", "clone":
+        assert get(lab, pool.daemon, f"exports/{name}/block_size") == "512"
 
 
 def test_bad_input_and_a_full_disk_leave_nothing_half_made(lab):
@@ -158,11 +169,7 @@ def test_bad_input_and_a_full_disk_leave_nothing_half_made(lab):
     for block in range(0, 600, 2):
         disk.pwrite(b"x", block * 4096)
     disk.flush()
-    with open(pool.folder / "filler", "wb") as filler:
-        for size in 16 * MIB, 256 << 10, 4096:
-            with pytest.raises(OSError):
-                while True:
-                    os.posix_fallocate(filler.fileno(), os.fstat(filler.fileno()).st_size, size)
+    pool.fill()
     assert "No space left" in pool.ask("snapshot create", "vm", "t", status=1).log
     pool.ask("snapshot delete", "vm", "s")
     assert pool.files() == ["filler", "vm", "vm@foreign"] and not pool.snapshots()

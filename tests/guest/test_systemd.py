@@ -127,6 +127,18 @@ def test_no_image_is_made_in_the_units_own_tmp():
         assert "private" in sh(f"! farblk export add t {folder}/t.img --size 10M 2>&1")
 
 
+def test_a_unit_that_keeps_restarting_fails_the_check():
+    configure("tcp://127.0.0.1")
+    (MAPS / "vm1.conf").write_text("path = tcp://127.0.0.1\nvhost = /usr/read-only.sock\n")
+    sh("systemctl start farblkd && farblk status --check")
+    sh(f"systemctl start --no-block {MAP}")
+    wait_for(lambda: show(MAP, "NRestarts") != "0", "a restart")
+    for _ in range(3):
+        assert f"unit {MAP}: it keeps restarting" in sh("! farblk status --check")
+    assert "farblk_silent_programs 0" not in sh("farblk metrics")
+    sh(f"systemctl stop {MAP}; systemctl reset-failed; farblk status --check")
+
+
 def test_a_reload_that_the_daemon_refuses_fails():
     configure("tcp://127.0.0.1")
     sh("systemctl start farblkd")

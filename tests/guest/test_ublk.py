@@ -47,8 +47,8 @@ def test_flushes_and_fua_reach_the_storage_and_errors_the_application(lab, machi
         assert writer.running
         storage.let_go()
         assert writer.wait() == 0
-    storage.fail("write", "ENOSPC")
-    assert "No space left" in lab.run(*write, "oflag=direct", status=1).log
+    storage.fail("write", "EIO")
+    assert "Input/output error" in lab.run(*write, "oflag=direct", status=1).log
 
 
 def test_the_devices_queues_are_those_of_the_mapping(lab, machine):

@@ -304,7 +304,8 @@ class Scenario {
   }
   void cut_power_before_snapshot() {
     ledger_.disk_may_be_slow = true;
-    if (!is_owner_served()) return;
+    // Those who share a disk keep no copies, so there is nothing to wait for.
+    if (!is_owner_served() || role_ == Role::shares) return;
     cut_power();
     take_snapshot_now(true);
   }

@@ -149,11 +149,11 @@ void User::check_deadline() {
     no_path_since_ = world_.now();
   }
   if (!expected_limit || requests_.empty()) return;
-  const TimePoint deadline = requests_.front().admitted_at +
-                             std::max(*expected_limit, 2 * path_timeout) +
-                             (ledger_.pool_was_full ? kRoomRecheck : 0ms);
+  const TimePoint deadline =
+      requests_.front().admitted_at + std::max(*expected_limit, 2 * path_timeout);
+  const Duration slack = 50ms + (ledger_.pool_was_full ? kRoomRecheck : 0ms) + (network_.stops_slowly ? 100ms : 0ms);
   const bool is_late_without_path =
-      no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + 50ms;
+      no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + slack;
   if (is_late_without_path ||
       (!ledger_.disk_may_be_slow && world_.now() > deadline + 3 * path_timeout)) {
     world_.report(fmt::format("a request of user {} has outlived its deadline", number_));

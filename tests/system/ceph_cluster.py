@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -40,6 +41,25 @@ class Ceph:
         data = copy.read_bytes()
         copy.unlink()
         return data
+
+    def write(self, image: str, data: bytes, offset: int) -> None:
+        source: Path = self._lab.path("data")
+        source.write_bytes(data)
+        self._lab.run("qemu-io", "-f", "raw", "-c", f"write -s {source} {offset} {len(data)}",
+                      f"rbd:{image}:conf={self.conf}")
+
+    def lock_of(self, image: str) -> dict[str, str]:
+        locks = json.loads(self.run("rbd", "lock", "ls", "--format=json", image).output)
+        return dict(locks[0])
+
+    def break_lock(self, image: str) -> None:
+        lock = self.lock_of(image)
+        self.run("rbd", "lock", "rm", image, lock["id"], lock["locker"])
+
+    def years_on_blocklist(self, address: str) -> int:
+        ends = [entry["until"] for entry in self.json("osd", "blocklist", "ls")
+                if entry["addr"] == address]
+        return int(ends[0][:4]) - time.gmtime().tm_year if ends else -1
 
     def blocklist(self) -> list[str]:
         return [entry["addr"] for entry in self.json("osd", "blocklist", "ls")]

@@ -20,8 +20,9 @@ def pretend_reboot(daemon):
 
 
 def rewrite_state(file, copy=None, **changes):
-    """Writes `file` back with other values, or to `copy` if that is given."""
+    """Writes `file` back with other values, or to `copy` if that is given. None removes a key."""
     signature, *lines, _ = file.read_text().splitlines()
     values = dict(line.split(" ", 1) for line in lines) | changes
-    body = "".join([signature + "\n", *(f"{key} {value}\n" for key, value in values.items())])
+    body = "".join([signature + "\n", *(f"{key} {value}\n" for key, value in values.items()
+                                        if value is not None)])
     (copy or file).write_text(f"{body}crc32c {crc32c(body.encode()):08x}\n")

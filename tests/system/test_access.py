@@ -73,7 +73,8 @@ def test_the_operator_is_told_what_to_add(lab, machines):
     daemon = lab.daemon("--export", f"bare={lab.image()}", "--search-path", lab.dir,
                         "--export", f"meant={lab.image()},allow=default",
                         "--listen", "tcp://0.0.0.0", prefix=server)
-    ask(lab, daemon, "export add", "added", lab.image())
+    assert "allow=RULE" in ask(lab, daemon, "export add", "added", lab.image()).log
+    assert "farblk export set added allow=RULE" in ask(lab, daemon, "status").output
     checked = lab.run(*daemon.argv, "--check").log
     for log in daemon.log, checked:
         assert "export bare: it has no access rule" in log and "meant" not in log

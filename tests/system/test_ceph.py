@@ -1,14 +1,17 @@
 """An RBD image as storage: what it offers, and what the operator hears when it cannot."""
+import contextlib
 import errno
 import json
 import shutil
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import nbd
 import pytest
 
 from daemon_tools import NBD, ask, both_ways, get, listed, put, serve
-from harness import BIN, FARBLKD, KIB, LISTEN, MIB, Pending, error_of, wait_for
+from harness import BIN, FARBLKD, KIB, MIB, PATIENCE, Pending, error_of, wait_for
 
 OLD, NEW = b"old." * KIB, b"new!" * KIB
 
@@ -168,30 +171,106 @@ def set_ratios(ceph, ratio):
         ceph.run("ceph", "osd", f"set-{level}-ratio", ratio)
 
 
-def test_a_full_cluster_fails_writes_and_says_so(lab, ceph):
+def test_a_full_cluster_makes_writes_wait_and_says_so(lab, ceph):
     daemon = ceph.gateway(lab, ceph.new_image(), "--export", f"other={lab.image()}")
     disk, other = (lab.connect(lab.map(name, daemon.uri).uri) for name in ("disk", "other"))
     disk.pwrite(OLD, 0)
     # Only a manager would notice a quota, so the whole OSD has to count as full.
     set_ratios(ceph, "0.000001")
     try:
-        offsets = iter(range(4 * KIB, 64 * MIB, 4 * KIB))
-        wait_for(lambda: error_of(disk.pwrite, NEW, next(offsets)) == errno.ENOSPC, "the error")
-        assert "is full" in problem_of(lab, daemon)
+        offsets, writes = iter(range(4 * KIB, 64 * MIB, 4 * KIB)), []
+        wait_for(lambda: writes.append(Pending(disk, NEW, next(offsets)))
+                 or "is full" in problem_of(lab, daemon), "the problem")
         other.pwrite(NEW, 0)
         daemon.restart()  # A gateway must still be able to take over, or nobody could trim.
         assert disk.pread(len(OLD), 0) == OLD
+        disk.trim(4 * MIB, 60 * MIB)
+        assert not writes[-1].is_answered()
     finally:
         set_ratios(ceph, "0.95")
-    wait_for(lambda: error_of(disk.pwrite, NEW, 32 * MIB) == 0, "room again")
-    assert not problem_of(lab, daemon)
+    for write in writes:
+        write.wait()
+    wait_for(lambda: not problem_of(lab, daemon), "the problem to end")
 
 
-def test_a_deleted_image_is_not_read_as_zeroes(lab, ceph):
+def data_until_failure(reader):
+    """Reads without a pause, so that it would meet the moment before the daemon's next look."""
+    seen = set()
+    with contextlib.suppress(nbd.Error):
+        while True:
+            seen.add(bytes(reader.pread(len(OLD), 8 * MIB)))
+    return seen
+
+
+@pytest.mark.parametrize("victim", ["image", "snapshot", "snapshot of a clone", "end"])
+def test_what_ceph_has_deleted_is_never_read_as_other_data(lab, ceph, victim):
     image = ceph.new_image()
-    daemon = lab.daemon("--export", f"disk={ceph.target(image)},ro", "--listen", LISTEN,
-                        "--listen", NBD)
-    disk = lab.connect(daemon.uri_of("nbd"))
-    ceph.run("rbd", "rm", image)
-    wait_for(lambda: "deleted" in problem_of(lab, daemon), "the message")
-    assert error_of(disk.pread, 512, 0) == errno.EIO
+    if "clone" in victim:
+        ceph.write(image, NEW, 8 * MIB)
+        ceph.run("rbd", "snap", "create", f"{image}@parent")
+        ceph.run("rbd", "clone", "--rbd-default-clone-format=2", f"{image}@parent", f"{image}-clone")
+        image += "-clone"
+    ceph.write(image, OLD, 8 * MIB)
+    deletion = ["rm", image] if victim == "image" else ["resize", "--allow-shrink", "-s4", image]
+    if "snapshot" in victim:
+        image += "@s"
+        ceph.run("rbd", "snap", "create", image)
+        deletion = ["snap", "rm", image]
+    daemon, uri = serve(lab, "direct", ceph.target(image) + ",ro")
+    with ThreadPoolExecutor() as threads:
+        seen = threads.submit(data_until_failure, lab.connect(uri))
+        ceph.run("rbd", *deletion)
+        assert seen.result(PATIENCE) == {OLD}
+    wait_for(lambda: ("cut down" if victim == "end" else "deleted") in problem_of(lab, daemon))
+
+
+def test_a_shrink_under_a_writer_blocks_it(lab, ceph):
+    image = ceph.new_image()
+    daemon, uri = serve(lab, "mapping", ceph.target(image))
+    reader = lab.connect(uri)
+    reader.pwrite(OLD, 8 * MIB)
+    with ThreadPoolExecutor() as threads:
+        seen = threads.submit(data_until_failure, reader)
+        ceph.run("rbd", "resize", "--allow-shrink", "-s4", image)
+        assert seen.result(PATIENCE) == {OLD}
+    wait_for(lambda: "cut down" in problem_of(lab, daemon), "the problem")
+    wait_for(lambda: error_of(reader.pread, 512, 0) == errno.EIO, "the mapping to block")
+
+
+@pytest.mark.parametrize("gateway_was", ["stopped", "killed", "running"])
+def test_a_mapping_does_not_resume_after_a_rollback(lab, ceph, gateway_was):
+    image = ceph.new_image()
+    daemon, uri = serve(lab, "mapping", ceph.target(image))
+    disk = lab.connect(uri)
+    disk.pwrite(OLD, 0)
+    ceph.run("rbd", "snap", "create", f"{image}@s")
+    disk.pwrite(NEW, 0)
+    daemon.stop() if gateway_was == "stopped" else daemon.freeze()
+    if gateway_was != "stopped":
+        ceph.break_lock(image)
+    ceph.run("rbd", "snap", "rollback", f"{image}@s")
+    daemon.signal(signal.SIGCONT) if gateway_was == "running" else daemon.restart()
+    assert error_of(disk.pread, len(NEW), 0) == errno.EIO
+    assert "other than farblkd" in daemon.log
+
+
+def test_a_mapping_resumes_after_the_snapshots_and_restarts_of_its_gateways(lab, ceph):
+    image = ceph.new_image()
+    daemon, uri = serve(lab, "mapping", ceph.target(image))
+    disk, standby = lab.connect(uri), ceph.gateway(lab, image)
+    for end in daemon.stop, daemon.kill:
+        disk.pwrite(NEW, 0)
+        end()
+        ask(lab, standby, "snapshot create", "disk", end.__name__)
+        ceph.run("rbd", "du", image)
+        daemon.start()
+    assert disk.pread(len(NEW), 0) == NEW
+
+
+def test_a_container_in_an_image_is_refused_unless_a_guest_wrote_it(lab, ceph):
+    header, imported, used = b"QFI\xfb\0\0\0\3".ljust(512, b"\0"), ceph.new_image(), ceph.new_image()
+    ceph.write(imported, header, 0)
+    lab.connect(serve(lab, "direct", ceph.target(used))[1]).pwrite(header, 0)
+    daemon = lab.daemon()
+    assert "qcow2" in ask(lab, daemon, "export add", "a", ceph.target(imported), status=1).log
+    ask(lab, daemon, "export add", "b", ceph.target(used))

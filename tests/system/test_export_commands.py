@@ -39,15 +39,51 @@ def test_each_change_outlasts_kill_9(lab, daemon):
     ask(lab, daemon, "export remove", "gone")
     mapped = lab.connect(lab.map("a", daemon.uri).uri)
     mapped.pwrite(b"x" * 4096, 0)
-    before = listed(lab, daemon, "export")
+
+    def listing():
+        return {name: one | {"pool_free_bytes": 0}
+                for name, one in listed(lab, daemon, "export").items()}
+
+    wait_for(lambda: listing()["a"]["allocated_bytes"] == allocated(lab.dir / "a,b.img") > 0)
+    before = listing()
     assert before["a"]["path"] == str(lab.dir / "a,b.img") and before["a"]["disk_id"] == "x,y"
     assert [before["a"][key] for key in ("iops", "bps", "burst_ms")] == [900, 8 * MIB, 1500]
 
     daemon.restart()
     assert mapped.pread(4096, 0) == b"x" * 4096
     put(lab, daemon, "reload", "1")
-    assert listed(lab, daemon, "export") == before and list(before) == ["a"]
+    assert listing() == before and list(before) == ["a"]
     assert (lab.dir / "old").exists()
+
+
+def test_an_empty_origin_makes_no_blank_disk(lab, daemon):
+    assert "--from" in ask(lab, daemon, "export add", "a", "a.img", "--from", "", "--size", "1M",
+                           status=2).log
+    assert "--from" in put(lab, daemon, "manage/add", f"a\n{lab.dir}/a.img\n--size=1M\n--from=",
+                           status=1).log
+    assert not (lab.dir / "a.img").exists()
+
+
+def test_a_record_of_0_6_0_keeps_its_meaning_and_learns_its_disk(lab, daemon):
+    ask(lab, daemon, "export add", "a", lab.image(), "allow=local")
+    disk_id, record = listed(lab, daemon, "export")["a"]["disk_id"], records_of(lab, daemon) / "a.export"
+    daemon.kill()
+    rewrite_state(record, **dict.fromkeys(["disk", "sector-size", "rewrites"]))
+    assert listed(lab, daemon.start(), "export")["a"]["options"] == "allow=unix"
+    wait_for(lambda: f"disk {disk_id}\n" in record.read_text(), "the id to be stored")
+
+
+def test_a_stored_export_follows_a_file_but_not_another_filesystem(lab, daemon, memory_image):
+    link = lab.path("link")
+    link.symlink_to(lab.image())
+    ask(lab, daemon, "export add", "a", link)
+    for target, status in (lab.image(), "available"), (memory_image, "unavailable"):
+        link.unlink()
+        link.symlink_to(target)
+        assert listed(lab, daemon.restart(), "export")["a"]["status"] == status
+    assert "exports/a/accept_disk" in listed(lab, daemon, "export")["a"]["problem"]
+    put(lab, daemon, "exports/a/accept_disk", "1")
+    assert listed(lab, daemon.restart(), "export")["a"]["status"] == "available"
 
 
 def test_a_kill_at_any_moment_leaves_each_export_whole_or_absent(lab, daemon):

@@ -84,6 +84,29 @@ def test_a_gateway_that_thaws_lands_no_old_write_and_serves_no_stale_read(lab, c
     assert ceph.contents(pair.image).count(NEW) == 34
 
 
+@pytest.mark.parametrize("breaker", ["takeover", "snapshot", "resize", "operator", "heir too"])
+def test_every_break_of_a_lock_fences_for_good(lab, ceph, breaker):
+    pair = Pair(lab, ceph)
+    pair.disk.pwrite(OLD, 0)
+    deposed = ceph.lock_of(pair.image)["address"]
+    with pair.mapping.frozen():
+        pair.a.freeze()
+        if breaker == "snapshot":
+            ask(lab, pair.b, "snapshot create", "disk", "s")
+        elif breaker == "resize":
+            put(lab, pair.b, "exports/disk/resize", "128M")
+        elif breaker != "takeover":
+            if breaker == "heir too":
+                pair.b.kill()
+            ceph.break_lock(pair.image)
+            if breaker == "heir too":
+                pair.b.start()
+        if breaker != "takeover":  # No writer has turned to the other gateway yet.
+            wait_for(lambda: ceph.years_on_blocklist(deposed) > 5, "a lasting entry")
+    pair.disk.pwrite(NEW, 0)
+    assert ceph.years_on_blocklist(deposed) > 5
+
+
 def test_writes_that_the_network_held_back_do_not_land_through_the_old_gateway(lab, ceph):
     pair = Pair(lab, ceph)
     pair.disk.pwrite(bytes(len(OLD)), 0)

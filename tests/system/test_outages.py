@@ -92,7 +92,7 @@ def test_sigterm_exits_1_if_an_outage_prevents_the_flush(lab):
 
 @pytest.mark.parametrize("error", ["ENOSPC", "EIO"])
 def test_a_disk_error_is_passed_on_and_not_retried(lab, storage, error):
-    path = Proxy(lab, lab.daemon("--export", f"disk={storage.uri}").uri)
+    path = Proxy(lab, lab.daemon("--export", f"disk={storage.uri},on-full=fail").uri)
     disk = lab.connect(lab.map("disk", path.uri).uri)
     storage.fail("write", error)
     before = path.sent

@@ -7,6 +7,7 @@ import pytest
 
 from daemon_tools import both_ways, error_of, get, serve
 from harness import KIB, MIB, read_at, wait_for
+from state_files import rewrite_state
 
 
 def with_4k_blocks(lab, image):
@@ -53,15 +54,44 @@ def test_a_bad_sector_size_is_refused(lab, exports, words):
     assert daemon.wait() != 0 and words in daemon.log
 
 
-@pytest.mark.parametrize("written_for, served_with", [(512, 4096), (4096, 512)])
-def test_a_gpt_for_another_size_gets_a_warning(lab, written_for, served_with):
-    image, script = lab.image(), lab.path("script")
-    script.write_text("g\nw\n")
-    lab.run("sh", "-c", f"fdisk --sector-size {written_for} {image} <{script}")
-    option = "" if served_with == 512 else f",sector-size={served_with}"
-    wrong = lab.daemon("--export", f"disk={image},ro{option}")
+def partition(lab, image, sector_size):
+    lab.run("sh", "-c", f"printf 'g\\nw\\n' | fdisk --sector-size {sector_size} {image}")
+
+
+@pytest.mark.parametrize("written_for, other", [(512, 4096), (4096, 512)])
+def test_a_new_disk_gets_the_sectors_of_its_gpt(lab, written_for, other):
+    image = lab.image()
+    partition(lab, image, written_for)
+    wrong = lab.daemon("--export", f"disk={image},ro,sector-size={other}")
     assert f"export it with sector-size={written_for}" in wrong.log
-    assert "GPT" not in lab.daemon("--export", f"disk={image},sector-size={written_for}").log
+    daemon = lab.daemon("--export", f"disk={image}")
+    assert max(int(get(lab, daemon, "exports/disk/block_size")), 512) == written_for
+    assert "GPT" not in daemon.log
+
+
+@pytest.mark.parametrize("is_from_0_6_0", [False, True])
+def test_a_disk_in_use_keeps_its_sectors_whatever_is_written_to_it(lab, is_from_0_6_0):
+    other = lab.image()
+    partition(lab, other, 4096)
+    daemon, uri = serve(lab, "mapping", lab.image())
+    disk = lab.connect(uri)
+    disk.pwrite(read_at(other, 0, 32 * KIB), 0)
+    daemon.kill()
+    if is_from_0_6_0:
+        rewrite_state(next(lab.dir.glob("state*/*.claims")), **{"sector-size": None})
+    daemon.start()
+    disk.pwrite(b"x" * 512, MIB + 512)
+
+
+def test_a_disk_keeps_its_sectors_when_its_storage_gets_larger_blocks(lab):
+    image = lab.image(MIB)
+    daemon, uri = serve(lab, "mapping", f"{image},id=x")
+    disk = lab.connect(uri)
+    daemon.argv[daemon.argv.index("--export") + 1] = f"disk={with_4k_blocks(lab, image)},id=x"
+    assert daemon.stop() == 0
+    daemon.start()
+    disk.pwrite(b"x" * 512, 512)
+    assert read_at(image, 0, 1024) == bytes(512) + b"x" * 512
 
 
 def test_a_mapping_does_not_resume_on_larger_sectors(lab):
@@ -81,7 +111,7 @@ def test_a_mapping_does_not_resume_on_larger_sectors(lab):
         return lab.farblk("resume", "disk", "--control", mapping.control, status=None)
 
     upstream = with_4k_blocks(lab, image)
-    serve_again(f"{upstream},id=x")
+    serve_again(f"{upstream},id=x,sector-size=4096")
     mapping.wait_for_log("grown from 512 to 4096.*sector-size=")
     assert "blocked" in lab.farblk("status", "--control", mapping.control).output
     assert "grown from 512" in resume().log

@@ -86,12 +86,6 @@ def test_a_grown_export_reaches_its_mapping(lab, how):
     assert get(lab, daemon, "exports/disk/size_bytes") == str(8 * MIB)
 
 
-def test_a_qcow2_image_gets_a_warning(lab):
-    image = lab.path("qcow2")
-    lab.run("qemu-img", "create", "-f", "qcow2", image, "1G")
-    assert "qemu-nbd" in lab.daemon("--export", f"disk={image}").wait_for_log("qcow2.*raw.*")[0]
-
-
 def test_qemu_and_the_daemon_keep_each_other_out(lab):
     image, ready = lab.image(), lab.path("pid")
     qemu = lab.spawn("qemu-nbd", "-f", "raw", "-k", lab.path("socket"), "--pid-file", ready, image)

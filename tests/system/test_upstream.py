@@ -50,7 +50,7 @@ def test_limits_and_errors_are_passed_on(lab):
     upstream = Upstream(lab, "--filter=blocksize-policy", "--filter=error", "error=ENOSPC",
                         "blocksize-minimum=4096", "blocksize-preferred=4096",
                         "blocksize-maximum=64K", "error-pwrite-rate=1", f"error-file={trigger}")
-    disk = lab.connect(serve(lab, "direct", upstream.uri)[1], strict=False)
+    disk = lab.connect(serve(lab, "direct", upstream.uri + ",on-full=fail")[1], strict=False)
     assert disk.get_block_size(0) == 4096
     assert error_of(disk.pread, 512, 0) == "EINVAL"
     trigger.touch()

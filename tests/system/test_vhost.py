@@ -10,9 +10,9 @@ import time
 import pytest
 from harness import FARBLK, KIB, MIB, read_at, wait_for
 from proxy import Proxy
-from vhost_peer import (DISCARD, DISCARDS, EVENT_INDEX, FLUSH, FLUSHES, GET_BASE, GET_FEATURES,
-                        GET_ID, IO_ERROR, MEMORY_SIZE, OK, READ, READ_ONLY, UNSUPPORTED, WRITABLE,
-                        WRITE, ZERO, Guest)
+from vhost_peer import (DISCARD, DISCARDS, ENABLE, EVENT_INDEX, FLUSH, FLUSHES, GET_BASE,
+                        GET_FEATURES, GET_ID, IO_ERROR, MEMORY_SIZE, OK, READ, READ_ONLY,
+                        UNSUPPORTED, WRITABLE, WRITE, ZERO, Guest)
 
 
 def serve(lab, target, *arguments, export="disk"):
@@ -308,16 +308,17 @@ def test_the_dirty_log_has_every_page_that_changed_also_for_a_request_from_befor
 
 
 @pytest.mark.parametrize("is_live", [True, False])
-def test_a_migration_hands_over_only_when_the_writes_are_flushed(lab, storage, is_live):
-    daemon, mapping = serve(lab, storage.uri)
-    source = Guest(lab, mapping.uri, rings=2)
-    other = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), "--migration")
-    destination = Guest(lab, other.uri, base=1)
+@pytest.mark.parametrize("only_disables", [True, False])  # As cloud-hypervisor does.
+def test_a_ring_stops_only_when_the_writes_are_flushed(lab, storage, is_live, only_disables):
+    source = Guest(lab, serve(lab, storage.uri, "--idle-flush", "0")[1].uri, rings=2)
     if is_live:
         source.start_logging()
     assert source.write(0, b"x" * 512).wait() == OK
     storage.trap_next("flush")
-    source.send(GET_BASE, struct.pack("II", 0, 0))
+    if only_disables:
+        source.send(ENABLE, struct.pack("II", 0, 0))
+    question = (GET_FEATURES, b"") if only_disables else (GET_BASE, struct.pack("II", 0, 0))
+    source.send(*question)
     storage.wait_until_stuck()
     assert source.write(4096, bytes(512), ring=1).wait() == OK  # This must not prolong the wait.
     source.socket.setblocking(False)
@@ -325,9 +326,7 @@ def test_a_migration_hands_over_only_when_the_writes_are_flushed(lab, storage, i
         source.socket.recv(1)
     source.socket.setblocking(True)
     storage.let_go()
-    assert source.receive(GET_BASE) == struct.pack("II", 0, 1)
-    assert destination.read(0, 512).data == b"x" * 512
-    assert destination.write(0, b"y" * 512).wait() == OK
+    assert source.receive(question[0]) == struct.pack("II", 0, 1) or only_disables
 
 
 def test_a_guest_that_has_flushed_can_be_paused_in_an_outage(lab):

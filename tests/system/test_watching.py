@@ -1,7 +1,10 @@
 """What a monitor is told: status --check, the log of slow requests, metrics and alerts."""
 import json
+import os
 import re
 import time
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -139,11 +142,17 @@ def test_the_metrics_of_mappings(lab):
     pages = [collected, metrics_page(mapping), metrics_page(daemon)]
     for page in pages:
         (lab.dir / "page").write_text(page)
-        # The web server's own metrics, which start with "exposer", are not ours to name.
-        report = lab.run("sh", "-c", "promtool check metrics <page", status=None)
-        assert report.status in (0, 3) and "farblk" not in report.log + report.output, report.log
+        lab.run("sh", "-c", "promtool check metrics <page")
     for name in re.findall(r"farblk_\w+", ALERTS.read_text()):
         assert f"# TYPE {name} " in "".join(pages)
+
+
+def test_a_scrape_that_cannot_be_collected_fails(lab):
+    mapping = map_disk(lab, lab.daemon("--export", f"disk={lab.image()}").uri, *METRICS)
+    address = mapping.wait_for_log(r"http://\S+/metrics")[0]
+    os.unlink(mapping.control)
+    with pytest.raises(urllib.error.HTTPError, match="500"):
+        urllib.request.urlopen(address)
 
 
 def test_each_alert_fires(lab):
@@ -151,7 +160,8 @@ def test_each_alert_fires(lab):
               'farblk_mapping_status{status="stalled"}': "1x60",
               "farblk_mapping_path_up": "0x60", "farblk_silent_programs": "1x60",
               "farblk_export_sync_error": "1x60", "farblk_export_available": "0x60",
-              "farblk_limit_wait_seconds_total": "0+600x60"}
+              "farblk_limit_wait_seconds_total": "0+600x60",
+              "farblk_export_pool_nearly_full": "1x60", "up": "0x60", "farblk_exports": "1x10"}
     healthy = {name: "1x60" if values == "0x60" else "0x60" for name, values in series.items()}
 
     def case(inputs, expected):
