@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(farblk VERSION 0.6.0 LANGUAGES CXX)
+project(farblk VERSION 0.7.0 LANGUAGES CXX)
 
 option(FARBLK_TESTS "Build the tests" ON)
 option(FARBLK_WERROR "Fail the build at any warning: for developers and CI" OFF)

@@ -96,6 +96,7 @@ class GatedDisk final : public Disk {
 
   bool is_at_its_limit() const;  // A further request would have to wait behind others.
   bool has_writes() const { return started_writes_ != 0 || !held_.empty() || !room_line_.empty(); }
+  bool lacks_room() const { return writes_without_room_ != 0; }
   bool is_idle() const { return passages_.in_use() == 0; }
   // Refuses writes and what has not started with ECANCELED, and calls `done` from the loop once
   // the view is idle. The view may be destroyed from there.

@@ -31,7 +31,8 @@ class SoleWriter::Seat {
     constexpr std::chrono::milliseconds kLeavingWriterPatience{200};
     const std::string holder = owner_->claim(name_);
     if (holder == name_) return view_->permit_writes();
-    if (!std::exchange(has_waited_, true)) return ask_.start(kLeavingWriterPatience);
+    has_waited_ = !has_waited_;
+    if (has_waited_) return ask_.start(kLeavingWriterPatience);
     log::warning("mapping {}: the NBD client at {} may not write: the one at {} is writing",
                  owner_->mapping_name_, name_, holder);
     view_->deny_permit(EPERM);

@@ -44,7 +44,7 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
       settle_(loop, [this] { settle(); }),
       tick_(loop, [this] { on_tick(); }),
       hang_up_limit_(loop, [this] { drop(); }),
-      shutdown_limit_(loop, [this] { finish(); }),
+      shutdown_limit_(loop, [this] { on_shutdown_limit(); }),
       linger_(loop, [this] { settle(); }) {
   update_pause();
   setup_.disk->on_writable = [this] {
@@ -270,10 +270,17 @@ void Transmission::on_disconnect_request() {
 }
 
 void Transmission::shut_down() {
+  shutdown_limit_.start(kShutdownLimit);
   if (!is_reading()) return;
   shutting_down_ = true;
-  shutdown_limit_.start(kShutdownLimit);
   stream_.wake();
+}
+
+// A write that gets no answer can be sent to our successor, and one that gets an error cannot.
+void Transmission::on_shutdown_limit() {
+  if (setup_.disk->lacks_room()) return drop();
+  finish();
+  shutdown_limit_.start(kShutdownLimit);
 }
 
 void Transmission::finish() {

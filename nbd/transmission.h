@@ -75,6 +75,7 @@ class Transmission final : private Stream::Handler {
   void recycle(Request& request);
   void resume();
 
+  void on_shutdown_limit();
   void finish();
   void block_other_writers();
   void settle();

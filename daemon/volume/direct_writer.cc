@@ -73,6 +73,7 @@ void DirectWriter::on_claimed(const ClaimResult& result) {
       if (const auto self = weak.lock()) self->claim();
     });
   }
+  has_waited_ = false;
   state_ = result.error == 0 ? State::claimed : State::unclaimed;
   ticket_ = result.ticket;
   if (result.error == 0) {

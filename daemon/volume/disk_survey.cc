@@ -52,6 +52,7 @@ bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, DiskN
   const auto left = std::exchange(notes.fingerprint, std::nullopt);
   if (!left) return false;
   const Fingerprint found = present_fingerprint(storage);
+  if (found.stamp_scope.empty()) return false;  // It is behind an upstream now.
   const bool was_rewritten = has_changed(storage, *left, found);
   notes.fingerprint = found;
   if (was_rewritten) ++notes.rewrites;
@@ -65,8 +66,10 @@ bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, DiskN
 std::string way_to_unpack(const Container& container, const std::string& target) {
   if (is_address(target)) return "import it again with 'qemu-img convert -O raw'";
   if (!container.unpack.empty()) return fmt::format("run '{} {}'", container.unpack, target);
-  return fmt::format("run 'qemu-img convert -f {0} -O raw {1} {1}.raw' and export the result, or put qemu-nbd in between",
-                     container.name, target);
+  return fmt::format(
+      "run 'qemu-img convert -f {0} -O raw {1} {1}.raw' and export the result, or put qemu-nbd in "
+      "between",
+      container.name, target);
 }
 
 void check_format(ManagedStorage& storage, const ExportSpec& spec, bool may_be_a_guests_work) {

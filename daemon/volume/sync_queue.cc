@@ -161,8 +161,8 @@ void SyncQueue::store_error(const std::function<void()>& ended) {
   if (error_ == 0 || record_.holds(state)) return ended();
   record_.save(std::move(state), [this, ended](const Error* failure) {
     if (failure != nullptr) {
-      log::error("disk {}: until its failed sync is stored, a restart would forget it: {}", disk_id_,
-                 failure->what());
+      log::error("disk {}: until its failed sync is stored, a restart would forget it: {}",
+                 disk_id_, failure->what());
       store_again_.start(std::chrono::seconds(1));
     }
     ended();

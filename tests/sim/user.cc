@@ -17,6 +17,7 @@ User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t numb
       options_(std::move(options)),
       wanted_(std::move(wanted)) {
   options_.network = &network;
+  adapter_stops_slowly_ = network.stops_slowly;
 }
 
 void User::start() {
@@ -151,7 +152,8 @@ void User::check_deadline() {
   if (!expected_limit || requests_.empty()) return;
   const TimePoint deadline =
       requests_.front().admitted_at + std::max(*expected_limit, 2 * path_timeout);
-  const Duration slack = 50ms + (ledger_.pool_was_full ? kRoomRecheck : 0ms) + (network_.stops_slowly ? 100ms : 0ms);
+  const Duration slack =
+      50ms + (ledger_.pool_was_full ? kRoomRecheck : 0ms) + (adapter_stops_slowly_ ? 100ms : 0ms);
   const bool is_late_without_path =
       no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + slack;
   if (is_late_without_path ||

@@ -146,6 +146,7 @@ class User {
   bool inherits_writes_ = false;       // From a run that has crashed, and it has not flushed since.
   // When a failed flush of the mapping's own was stored, unless one of ours has failed since.
   std::optional<TimePoint> owed_error_since_;
+  bool adapter_stops_slowly_ = false;
   std::array<int, kBlocks> busy_{};
   std::list<Request> requests_;
   std::unique_ptr<Process> process_;

@@ -62,8 +62,8 @@ def test_the_disk_is_as_it_was_answered_after_each_cut(lab, queues):
                 data = chance.randbytes(length)
                 disk.pwrite(data, offset, int(is_durable))
             expected[offset:offset + length] = data
-            if is_durable and length > 128 * KIB and any(data):
-                surviving[:] = expected  # It takes several slots, and so ends with a flush.
+            if is_durable and (length > 128 * KIB or not any(data)):
+                surviving[:] = expected  # The mapping makes these durable with a flush.
             elif is_durable:
                 surviving[offset:offset + length] = data
         handles[-1].pwrite(NEW, 2 * MIB)
