@@ -8,7 +8,7 @@ target_link_libraries(libfarblk PRIVATE ${parts})
 target_link_options(libfarblk PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/symbols.map)
 target_compile_features(libfarblk INTERFACE cxx_std_20)
 set_target_properties(libfarblk PROPERTIES OUTPUT_NAME farblk EXPORT_NAME farblk
-  VERSION ${PROJECT_VERSION} SOVERSION 0 LINKER_LANGUAGE CXX)
+  VERSION ${PROJECT_VERSION} SOVERSION 1 LINKER_LANGUAGE CXX)
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/farblk)
 install(TARGETS libfarblk EXPORT farblk LIBRARY INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
