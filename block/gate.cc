@@ -125,7 +125,7 @@ bool GatedDisk::is_first_in_line() {
 }
 
 bool GatedDisk::may_start_write() {
-  if (!is_open_to_writes()) return false;
+  if (!may_write()) return false;
   if (has_permit_) return true;
   if (!std::exchange(has_asked_, true)) ask_permit_();
   return false;

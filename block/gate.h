@@ -72,9 +72,9 @@ class GatedDisk final : public Disk {
 
   // Holds this view's own writes, or lets them go.
   void set_paused(bool paused);
-  // Whether neither a pause, nor the gate, nor a full pool stands in the way of a write. After a
-  // no, `on_writable` is called when that may have changed.
-  bool may_write() { return is_open_to_writes() && writes_without_room_ == 0; }
+  // Whether neither a pause nor the gate stands in the way of a write. After a no, or a yes from
+  // lacks_room(), `on_writable` is called when that may have changed.
+  bool may_write() { return !paused_ && (!gate_.is_closed_.load() || is_first_in_line()); }
   std::function<void()> on_writable;
 
   // Writes also wait for permit_writes(). `ask` is called when one waits for nothing else.
@@ -111,7 +111,6 @@ class GatedDisk final : public Disk {
     bool lacks_room = false;  // From its first attempt that found none, until it ends.
   };
 
-  bool is_open_to_writes() { return !paused_ && (!gate_.is_closed_.load() || is_first_in_line()); }
   void admit_write(Passage& passage);
   bool waits_for_room(Passage& passage);
   void stop_waiting_for_room(Passage& passage);

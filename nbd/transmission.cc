@@ -140,9 +140,13 @@ bool Transmission::take_request(const Geometry& geometry) {
 bool Transmission::has_room(const RequestHeader& header) {
   // Writes that wait at the gate must not take the buffers that the connection in it needs, nor
   // requests that wait for a limit those of other exports.
+  const std::size_t wanted = buffers_.held() + header.length;
+  const bool is_write = header.is(Command::write);
+  // Those that wait for room get more, since the reads and trims behind them should get through.
   const bool would_hoard =
-      buffers_.held() + header.length > Buffers::kAllowance &&
-      (setup_.disk->is_at_its_limit() || (header.is(Command::write) && !setup_.disk->may_write()));
+      (wanted > Buffers::kAllowance &&
+       (setup_.disk->is_at_its_limit() || (is_write && !setup_.disk->may_write()))) ||
+      (wanted > Buffers::kBudget / 2 && is_write && setup_.disk->lacks_room());
   const bool waits = header.is(Command::read) && stream_.should_wait_for_room();
   if (!would_hoard && !waits && requests_.in_use() < kMaxRequests &&
       stream_.unsent_bytes() <= buffers_.held() + kMaxUnsentCopies) {

@@ -20,18 +20,19 @@ def serve_full(lab, storage, way, *limit):
 def test_writes_wait_while_all_else_goes_on(lab, storage, way):
     daemon, uri = serve_full(lab, storage, way)
     disk = lab.connect(uri)
-    writes = [Pending(disk, DATA, block * len(DATA)) for block in range(4)]
+    writes = [Pending(disk, DATA * 256)]
     daemon.wait_for_log("error: export disk: .*its pool is full")
+    writes.append(Pending(disk, DATA * 256, MIB))
     assert "its pool is full" in ask(lab, daemon, "status", "--check", status=1).output
     assert scrape(daemon)['farblk_export_problem{export="disk"}'] == "1"
-    assert disk.pread(512, MIB) == bytes(512)
+    assert disk.pread(512, 3 * MIB) == bytes(512)
     disk.flush()
     ask(lab, daemon, "freeze", "disk", "--", "true")
     assert not any(write.is_answered() for write in writes)
     storage.mend("write")
     for write in writes:
         write.wait()
-    assert read_at(storage.image, 0, 4 * len(DATA)) == DATA * 4
+    assert read_at(storage.image, 0, 2 * MIB) == DATA * 512
     assert get(lab, daemon, "exports/disk/stats/errors") == "0"
     wait_for(lambda: not get(lab, daemon, "exports/disk/problem"), "the problem to end")
 
