@@ -8,7 +8,7 @@ GATE = """
 if mv {dir}/{verb}.armed {dir}/stuck 2>/dev/null; then
   while test -e {dir}/stuck; do sleep 0.02; done
 fi
-if test -e {dir}/{verb}.error; then {discard} cat {dir}/{verb}.error >&2; exit 1; fi
+if error=$(cat {dir}/{verb}.error 2>/dev/null); then {discard} echo "$error" >&2; exit 1; fi
 """
 
 

@@ -59,7 +59,9 @@ def test_a_warm_request_allocates_nothing(lab, scheme, in_memory, memory_image):
                      prefix=counters[0].prefix).uri
     if scheme == "tcp":
         counters.append(Counter(lab))
-        uri = lab.map("disk", uri, "--queues", "2", prefix=counters[1].prefix).uri
+        # Asking for a flush allocates, and the default store would need one in each round.
+        uri = lab.map("disk", uri, "--queues", "2", "--replay-memory", "256M",
+                      prefix=counters[1].prefix).uri
     handles = [lab.connect(uri), lab.connect(uri)]
     wait_until_warm(counters, lambda: [work(handle) for handle in handles])
 

@@ -85,7 +85,7 @@ def test_a_disk_in_use_keeps_its_sectors_whatever_is_written_to_it(lab, is_from_
 
 def test_a_disk_keeps_its_sectors_when_its_storage_gets_larger_blocks(lab):
     image = lab.image(MIB)
-    daemon, uri = serve(lab, "mapping", f"{image},id=x")
+    daemon, uri = serve(lab, "mapping", f"{image},id=x,sector-size=512")
     disk = lab.connect(uri)
     daemon.argv[daemon.argv.index("--export") + 1] = f"disk={with_4k_blocks(lab, image)},id=x"
     assert daemon.stop() == 0
