@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nbd
 import pytest
 
+from ceph_cluster import Ceph
 from daemon_tools import NBD, ask, both_ways, get, listed, put, serve
 from harness import BIN, FARBLKD, KIB, MIB, PATIENCE, Pending, error_of, wait_for
 
@@ -191,6 +192,28 @@ def test_a_full_cluster_makes_writes_wait_and_says_so(lab, ceph):
     for write in writes:
         write.wait()
     wait_for(lambda: not problem_of(lab, daemon), "the problem to end")
+
+
+def test_the_room_in_a_pool_with_a_quota_is_measured_and_waited_for(lab):
+    ceph, keys, conf = Ceph(lab), lab.path("keys"), lab.path("conf")
+    lab.spawn("ceph-mgr", "--conf", ceph.conf, "--id", "one", "--foreground")
+    ceph.run("ceph", "auth", "get-or-create", "client.farblk", "mon", "profile rbd",
+             "osd", "profile rbd pool=rbd", "-o", keys)
+    conf.write_text(f"{ceph.conf.read_text()}[client.farblk]\nkeyring = {keys}\n")
+    ceph.run("ceph", "osd", "pool", "set-quota", "rbd", "max_bytes", 17 * MIB)
+    daemon, uri = serve(lab, "direct", f"rbd://{ceph.new_image()}?user=farblk&conf={conf}")
+    disk = lab.connect(uri)
+    disk.pwrite(NEW * 4096, 0)
+    daemon.wait_for_log("its pool is nearly full")
+    measures = listed(lab, daemon, "export")["disk"]
+    assert measures["allocated_bytes"] == 16 * MIB and 0 < measures["pool_free_bytes"] <= MIB
+
+    offsets, writes = iter(range(16 * MIB, 64 * MIB, 64 * KIB)), []
+    wait_for(lambda: writes.append(Pending(disk, NEW * 16, next(offsets)))
+             or "is full" in problem_of(lab, daemon), "the quota to be reached")
+    ceph.run("ceph", "osd", "pool", "set-quota", "rbd", "max_bytes", 0)
+    for write in writes:
+        write.wait()
 
 
 def data_until_failure(reader):
