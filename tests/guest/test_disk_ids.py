@@ -70,7 +70,8 @@ def test_a_write_to_a_device_while_the_daemon_is_stopped_blocks_its_mapping(lab)
     device = loop_device(lab, lasting_image(lab, 8 * MIB))
     daemon = lab.daemon("--export", f"disk={device}")
     disk = lab.connect(lab.map("disk", daemon.uri).uri)
-    for direction, error in (f"if={device} of=/dev/null", None), (f"if=/dev/zero of={device}", "EIO"):
+    for direction, error in [(f"if={device} of=/dev/null", None),
+                             (f"if=/dev/zero of={device}", "EIO")]:
         disk.pwrite(b"x", 0)
         assert daemon.stop() == 0
         lab.run("dd", *direction.split(), "bs=4k", "count=1", "seek=3")

@@ -6,7 +6,7 @@ import nbd
 import pytest
 
 from daemon_tools import NBD, ask, error_of, get, put
-from harness import FARBLK, LISTEN, port_of, read_at, wait_for
+from harness import FARBLK, FARBLKD, LISTEN, port_of, read_at, wait_for
 from networks import Network
 from tls_files import key_file
 
@@ -83,6 +83,19 @@ def test_the_operator_is_told_what_to_add(lab, machines):
     assert "allow=RULE" in get(lab, daemon, "parameters/advice")
     ask(lab, daemon, "export set", "added", "allow=any")
     assert get(lab, daemon, "exports/added/advice") == ""
+
+
+@pytest.mark.parametrize("rule, status", [("", 3), (",allow=192.0.2.0/24", 0)])
+def test_a_check_stops_an_upgrade_that_would_lock_clients_out(lab, rule, status):
+    """The running daemon is played by a socket that answers as release 0.6.0 does."""
+    control = lab.path("control")
+    with socket.create_server(str(control), family=socket.AF_UNIX) as old:
+        check = lab.spawn(FARBLKD, "--check", "--control", control, "--state-dir", lab.dir,
+                          "--export", f"disk={lab.image()}{rule}")
+        with old.accept()[0] as caller:
+            caller.recv(4096)
+            caller.sendall(b"0\0\0r\0parameters/listen\0tcp://192.0.2.1:1234\0end\0")
+    assert check.wait() == status and ("lock clients out" in check.log) == (status == 3)
 
 
 def test_a_mappings_listener_has_rules_too(lab, machines):

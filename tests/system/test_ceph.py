@@ -231,7 +231,8 @@ def test_what_ceph_has_deleted_is_never_read_as_other_data(lab, ceph, victim):
     if "clone" in victim:
         ceph.write(image, NEW, 8 * MIB)
         ceph.run("rbd", "snap", "create", f"{image}@parent")
-        ceph.run("rbd", "clone", "--rbd-default-clone-format=2", f"{image}@parent", f"{image}-clone")
+        ceph.run("rbd", "clone", "--rbd-default-clone-format=2", f"{image}@parent",
+                 f"{image}-clone")
         image += "-clone"
     ceph.write(image, OLD, 8 * MIB)
     deletion = ["rm", image] if victim == "image" else ["resize", "--allow-shrink", "-s4", image]
@@ -291,7 +292,8 @@ def test_a_mapping_resumes_after_the_snapshots_and_restarts_of_its_gateways(lab,
 
 
 def test_a_container_in_an_image_is_refused_unless_a_guest_wrote_it(lab, ceph):
-    header, imported, used = b"QFI\xfb\0\0\0\3".ljust(512, b"\0"), ceph.new_image(), ceph.new_image()
+    header = b"QFI\xfb\0\0\0\3".ljust(512, b"\0")
+    imported, used = ceph.new_image(), ceph.new_image()
     ceph.write(imported, header, 0)
     lab.connect(serve(lab, "direct", ceph.target(used))[1]).pwrite(header, 0)
     daemon = lab.daemon()

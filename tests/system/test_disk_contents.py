@@ -14,7 +14,8 @@ PLACE = 3 * MIB + 8 * KIB  # Not among the blocks that the daemon samples.
 
 @pytest.mark.parametrize("form, options", [
     ("qcow2", []), ("qcow", []), ("qed", []), ("vmdk", []), ("vhdx", []), ("vdi", []), ("vpc", []),
-    ("parallels", []), ("vpc", ["-o", "subformat=fixed"]), ("vmdk", ["-o", "subformat=monolithicFlat"])])
+    ("parallels", []), ("vpc", ["-o", "subformat=fixed"]),
+    ("vmdk", ["-o", "subformat=monolithicFlat"])])
 def test_a_container_is_refused_with_a_command_that_works(lab, form, options):
     image, daemon = lab.path("image"), lab.daemon()
     lab.run("qemu-img", "create", "-f", form, *options, image, "8M")
@@ -58,10 +59,10 @@ class Stopped:
         assert self.daemon.stop() == 0
 
 
-@pytest.mark.parametrize("command", ["cp", "cp -p", "dd conv=notrunc if={} of={}"])
+@pytest.mark.parametrize("command", ["cp {} {}", "cp -p {} {}", "dd conv=notrunc if={} of={}"])
 def test_a_mapping_does_not_resume_on_a_disk_that_was_rolled_back(lab, command):
     site = Stopped(lab)
-    lab.run(*(command if "{}" in command else command + " {} {}").format(site.copy, site.image).split())
+    lab.run(*command.format(site.copy, site.image).split())
     site.daemon.start().restart()
     assert error_of(site.disk.pread, 512, PLACE) == errno.EIO
 

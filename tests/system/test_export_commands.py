@@ -66,7 +66,8 @@ def test_an_empty_origin_makes_no_blank_disk(lab, daemon):
 
 def test_a_record_of_0_6_0_keeps_its_meaning_and_learns_its_disk(lab, daemon):
     ask(lab, daemon, "export add", "a", lab.image(), "allow=local")
-    disk_id, record = listed(lab, daemon, "export")["a"]["disk_id"], records_of(lab, daemon) / "a.export"
+    disk_id = listed(lab, daemon, "export")["a"]["disk_id"]
+    record = records_of(lab, daemon) / "a.export"
     daemon.kill()
     rewrite_state(record, **dict.fromkeys(["disk", "sector-size", "rewrites"]))
     assert listed(lab, daemon.start(), "export")["a"]["options"] == "allow=unix"

@@ -13,7 +13,9 @@ def serve_full(lab, storage, way, *limit):
                         *(limit if way == "direct" else ()))
     ask(lab, daemon, "export add", "disk", storage.uri)
     storage.fail("write", "ENOSPC")
-    return daemon, daemon.uri_of("nbd") if way == "direct" else lab.map("disk", daemon.uri, *limit).uri
+    if way == "direct":
+        return daemon, daemon.uri_of("nbd")
+    return daemon, lab.map("disk", daemon.uri, *limit).uri
 
 
 @both_ways

@@ -33,7 +33,8 @@ class Site:
         return json.loads(ask(self.lab, self.mapping, "status", "--json").output)["mappings"][0]
 
     def wait_until_it_can_replay(self):
-        wait_for(lambda: "its migration is over" in self.daemon.log or "begun" not in self.daemon.log)
+        wait_for(lambda: "its migration is over" in self.daemon.log
+                 or "has begun" not in self.daemon.log)
         wait_for(lambda: (self.state()["status"], self.state()["replay"]) == ("open", "ready"))
 
     def expect_block(self, reason):
@@ -224,7 +225,7 @@ def test_a_freeze_and_readers_wait_for_the_replay(lab):
         reader = lab.map("disk", site.daemon.uri, "--read-only", wait=False)
         reader.wait_for_log("has yet to send its writes again")
     assert [waiter.wait() for waiter in waiters] == [0, 0]
-    assert read_at(lab.dir / "frozen", 0, len(NEW)) == read_at(lab.dir / "copied", 0, len(NEW)) == NEW
+    assert [read_at(lab.dir / name, 0, len(NEW)) for name in ("frozen", "copied")] == [NEW, NEW]
     assert lab.connect(reader.wait_until_ready().uri).pread(len(NEW), 0) == NEW
 
 
