@@ -19,7 +19,8 @@ using Properties = std::map<std::string_view, std::string_view>;
 // systemctl also reaches a systemd that has no bus.
 std::string ask_systemd() {
   constexpr const char* kQuestion =
-      "systemctl show --property Id,ActiveState,SubState,NRestarts,ActiveEnterTimestampMonotonic "
+      "systemctl show --property "
+      "Id,Job,ActiveState,SubState,NRestarts,ActiveEnterTimestampMonotonic "
       "farblkd.service 'farblk-map@*.service'";
   // NOLINTNEXTLINE(cert-env33-c): the command is a constant.
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(kQuestion, "re"), pclose);
@@ -37,10 +38,11 @@ std::string_view trouble_of(Properties& unit) {
       std::chrono::steady_clock::now().time_since_epoch() - active_since < kStableRun;
   const std::string_view state = unit["ActiveState"];
   if (state == "failed") return "it has failed";
-  const bool is_restarting =
-      state == "active"
-          ? restarts >= kRestartsOfALoop && is_young
-          : state != "inactive" && (restarts != 0 || unit["SubState"].starts_with("auto-restart"));
+  // Between two starts, it is inactive for as long as the units take that it comes after.
+  if (state == "inactive" && unit["Job"].empty()) return "";
+  const bool is_restarting = state == "active"
+                                 ? restarts >= kRestartsOfALoop && is_young
+                                 : restarts != 0 || unit["SubState"].starts_with("auto-restart");
   return is_restarting ? "it keeps restarting" : "";
 }
 
