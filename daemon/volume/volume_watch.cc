@@ -29,6 +29,9 @@ VolumeWatch::VolumeWatch(EventLoop& control, std::shared_ptr<Helpers> helpers)
 void VolumeWatch::add(const std::shared_ptr<Volume>& volume,
                       const std::shared_ptr<ManagedStorage>& storage, std::string name) {
   subjects_.push_back({volume, storage, std::move(name)});
+  // At once, so that the command which adds it hears the warning.
+  const auto& space = volume->vitals.space;
+  judge_room(subjects_.back(), *volume, space ? space->may_yet_take : 0);
   if (!go_on_.is_running()) go_on_.start(kShortestRest);
 }
 
