@@ -173,8 +173,7 @@ void ExportCommands::plan_tying(Command& command) {
       }
       log::warning(
           "the snapshot {0} stays orphaned, since it may be of another disk; if this disk's "
-          "clients "
-          "may read it, run 'farblk set exports/{0}/accept_disk 1'",
+          "clients may read it, run 'farblk set exports/{0}/accept_disk 1'",
           name);
     }
   });

@@ -2,6 +2,7 @@
 
 #include "block/sectors.h"
 #include "core/log.h"
+#include "core/net/uri.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "storage/arbiter.h"

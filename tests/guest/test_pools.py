@@ -14,7 +14,7 @@ def test_a_pool_that_is_nearly_full_is_reported_only_for_thin_images(lab):
     wait_for(lambda: listed(lab, pool.daemon, "export")["thick"]["pool_free_bytes"] < 17 * MIB)
     pool.ask("status", "--check")
     pool.ask("snapshot create", "thick", "s")  # It shares no block that was never written.
-    assert "its pool is nearly full" in pool.add("thin", "--size", "64M").output
+    assert "its pool is nearly full" in pool.add("thin", "--size", "64M").log
     pool.open("thin").pwrite(bytes(MIB), 0)
     pool.daemon.wait_for_log("export thin: its pool is nearly full")
     assert "nearly full" in pool.ask("status", "--check", status=1).output
