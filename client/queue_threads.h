@@ -5,6 +5,7 @@
 #include "client/remote/further_queue.h"
 #include "client/remote/uplink.h"
 #include "core/loop/worker.h"
+#include "core/net/tls_credentials.h"
 
 namespace farblk {
 

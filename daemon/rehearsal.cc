@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/log.h"
+#include "core/loop/uring_loop.h"
 #include "core/net/local_peer.h"
 #include "core/net/socket.h"
 #include "core/process/locations.h"

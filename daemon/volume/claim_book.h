@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/loop/event_loop.h"
+#include "core/loop/offload.h"
 #include "core/process/state_file.h"
 
 namespace farblk {
