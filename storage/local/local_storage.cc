@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
+
 #include "block/sectors.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -141,11 +143,14 @@ std::optional<Space> LocalStorage::measure_space() const {
 std::string LocalStorage::peek(std::uint64_t offset, std::size_t length) const {
   const std::uint64_t block = fixed_geometry_.preferred_block_size;
   const std::uint64_t lead = offset % block;
-  const Region buffer((lead + length + block - 1) / block * block);
-  const ssize_t count = pread(file(), buffer.bytes().data(), buffer.bytes().size(),
-                              static_cast<off_t>(offset - lead));
+  const std::size_t size = (lead + length + block - 1) / block * block;
+  // Not a Region: mapping and unmapping would stall the other threads that close their disks.
+  const std::unique_ptr<char, void (*)(void*)> buffer(
+      static_cast<char*>(std::aligned_alloc(block, size)), std::free);
+  const ssize_t count =
+      buffer ? pread(file(), buffer.get(), size, static_cast<off_t>(offset - lead)) : -1;
   if (count < 0) throw Error(errno, "cannot read " + printable(target_.path()));
-  const std::string_view data = text_of(buffer.bytes().first(count));
+  const std::string_view data(buffer.get(), count);
   return std::string(data.substr(std::min<std::size_t>(lead, count), length));
 }
 
