@@ -1,5 +1,7 @@
 #include "storage/rbd/blocklist.h"
 
+#include <algorithm>
+
 #include "core/log.h"
 
 namespace farblk::rbd {
@@ -64,11 +66,10 @@ bool check_entries(const SharedObject& shared, Values& record, bool is_silent) {
 void depose(const SharedObject& shared, const std::string& address) {
   if (addresses_in(address).empty()) throw std::system_error(EINVAL, std::generic_category());
   Client& client = shared.client();
-  Listing listing = listing_of(client.blocklist(), address);
-  if (listing == Listing::missing) {
-    client.add_to_blocklist(address, kForGood);
-    listing = listing_of(client.blocklist(), address);  // Another's entry may have come first.
-  }
+  // Not after a look at the list: the monitors log that, and then rest before their next commit.
+  client.add_to_blocklist(address, kForGood);
+  const Listing listing =
+      listing_of(client.blocklist(), address);  // Another's may have been first.
   shared.note_deposed(address);  // If we die in the next step, another gateway finishes it.
   if (listing == Listing::lasting) return;
   if (listing == Listing::missing || try_to_unblock(client, address))
@@ -81,8 +82,10 @@ void BlocklistKeeper::consider(const SharedObject& shared, Values record) {
     heard_at_ = now;
   const bool is_silent = now - heard_at_ >= kSilenceOfAFormerWriter;
   const bool has_silent_writer = is_silent && !record[keys::kWriters].empty();
+  const auto rest = std::clamp<Clock::duration>((now - heard_at_) / 4, kSilenceOfAFormerWriter,
+                                                kBetweenRoutineChecks);
   const bool is_due = has_short_entry() || deposed_ != record[keys::kDeposed] ||
-                      (has_silent_writer && now - checked_at_ >= kSilenceOfAFormerWriter) ||
+                      (has_silent_writer && now - checked_at_ >= rest) ||
                       (!deposed_.empty() && now - checked_at_ >= kBetweenRoutineChecks);
   if (!is_due || findings_->is_busy) return;
   findings_->is_busy = true;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 namespace farblk::rbd {
 namespace {
@@ -12,6 +13,7 @@ using std::chrono::steady_clock;
 constexpr int kRestPerWork = 100;
 constexpr steady_clock::duration kShortestRest = std::chrono::seconds(2);
 constexpr steady_clock::duration kLongestRest = std::chrono::minutes(5);
+constexpr steady_clock::duration kRestForMonitors = std::chrono::seconds(10);
 // Without fast-diff, librbd asks for each object.
 constexpr std::uint64_t kMostObjectsToAskFor = 4096;
 
@@ -25,14 +27,39 @@ std::uint64_t allocated_bytes(const Connection& connection) {
   return std::min(sum, facts.size);
 }
 
+// One answer serves all images of a pool, since each question goes into the monitors' audit log.
+class PoolGauge {
+ public:
+  static PoolGauge& of(const std::string& pool) {
+    static std::mutex mutex;
+    static auto* const all = new std::map<std::string, PoolGauge>;  // Helpers may outlast main().
+    const std::lock_guard lock(mutex);
+    return (*all)[pool];
+  }
+
+  std::optional<PoolSpace> measure(const Connection& connection) {
+    const std::lock_guard lock(mutex_);
+    if (steady_clock::now() < next_) return last_;
+    last_ = connection.client->space_of(connection.facts.data_pool);
+    next_ = steady_clock::now() + kRestForMonitors;
+    return last_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::optional<PoolSpace> last_;
+  steady_clock::time_point next_;
+};
+
 std::optional<Space> ask_cluster(const Connection& connection) {
-  const std::int64_t pool_id = connection.facts.data_pool;
-  const auto pool = connection.client->space_of(pool_id);
+  std::string name =
+      fmt::format("rbd:{}:{}", connection.client->cluster_id(), connection.facts.data_pool);
+  const auto pool = PoolGauge::of(name).measure(connection);
   if (!pool) return std::nullopt;
   std::uint64_t free = pool->available;
   if (pool->quota != 0) free = std::min(free, pool->quota - std::min(pool->quota, pool->stored));
   const std::uint64_t allocated = allocated_bytes(connection);
-  return Space{.pool = fmt::format("rbd:{}:{}", connection.client->cluster_id(), pool_id),
+  return Space{.pool = std::move(name),
                .allocated = allocated,
                .may_yet_take = connection.facts.size,  // Anyone may have made a snapshot.
                .pool_free = free,
