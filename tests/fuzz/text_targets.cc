@@ -10,6 +10,7 @@
 #include "daemon/fleet/command_tree.h"
 #include "daemon/volume/claims.h"
 #include "daemon/volume/sync_queue.h"
+#include "storage/contents.h"
 #include "storage/rbd/address.h"
 #include "sysfs-like-config/control_protocol.h"
 #include "tests/fuzz/targets.h"
@@ -95,6 +96,17 @@ bool run_rbd_address(ConstBytes input) {
   return true;
 }
 
+// A guest writes these bytes.
+bool run_disk_contents(ConstBytes input) {
+  const Peek peek = [disk = text_of(input)](std::uint64_t offset, std::size_t length) {
+    FARBLK_CHECK(offset % 4096 == 0);
+    return std::string(disk.substr(std::min<std::uint64_t>(offset, disk.size()), length));
+  };
+  const std::uint32_t sector = std::max(sectors_of_gpt(peek), sectors_of_mbr(peek));
+  FARBLK_CHECK(sector % 512 == 0 && sector <= 4096);
+  return find_container(peek, input.size()) || sector != 0;
+}
+
 // The input lacks the checksum line, which would keep the fuzzer away from the fields.
 bool run_state_files(ConstBytes input) {
   static UringLoop loop;
@@ -122,6 +134,8 @@ bool run_state_files(ConstBytes input) {
 
 std::vector<Target> text_targets() {
   const std::string id(32, 'a');
+  std::string mbr(512, '\0');
+  mbr.replace(510, 2, "\x55\xaa").at(454) = 8;  // The first partition's start.
   const std::string stored_snapshot =
       "farblk-state 1\nexport-format 1\ninode file:1:2.3\nname a@b\noption.0 ro\noptions 1\n"
       "snapshot.export a\nsnapshot.export-target /a\nsnapshot.pause-us 9\n"
@@ -151,6 +165,9 @@ std::vector<Target> text_targets() {
       {"rbd_address",
        run_rbd_address,
        {"rbd://pool/vm", "rbd://p/space/a%20b@snap?conf=/etc/c.conf&user=client.me"}},
+      {"disk_contents",
+       run_disk_contents,
+       {"QFI\xfb", std::string(512, ' ') + "EFI PART", mbr + std::string(4096, 'x')}},
       // Format 1 of each file, which every later release must still read.
       {"state_files",
        run_state_files,

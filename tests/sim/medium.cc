@@ -57,7 +57,7 @@ class MediumView final : public Disk {
         const bool is_new =
             hardware.smallest_write == kBlockSize || stamp.serial != medium.cached[block].serial;
         if (is_new) hardware.on_write(medium, stamp);
-        if (is_new) medium.is_from_earlier_boot[block] = false;
+        if (is_new) medium.is_set_back[block] = false;
         medium.cached[block] = stamp;
         medium.dirty[block] = true;
       }
@@ -156,12 +156,14 @@ void Medium::lose_power(World& world) {
   }
   dirty = {};
   cached = stable;
-  is_from_earlier_boot.fill(true);
+  is_set_back.fill(true);
 }
 
 void Medium::drop_clean_pages() {
   for (std::size_t block = 0; block < kBlocks; ++block) {
-    if (!dirty[block]) cached[block] = stable[block];
+    if (dirty[block] || cached[block].is_same_write(stable[block])) continue;
+    cached[block] = stable[block];
+    is_set_back[block] = true;
   }
 }
 

@@ -30,7 +30,8 @@ struct Medium {
   std::string id;
   Contents cached{}, stable{};
   std::array<bool, kBlocks> dirty{};
-  std::array<bool, kBlocks> is_from_earlier_boot{};
+  // Not written since a power cut or a failed sync has set it back to what was stable.
+  std::array<bool, kBlocks> is_set_back{};
 
   void lose_power(World& world);
   void drop_clean_pages();

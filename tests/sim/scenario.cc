@@ -188,7 +188,7 @@ class Scenario {
     const Stamp old = medium.cached[stamp.block];
     // A replay may undo a write that was never answered.
     const bool undoes_unanswered =
-        medium.is_from_earlier_boot[stamp.block] && stamp.serial >= user.last_answered(stamp.block);
+        medium.is_set_back[stamp.block] && stamp.serial >= user.last_answered(stamp.block);
     if (old.serial > stamp.serial &&
         (old.writer == stamp.writer ? !undoes_unanswered : stamp.serial <= user.handed_over_at)) {
       world_.report(
