@@ -188,9 +188,10 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request, bool is_clean) {
   const bool writes_through = request.settle && (has_partner || own->owes_flush);
   const bool had_lost_writes = own->has_lost_writes;
   own->has_lost_writes &= request.replays;
-  own->is_flushed = writes_through || (request.is_durable && request.has_flushed_all);
+  own->is_durable = request.is_durable && request.has_flushed_all;
+  own->is_flushed = writes_through || own->is_durable;
   own->is_replaying = request.replays;
-  own->can_reopen = request.can_reopen && !request.is_durable;
+  own->can_reopen = request.can_reopen && !own->is_durable;
   own->is_reopening = false;
   own->claimant = request.claimant;
   own->ticket = ++last_ticket_;
@@ -274,6 +275,15 @@ void ClaimBook::note_loss_of_cache() {
   // A kernel client keeps no copies, and cannot be told.
   for (Writer& writer : writers_)
     writer.has_lost_writes |= !writer.is_flushed && writer.claimant.run != 0;
+}
+
+// Any other writer is made to reopen when its partner has gone, and grant() notes it then.
+void ClaimBook::note_lone_writers() {
+  for (Writer& writer : writers_) {
+    if (writer.ticket == 0 || !writer.is_durable || writer.shared) continue;
+    const Writer* rival = rival_of(&writer, false);
+    if (rival != nullptr && !holds(*rival)) writer.alone_at = last_generation_;
+  }
 }
 
 std::optional<LostWriter> ClaimBook::lost_writer() const {

@@ -96,6 +96,7 @@ class ClaimBook {
   void prolong_grace();  // The same, but not for those whose grace has ended.
   void note_flush(std::uint64_t ticket);
   void note_loss_of_cache();
+  void note_lone_writers();  // After any change, and when a grace period has ended.
   // One whose answered writes the disk may lack, and which has neither sent them again nor given
   // them up.
   std::optional<LostWriter> lost_writer() const;
@@ -122,6 +123,7 @@ class ClaimBook {
     // The book's last generation when a partner had left it alone with all flushed.
     std::uint64_t alone_at = 0;
     bool is_flushed = false;  // So the loss of the cache costs it nothing.
+    bool is_durable = false;  // It has had nothing to flush since it was last granted the disk.
     bool has_lost_writes = false;
     bool is_replaying = false;
     bool owes_flush = false;  // Since it had a partner.

@@ -18,7 +18,8 @@ Claims::Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string d
       book_(empty_book_),
       record_(loop, std::move(store), record_name(disk_id_)),
       // The end of a grace period is stored too, or a restart would bring the claim back to life.
-      grace_ends_(loop, [this] { note_change(); }) {
+      grace_ends_(loop, [this] { note_change(); }),
+      review_again_(loop, [this] { review_write_through(); }) {
   if (stored) load_epoch(*stored);
 }
 
@@ -167,7 +168,8 @@ void Claims::review_write_through() {
   if (!is_needless()) return;
   // A reopen that the store fails would make an outage of it.
   store([this, is_needless](const Error* error) {
-    if (error != nullptr || !is_needless()) return;
+    if (!is_needless()) return;
+    if (error != nullptr) return review_again_.start(std::chrono::seconds(1));
     if (is_clean_ && book_.reopen_writers([this](auto reopen) { loop_.post(std::move(reopen)); }))
       return;
     std::exchange(is_clean_, false) ? review_write_through() : set_write_through(false);
@@ -249,6 +251,7 @@ void Claims::watch_grace() {
 }
 
 void Claims::note_change() {
+  book_.note_lone_writers();
   watch_grace();
   store([this](const Error* error) {
     if (error == nullptr || error->code() == kNotServedHere) return;

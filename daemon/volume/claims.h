@@ -112,7 +112,7 @@ class Claims {
   std::list<Waiter> waiters_;
   std::optional<std::list<Waiter>::iterator> being_served_;  // The other waiters wait for it.
   RecordWriter record_;
-  Timer grace_ends_;
+  Timer grace_ends_, review_again_;
 };
 
 }  // namespace farblk

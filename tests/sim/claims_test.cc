@@ -202,6 +202,24 @@ TEST_F(ClaimRules, AMigrationReturnsToItsSourceButToNobodyElse) {
   EXPECT_EQ(override_block(target), EBUSY);
 }
 
+TEST_F(ClaimRules, ASourceOnASyncExportOutlastsAnOutageUnlessItsTargetHasReturned) {
+  for (const bool target_returns : {false, true}) {
+    Mapping source = writer({.has_flushed_all = true, .is_durable = true});
+    Mapping target = writer({.migration = true, .has_flushed_all = true, .is_durable = true});
+    ASSERT_EQ(open(source), 0);
+    ASSERT_EQ(open(target), 0);
+    lose(target);
+    let_grace_pass();
+    if (target_returns) {
+      ASSERT_EQ(open(target), 0);
+    }
+    restart();
+    let_grace_pass();
+    EXPECT_EQ(open(source), target_returns ? ESTALE : 0);
+    unmap(source);
+  }
+}
+
 TEST_F(ClaimRules, AFinishedMigrationCanBeTheSourceOfTheNext) {
   Mapping first = writer({.migration = true}), second = writer({.migration = true});
   ASSERT_EQ(open(first), 0);
