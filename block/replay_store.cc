@@ -18,6 +18,8 @@ ReplayStore::ReplayStore(std::size_t memory, bool lacks_earlier_writes,
   const std::size_t count = memory / kBytesPerEntry + 1;
   data_.emplace(memory);
   index_.emplace(count * sizeof(Entry));
+  resident_data_.emplace(data_->bytes());
+  make_resident(index_->bytes());
   entries_ = {reinterpret_cast<Entry*>(index_->bytes().data()), count};
   ahead_.reserve(count);
   beneath_.reserve(count);
@@ -56,9 +58,20 @@ std::pair<Bytes, Bytes> ReplayStore::ring_at(std::uint64_t position, std::size_t
   return {ring.subspan(start, before_end), ring.first(length - before_end)};
 }
 
+void ReplayStore::drop_flushed() {
+  while (first_ < first_unflushed_ && entry(first_).state != Entry::State::being_copied) ++first_;
+}
+
+void ReplayStore::shrink() {
+  if (!resident_data_) return;
+  const std::lock_guard lock(mutex_);
+  drop_flushed();
+  resident_data_->shrink(first_ == next_ ? 0 : std::min(next_position_, capacity_));
+}
+
 // Null if there is no room.
 ReplayStore::Entry* ReplayStore::append(const Io& write, bool is_durable) {
-  while (first_ < first_unflushed_ && entry(first_).state != Entry::State::being_copied) ++first_;
+  drop_flushed();
   if (first_ == next_) {
     next_position_ = 0;  // A light load then stays within a few warm pages.
     filling_since_ = write.admitted.value_or(TimePoint());
@@ -95,12 +108,17 @@ bool ReplayStore::keep(const Io& write, std::uint64_t era) {
   }
   if (added->state == Entry::State::being_copied) {
     lock.unlock();  // The other queues need not wait for the copy.
-    const auto [front, back] = ring_at(added->position, write.length);
-    std::copy_n(write.data, front.size(), front.data());
-    std::copy_n(write.data + front.size(), back.size(), back.data());
+    const bool has_memory =
+        resident_data_->reach(std::min(added->position + write.length, capacity_));
+    if (has_memory) {
+      const auto [front, back] = ring_at(added->position, write.length);
+      std::copy_n(write.data, front.size(), front.data());
+      std::copy_n(write.data + front.size(), back.size(), back.data());
+    }
     lock.lock();
-    added->state = era == era_ ? Entry::State::kept : Entry::State::dropped;
+    added->state = has_memory && era == era_ ? Entry::State::kept : Entry::State::dropped;
     if (era != era_) return false;
+    if (!has_memory) give_up_keeping();
   }
   const bool is_half_full = bytes_from(first_unflushed_) > capacity_ / 2 ||
                             next_ - first_unflushed_ > entries_.size() / 2;

@@ -11,6 +11,7 @@
 
 #include "block/disk.h"
 #include "block/range_lock.h"
+#include "core/elastic_memory.h"
 
 namespace farblk {
 
@@ -45,6 +46,7 @@ class ReplayStore {
   // For the mapping's WriteLedger, which sees every flush.
   FlushMark before_flush();
   void after_flush(FlushMark mark);  // Only if it has succeeded.
+  void shrink();  // Gives back the memory that it has not needed since the last call.
 
   // These two belong to one thread, and no other write may be sent until the replay has ended.
   [[nodiscard]] bool begin_replay();  // False if the store is not complete.
@@ -66,6 +68,7 @@ class ReplayStore {
 
   Entry& entry(std::uint64_t number) const { return entries_[number % entries_.size()]; }
   std::uint64_t bytes_from(std::uint64_t number) const;
+  void drop_flushed();
   Entry* append(const Io& write, bool is_durable);
   void give_up_keeping();
   std::pair<Bytes, Bytes> ring_at(std::uint64_t position, std::size_t length) const;
@@ -73,6 +76,7 @@ class ReplayStore {
   const std::size_t capacity_;
   const std::function<void()> on_half_full_;
   std::optional<Region> data_, index_;
+  std::optional<ElasticMemory> resident_data_;
   std::span<Entry> entries_;
   RangeLock ranges_;
   std::atomic<Mode> mode_ = Mode::off;

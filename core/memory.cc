@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/check.h"
+#include "core/elastic_memory.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -30,8 +31,9 @@ Region::~Region() { munmap(bytes_.data(), bytes_.size()); }
 
 void discard_pages(Bytes bytes) { madvise(bytes.data(), bytes.size(), MADV_DONTNEED); }
 
-Arena::Arena(Bytes memory)
+Arena::Arena(Bytes memory, ElasticMemory* resident)
     : memory_(memory.first(memory.size() / kPageSize * kPageSize)),
+      resident_(resident),
       used_(memory.size() / kPageSize / kWordBits + 1) {}
 
 // The first page in [page, limit) that is in the given state, or `limit`.
@@ -66,6 +68,7 @@ Bytes Arena::allocate(std::size_t size) {
   for (std::size_t first = lowest_free_; fits(first, count, total);) {
     const std::size_t end = find(first, true, first + count);
     if (end == first + count) {
+      if (resident_ != nullptr && !resident_->reach(end * kPageSize) && pages_in_use_ != 0) break;
       mark(first, count, true);
       pages_in_use_ += count;
       return memory_.subspan(first * kPageSize, size);

@@ -9,6 +9,8 @@
 
 namespace farblk {
 
+class ElasticMemory;
+
 inline constexpr std::size_t kPageSize = 4096;
 
 // Whether the range lies within `size`. A sum could wrap.
@@ -52,7 +54,9 @@ class Arena {
     ~Waiter() = default;
   };
 
-  explicit Arena(Bytes memory);
+  // With `resident`, pages that the system is slow to deliver count as taken, unless nothing else
+  // is.
+  explicit Arena(Bytes memory, ElasticMemory* resident = nullptr);
 
   // Empty if there is no such run. `size` is above zero.
   Bytes allocate(std::size_t size);
@@ -72,6 +76,7 @@ class Arena {
   void wake_first();
 
   Bytes memory_;
+  ElasticMemory* resident_;
   std::vector<std::uint64_t> used_;  // A bit per page.
   std::size_t lowest_free_ = 0;      // No page below this one is free.
   std::size_t pages_in_use_ = 0;

@@ -9,8 +9,12 @@
 
 namespace farblk {
 
-std::thread start_thread(const std::string& name, std::function<void()> body) {
+void name_this_thread(const std::string& name) {
   constexpr std::size_t kLongestName = 15;
+  pthread_setname_np(pthread_self(), name.substr(0, kLongestName).c_str());
+}
+
+std::thread start_thread(const std::string& name, std::function<void()> body) {
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -18,8 +22,8 @@ std::thread start_thread(const std::string& name, std::function<void()> body) {
   std::thread thread;
   int failure = 0;
   try {
-    thread = std::thread([name = name.substr(0, kLongestName), body = std::move(body)] {
-      pthread_setname_np(pthread_self(), name.c_str());
+    thread = std::thread([name, body = std::move(body)] {
+      name_this_thread(name);
       body();
     });
   } catch (const std::system_error& error) {

@@ -1,7 +1,6 @@
 #include "nbd/transmission.h"
 
 #include <linux/sockios.h>
-#include <poll.h>
 #include <sys/ioctl.h>
 
 #include <algorithm>
@@ -40,7 +39,6 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
     : setup_(std::move(setup)),
       buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),
-      hang_up_watcher_(loop, [this](int) { on_hang_up(); }),
       settle_(loop, [this] { settle(); }),
       tick_(loop, [this] { on_tick(); }),
       hang_up_limit_(loop, [this] { drop(); }),
@@ -51,7 +49,6 @@ Transmission::Transmission(UringLoop& loop, Setup setup)
     if (is_reading()) resume();
   };
   stream_.outlast_failures();
-  hang_up_watcher_.watch(socket(), POLLRDHUP);
 }
 
 void Transmission::on_input() {
@@ -299,7 +296,6 @@ void Transmission::drop() {
   if (!stream_.is_open()) return;
   phase_ = Phase::closed;
   block_other_writers();  // Before the client can notice.
-  hang_up_watcher_.cancel();
   stream_.close();
   buffers_.stop_waiting();
   if (receiving_ != nullptr) recycle(*std::exchange(receiving_, nullptr));

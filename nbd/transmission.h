@@ -29,7 +29,7 @@ class Transmission final : private Stream::Handler {
   // Writes wait for this, which says that older connections were checked for a hang-up.
   void admit_writes();
   // Polling socket() for POLLRDHUP has found something.
-  void on_hang_up();
+  void on_hang_up() override;
   // Finishes and answers the requests that have arrived, then closes.
   void shut_down();
   // Closes now, and forgets the requests that the disk does not have yet.
@@ -100,7 +100,6 @@ class Transmission final : private Stream::Handler {
   unsigned quiet_ticks_ = 0;    // Since the socket last moved.
 
   Stream stream_;
-  FdWatcher hang_up_watcher_;
   Task settle_;
   Timer tick_, hang_up_limit_, shutdown_limit_, linger_;
 };

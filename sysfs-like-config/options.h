@@ -60,7 +60,7 @@ inline constexpr const char* kSlowRequestHelp =
     "log a request that takes longer, with what it waits for (default: 5)";
 // Both programs' --poll-us.
 inline constexpr const char* kPollHelp =
-    "microseconds that a busy thread polls before it sleeps; 0 saves CPU (default: 100)";
+    "microseconds that a busy thread polls before it sleeps; 0 saves CPU (default: 25)";
 std::chrono::microseconds to_poll_limit(std::string_view text);
 
 }  // namespace farblk

@@ -30,7 +30,7 @@ Queue::Tag::Tag(Queue& owner, std::uint16_t index)
     : queue(owner),
       number(index),
       command(std::make_unique<Operation>(
-          owner.loop_, [this](int result) { queue.on_command_ended(*this, result); })) {
+          owner.loop_.ring(), [this](int result) { queue.on_command_ended(*this, result); })) {
   done = [](Io& io) { static_cast<Tag&>(io).queue.on_done(static_cast<Tag&>(io)); };
 }
 
@@ -48,13 +48,13 @@ Queue::Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t de
 
 void Queue::fetch() {
   for (Tag& tag : tags_) send(tag, kFetch, 0);
-  loop_.submit_now();
+  loop_.ring().submit_now();
   after_fetching_.schedule_next_turn();
 }
 
 Queue::~Queue() {
   close_channel();
-  for (Tag& tag : tags_) loop_.abandon(std::move(tag.command));
+  for (Tag& tag : tags_) loop_.ring().abandon(std::move(tag.command));
 }
 
 // Only after the fetches. If we died having mapped but not fetched, the driver would neither let a
@@ -159,7 +159,7 @@ void Queue::close_channel() {
   hold();
   if (!descriptors_.empty()) munmap(descriptors_.data(), descriptors_.size_bytes());
   descriptors_ = {};
-  loop_.submit_now();  // A command that has not been submitted names the file by its number.
+  loop_.ring().submit_now();  // A command that has not been submitted names the file by its number.
   channel_.reset();
 }
 

@@ -218,9 +218,6 @@ class LoadClient final : public Disk {
   }
 
   void on_called() {
-    eventfd_t count = 0;
-    eventfd_read(call_.get(), &count);
-    call_watcher_.watch(call_.get(), POLLIN);
     while (failure_ == 0) {
       if (next_used_ == ring_.used_index().load()) {
         ring_.used_event().store_before_reading(next_used_);
@@ -255,7 +252,8 @@ class LoadClient final : public Disk {
   int failure_ = 0;
   Completer completer_;
   Task kicking_;
-  FdWatcher call_watcher_, hang_up_watcher_;
+  EdgeWatcher call_watcher_;
+  FdWatcher hang_up_watcher_;
 };
 
 }  // namespace

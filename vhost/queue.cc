@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/uio.h>
 
 #include "core/system.h"
 
@@ -23,8 +22,8 @@ Queue::Queue(UringLoop& loop, const GuestMemory& memory, BlockRequests& requests
     : memory_(memory),
       requests_(requests),
       events_(std::move(events)),
-      kick_watcher_(loop, [this](int) { on_kicked(); }),
-      calling_(loop,
+      kick_watcher_(loop, [this](int) { work_.schedule(); }),
+      calling_(loop.ring(),
                [this](int) {
                  if (owes_call_) call_guest();
                }),
@@ -44,7 +43,7 @@ void Queue::set_kick(Fd kick) {
   require_eventfd(kick);
   kick_watcher_.cancel();
   kick_ = std::move(kick);
-  kick_watcher_.watch(kick_.get(), POLLIN);
+  kick_watcher_.watch(kick_.get(), POLLIN);  // Each kick is news, so the counter is never read.
   work_.schedule();
 }
 
@@ -84,13 +83,6 @@ void Queue::abandon() {
   kick_.reset();
 }
 
-void Queue::on_kicked() {
-  std::uint64_t count = 0;
-  const iovec into{&count, sizeof count};
-  if (preadv2(kick_.get(), &into, 1, -1, RWF_NOWAIT) > 0) work_.schedule();
-  kick_watcher_.watch(kick_.get(), POLLIN);
-}
-
 void Queue::on_answered(std::uint16_t head, std::uint32_t bytes_written) {
   ring_->answer(head, bytes_written);
   ++unpublished_;
@@ -122,8 +114,7 @@ void Queue::take_requests() {
   work_.schedule_next_turn();
 }
 
-// Through io_uring, which costs no system call and cannot block on a counter that the peer has
-// filled.
+// Through io_uring, which cannot block on a counter that the peer has filled.
 void Queue::call_guest() {
   static constexpr std::uint64_t kOne = 1;
   owes_call_ = calling_.is_active();

@@ -37,7 +37,6 @@ class Queue final : private BlockRequests::Source {
  private:
   void on_answered(std::uint16_t head, std::uint32_t bytes_written) override;
   void on_room() override { work_.schedule(); }
-  void on_kicked();
   void work();
   void take_requests();
   bool is_idle() const { return unanswered_ == 0 && !(ring_ && ring_->has_leftovers()); }
@@ -51,7 +50,7 @@ class Queue final : private BlockRequests::Source {
   bool is_enabled_ = false, is_draining_ = false, owes_drained_ = false, owes_call_ = false;
   std::size_t unanswered_ = 0, unpublished_ = 0;  // The first includes the second.
   Fd kick_, call_;
-  FdWatcher kick_watcher_;
+  EdgeWatcher kick_watcher_;
   Operation calling_;
   Task work_;
 };

@@ -17,7 +17,7 @@ constexpr int kPausePerTimeLost = 19;  // So syncs take about a twentieth of the
 
 }  // namespace
 
-BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, const WriteLedger& ledger,
+BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, WriteLedger& ledger,
                                  Duration idle_time, std::function<void()> ended)
     : client_(client),
       loop_(client.loop()),
@@ -61,6 +61,10 @@ void BackgroundFlush::look() {
   const TimePoint now = loop_.now();
   const std::uint64_t before = std::exchange(writes_seen_, ledger_.answered_bytes());
   if (writes_seen_ != before) last_write_ = now;
+  if (now - shrunk_at_ >= ElasticMemory::kShrinkInterval) {
+    shrunk_at_ = now;
+    store_.shrink();
+  }
   if (!ledger_.has_unflushed_writes() || now < next_after_failure_) return;
   if (flushes_when_idle && now - last_write_ >= idle_time_) return flush();
   const bool has_eased = writes_seen_ != before && writes_seen_ - before < store_.capacity() / 4;

@@ -10,7 +10,7 @@ namespace farblk {
 class BackgroundFlush : Io {
  public:
   // It flushes after `idle_time` without writes; never if that is zero.
-  BackgroundFlush(BlockClient& client, RemoteIo& io, const WriteLedger& ledger, Duration idle_time,
+  BackgroundFlush(BlockClient& client, RemoteIo& io, WriteLedger& ledger, Duration idle_time,
                   std::function<void()> ended);
 
   void set_enabled(bool enabled);
@@ -34,12 +34,12 @@ class BackgroundFlush : Io {
   EventLoop& loop_;
   RemoteIo& io_;
   const WriteLedger& ledger_;
-  const ReplayStore& store_;
+  ReplayStore& store_;
   Duration idle_time_;
   std::function<void()> ended_;
   bool is_enabled_ = false, is_flushing_ = false;
   std::uint64_t writes_seen_ = 0;
-  TimePoint enabled_at_, last_write_;
+  TimePoint enabled_at_, last_write_, shrunk_at_;
   Reading began_;
   Reading undisturbed_since_;  // The end of our last flush, or the start of the load.
   TimePoint next_under_load_, next_after_failure_;

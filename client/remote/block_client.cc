@@ -15,6 +15,8 @@ ClientOptions for_block_service(ClientOptions options) {
   return options;
 }
 
+bool is_rdma(const PathInfo& path) { return path.link != "tcp" && path.link != "tls"; }
+
 }  // namespace
 
 BlockClient::BlockClient(EventLoop& loop, ClientOptions options,
@@ -26,9 +28,13 @@ BlockClient::BlockClient(EventLoop& loop, ClientOptions options,
       share_slots_(loop, [this] { share_slots(); }),
       client_(loop, for_block_service(std::move(options)), events(std::move(on_path))),
       reply_buffer_(client_.allocate(kMostRunningCalls * kExtensionReplySize)),
-      arena_buffer_(client_.allocate(std::max(arena_size, kPageSize))),
       replies_(reply_buffer_.bytes()),
-      arena_(arena_buffer_.bytes()) {}
+      arena_(make_arena(std::max(arena_size, kPageSize))) {}
+
+SessionArena BlockClient::make_arena(std::size_t size) {
+  return {loop_, size != 0 ? client_.allocate(size) : Buffer(),
+          [this] { return has_had_rdma_ || std::ranges::any_of(client_.paths(), is_rdma); }};
+}
 
 ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) {
   return {
@@ -43,6 +49,7 @@ ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) 
       .path =
           [this, on_path = std::move(on_path)](const PathEvent& event) {
             using enum PathEvent::Kind;
+            if (is_rdma(event.path)) has_had_rdma_ = true;
             if (event.kind == disconnected) last_path_loss_ = loop_.now();
             if (event.kind == disconnected && event.path.stats.in_flight != 0)
               tell_members(&Member::on_requests_stranded);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "client/remote/server_dialect.h"
+#include "client/remote/session_arena.h"
 #include "core/loop/event_loop.h"
 #include "farblk/client.h"
 
@@ -43,7 +44,8 @@ class BlockClient {
               std::size_t arena_size = kDefaultArenaSize);
 
   Client& session() { return client_; }
-  Arena& arena() { return arena_; }
+  Arena& arena() { return arena_.get(); }
+  SessionArena make_arena(std::size_t size);  // A further one.
   bool has_members() const { return !members_.empty() || !untold_.empty(); }
   EventLoop& loop() { return loop_; }
   // Whether the server has the session, as far as we know. True during a mere outage.
@@ -98,7 +100,7 @@ class BlockClient {
 
   EventLoop& loop_;
   std::chrono::milliseconds outage_limit_, path_timeout_;
-  bool has_session_ = false;
+  bool has_session_ = false, has_had_rdma_ = false;
   TimePoint last_path_loss_, last_change_of_server_;
   List<Member> members_;
   List<Member> untold_;  // The members that tell_members() has yet to reach.
@@ -107,8 +109,9 @@ class BlockClient {
   std::uint64_t calls_made_ = 0;
   Task start_calls_, share_slots_;
   Client client_;
-  Buffer reply_buffer_, arena_buffer_;
-  Arena replies_, arena_;
+  Buffer reply_buffer_;
+  Arena replies_;
+  SessionArena arena_;
 };
 
 }  // namespace farblk

@@ -31,10 +31,8 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
            .on_half_full =
                [this] { inbox_.post([this] { background_flush_.on_store_half_full(); }); },
            .on_owed_error_change = [this] { inbox_.post([this] { store_owed_flush_error(); }); }}),
-      own_memory_(client.has_members() ? client.session().allocate(client.arena().capacity())
-                                       : Buffer()),
-      detour_memory_(options_.queues > 1 ? client.session().allocate(client.arena().capacity())
-                                         : Buffer()),
+      own_arena_(client.make_arena(client.has_members() ? client.arena().capacity() : 0)),
+      detour_arena_(client.make_arena(options_.queues > 1 ? client.arena().capacity() : 0)),
       io_(client, *this, account_, 0,
           {.device_closed = [this] { handle(MappingEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),

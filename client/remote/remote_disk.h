@@ -82,13 +82,15 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void on_trouble(std::uint64_t round);
   QueueAccount& account() { return account_; }
   // Apart from arena(), all of which may be with writes that wait at the gate for a detour to end.
-  Arena& detour_arena() { return detour_arena_; }
+  Arena& detour_arena() { return detour_arena_.get(); }
   EventLoop& loop() const { return client_.loop(); }
   void submit(Io& io, TimePoint deadline) { io_.submit(io, deadline); }
 
   Geometry geometry() const override { return geometry_; }
   void submit(Io& io) override { io_.submit(io); }
-  Arena* arena() override { return own_memory_.bytes().empty() ? &client_.arena() : &own_arena_; }
+  Arena* arena() override {
+    return own_arena_.get().capacity() == 0 ? &client_.arena() : &own_arena_.get();
+  }
   std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
 
  private:
@@ -160,10 +162,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   QueueAccount account_;
   // The session's arena is for its first disk. Sharing it would let one that is slow or limited
   // take the buffers of the others.
-  Buffer own_memory_;
-  Arena own_arena_{own_memory_.bytes()};
-  Buffer detour_memory_;
-  Arena detour_arena_{detour_memory_.bytes()};
+  SessionArena own_arena_, detour_arena_;
   RemoteIo io_;
   Replay replay_;
   bool may_replay_ = replay_store().capacity() != 0;

@@ -1,7 +1,7 @@
 #include "core/loop/helpers.h"
 
-#include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 
 #include "core/log.h"
@@ -9,10 +9,6 @@
 
 namespace farblk {
 namespace {
-
-constexpr std::chrono::seconds kIdleLimit{5};
-
-std::atomic<Helpers*> spare_helper = nullptr;
 
 struct OwnedJob final : Helpers::Job {
   explicit OwnedJob(std::function<void()> call) : work(std::move(call)) {}
@@ -25,20 +21,10 @@ struct OwnedJob final : Helpers::Job {
 
 }  // namespace
 
-struct Helpers::Crew : std::enable_shared_from_this<Crew> {
-  // With the mutex held.
-  void add_thread() {
-    start_thread("farblk-helper", [self = shared_from_this()] { self->serve(); }).detach();
-    ++threads;
-  }
-
+struct Helpers::Share {
   void serve() {
     std::unique_lock lock(mutex);
-    for (;;) {
-      wakeup.wait_for(lock, kIdleLimit, [this] { return !queue.empty() || is_dismissed; });
-      Job* job = queue.pop_front();
-      if (job == nullptr && is_spare) continue;
-      if (job == nullptr) break;
+    while (Job* job = queue.pop_front()) {
       lock.unlock();
       job->run();
       lock.lock();
@@ -48,40 +34,111 @@ struct Helpers::Crew : std::enable_shared_from_this<Crew> {
   }
 
   std::mutex mutex;
-  std::condition_variable wakeup;
   List<Job> queue;
   std::size_t most_threads = 0, threads = 0;
   std::size_t open_jobs = 0;  // Queued or running.
-  bool is_dismissed = false, is_spare = false;
 };
 
-Helpers::Helpers(std::size_t most_threads) : crew_(std::make_shared<Crew>()) {
-  crew_->most_threads = most_threads;
-}
+// The threads of all shares. It has only as many as have lately been needed at the same time.
+class Helpers::Threads {
+ public:
+  static Threads& all() {
+    static auto* const threads = new Threads;  // Never destroyed: they may run on during exit.
+    return *threads;
+  }
 
-Helpers::~Helpers() {
-  const std::lock_guard lock(crew_->mutex);
-  crew_->is_dismissed = true;
-  crew_->wakeup.notify_all();
+  using Wakeup = std::shared_ptr<std::condition_variable>;
+
+  // Returns what to notify, if anything. Throws if no thread is idle, and none can be started.
+  Wakeup lend(const std::shared_ptr<Share>& share) {
+    std::unique_lock lock(mutex_);
+    if (Idler* idler = idle_.pop_front()) {
+      idler->share = share;
+      return idler->wakeup;
+    }
+    lock.unlock();
+    start_thread(kName, [this, first = share]() mutable { work(std::move(first)); }).detach();
+    return nullptr;
+  }
+
+  bool lend_spare(const std::shared_ptr<Share>& share) {
+    const std::lock_guard lock(mutex_);
+    if (has_spare_) starved_.push_back(share);
+    starving_.notify_one();
+    return has_spare_;
+  }
+
+  void keep_spare() {
+    const std::lock_guard lock(mutex_);
+    if (!has_spare_) start_thread(kName, [this] { serve_starved(); }).detach();
+    has_spare_ = true;
+  }
+
+ private:
+  static constexpr const char* kName = "farblk-helper";
+  static constexpr std::chrono::seconds kIdleLimit{5};
+
+  struct Idler : ListNode {
+    std::shared_ptr<Share> share;
+    Wakeup wakeup = std::make_shared<std::condition_variable>();
+  };
+
+  void work(std::shared_ptr<Share> first) {
+    Idler self;
+    self.share = std::move(first);
+    for (;;) {
+      std::exchange(self.share, nullptr)->serve();
+      std::unique_lock lock(mutex_);
+      idle_.push_front(self);  // The latest is used first, so that the others can end.
+      if (!self.wakeup->wait_for(lock, kIdleLimit, [&] { return self.share != nullptr; }))
+        return self.unlink();
+    }
+  }
+
+  [[noreturn]] void serve_starved() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      starving_.wait(lock, [this] { return !starved_.empty(); });
+      const std::shared_ptr<Share> share = std::move(starved_.front());
+      starved_.pop_front();
+      lock.unlock();
+      share->serve();
+    }
+  }
+
+  std::mutex mutex_;
+  List<Idler> idle_;
+  bool has_spare_ = false;
+  std::deque<std::shared_ptr<Share>> starved_;
+  std::condition_variable starving_;
+};
+
+Helpers::Helpers(std::size_t most_threads) : share_(std::make_shared<Share>()) {
+  share_->most_threads = most_threads;
 }
 
 void Helpers::submit(Job& job) {
-  const std::shared_ptr<Crew> crew = crew_;  // Once the job has run, this object may be gone.
-  std::unique_lock lock(crew->mutex);
+  const std::shared_ptr<Share> share = share_;  // Once the job has run, this object may be gone.
+  std::unique_lock lock(share->mutex);
+  Threads::Wakeup wakeup;
+  const bool needs_thread =
+      share->threads <= share->open_jobs && share->threads < share->most_threads;
   try {
-    if (crew->threads <= crew->open_jobs && crew->threads < crew->most_threads) crew->add_thread();
-  } catch (const Error& error) {
-    if (crew->threads == 0 && spare_helper == nullptr) throw;
-    log::warning("{}", error.what());
-    if (crew->threads == 0) {
-      lock.unlock();
-      return spare_helper.load()->submit(job);
+    if (needs_thread) {
+      wakeup = Threads::all().lend(share);
+      ++share->threads;
     }
+  } catch (const Error& error) {
+    if (share->threads == 0) {
+      if (!Threads::all().lend_spare(share)) throw;
+      ++share->threads;
+    }
+    log::warning("{}", error.what());
   }
-  ++crew->open_jobs;
-  crew->queue.push_back(job);
-  lock.unlock();
-  crew->wakeup.notify_one();
+  ++share->open_jobs;
+  share->queue.push_back(job);
+  lock.unlock();  // First, or the thread would wake only to wait for the lock.
+  if (wakeup) wakeup->notify_one();
 }
 
 void Helpers::submit(std::function<void()> work) {
@@ -90,15 +147,6 @@ void Helpers::submit(std::function<void()> work) {
   static_cast<void>(job.release());  // NOLINT(bugprone-unused-return-value): it deletes itself.
 }
 
-void Helpers::keep_spare_thread() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    auto spare = std::make_unique<Helpers>(1);
-    const std::lock_guard lock(spare->crew_->mutex);
-    spare->crew_->is_spare = true;
-    spare->crew_->add_thread();
-    spare_helper = spare.release();  // Never freed: threads may need it during exit.
-  });
-}
+void Helpers::keep_spare_thread() { Threads::all().keep_spare(); }
 
 }  // namespace farblk

@@ -8,9 +8,10 @@
 
 namespace farblk {
 
-// A share of threads, which start when they are needed and end when they are idle. Whatever can
-// hang by itself, such as a volume or the state directory, has a share of its own, so that it uses
-// up nobody else's. All calls may come from any thread.
+// A share of the process's helper threads, which start when they are needed and end when they are
+// idle. Whatever can hang by itself, such as a volume or the state directory, has a share of its
+// own, so that it uses up nobody else's. A share without jobs holds no thread. All calls may come
+// from any thread.
 class Helpers {
  public:
   // For the I/O path, which allocates nothing. The job may be reused once run() has begun.
@@ -24,7 +25,7 @@ class Helpers {
   explicit Helpers(std::size_t most_threads);
   Helpers(const Helpers&) = delete;
   Helpers& operator=(const Helpers&) = delete;
-  ~Helpers();  // Waits for nothing: jobs that were submitted still run.
+  ~Helpers() = default;  // Waits for nothing: jobs that were submitted still run.
 
   // Jobs start in order. Both throw if no thread can be started and there is no spare one.
   void submit(Job& job);
@@ -35,8 +36,9 @@ class Helpers {
   static void keep_spare_thread();
 
  private:
-  struct Crew;
-  std::shared_ptr<Crew> crew_;  // Shared with the threads, which may outlive this object.
+  struct Share;
+  class Threads;
+  std::shared_ptr<Share> share_;  // Shared with the threads, which may outlive this object.
 };
 
 }  // namespace farblk

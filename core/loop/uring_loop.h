@@ -1,7 +1,5 @@
-// The real loop: one io_uring, entered once per turn.
+// The real loop. Sockets are served by plain system calls, once epoll says that they are ready.
 #pragma once
-
-#include <liburing.h>
 
 #include <atomic>
 #include <mutex>
@@ -11,53 +9,22 @@
 #include "core/check.h"
 #include "core/fd.h"
 #include "core/loop/event_loop.h"
+#include "core/loop/operation.h"
 #include "core/loop/polling.h"
+#include "core/loop/standby.h"
 
 namespace farblk {
 
-class UringLoop;
-
-// One reusable io_uring request. `done` gets its result, from the loop and never from start().
-// Declare it after the memory that it lends: its destructor waits until the kernel lets go.
-class Operation : public ListNode {
+// Makes calls to a disk. It does so with nothing else on the stack, so that its thread can be left
+// behind in one. Destroying it cancels it.
+class DiskCaller : public ListNode {
  public:
-  Operation(UringLoop& loop, std::function<void(int result)> done)
-      : loop_(loop), done_(std::move(done)) {}
-  ~Operation() { cancel(); }
+  // Both return false if the thread has lost the loop, and must then leave it untouched.
+  [[nodiscard]] virtual bool call() = 0;
+  [[nodiscard]] virtual bool untie() { return true; }  // See UringLoop::tie().
 
-  // `prepare` fills in the io_uring_sqe* that it is given.
-  template <class Prepare>
-  void start(Prepare prepare);
-  bool is_active() const { return in_kernel_ || is_linked(); }
-  bool is_in_kernel() const { return in_kernel_; }
-  // Ends it now without calling `done`, and returns the result if it was active. Instant for
-  // sockets and polls; disk I/O blocks the loop until it finishes, so drain that first.
-  std::optional<int> cancel();
-
- private:
-  friend class UringLoop;
-  UringLoop& loop_;
-  std::function<void(int)> done_;
-  bool in_kernel_ = false;
-  int result_ = 0;
-};
-
-// Reports once per watch() that a descriptor is ready. Destroy it before closing the descriptor.
-class FdWatcher {
- public:
-  FdWatcher(UringLoop& loop, std::function<void(int events)> ready);
-
-  void watch(int fd, unsigned events);  // Poll events. Replaces an earlier watch.
-  void cancel() { poll_.cancel(); }
-  bool is_watching() const { return poll_.is_active(); }
-
- private:
-  void start();
-
-  std::function<void(int)> ready_;
-  int fd_ = -1;
-  unsigned events_ = 0;
-  Operation poll_;
+ protected:
+  ~DiskCaller() = default;
 };
 
 class UringLoop final : public EventLoop {
@@ -66,74 +33,71 @@ class UringLoop final : public EventLoop {
   ~UringLoop() override;
   static UringLoop& of(Loop& loop) { return dynamic_cast<UringLoop&>(loop); }
 
-  void run() override;
+  void run() override { static_cast<void>(run_while_ours()); }
   void stop() override;
   void post(std::function<void()> work) override;
   bool is_this_thread() const override;
   Uuid random_uuid() override;
 
-  // The longest that it polls before it sleeps, while it is busy. From the loop's thread.
-  void set_poll_limit(Duration limit) { polling_.set_limit(limit); }
-  Duration poll_limit() const { return polling_.limit(); }
-  // For a loop that serves one disk and nothing else: its slow turns are not reported.
-  void allow_blocking() { may_block_ = true; }
-
-  void submit_now();  // What was started, which would otherwise wait for the end of the turn.
-  // For a request that the kernel does not let us cancel. It must have been lent no memory.
-  void abandon(std::unique_ptr<Operation> operation);
-
+  // Returns true after stop(), and false if another thread has taken the loop over.
+  [[nodiscard]] bool run_while_ours();
   // Runs turns until `condition` holds or `limit` has passed, and says whether it holds.
   bool run_until(const std::function<bool()>& condition, Duration limit);
 
+  Poller& poller() { return poller_; }
+  OperationRing& ring() { return ring_; }
+
+  // The longest that it polls before it sleeps, while it is busy. From the loop's thread.
+  void set_poll_limit(Duration limit) { polling_.set_limit(limit); }
+  Duration poll_limit() const { return polling_.limit(); }
+
+  void set_standby(Standby& standby) { standby_ = &standby; }
+  // Null if calls that may wait have to go to a helper thread.
+  Standby* standby() {
+    return standby_ != nullptr && standby_->can_cover(now()) ? standby_ : nullptr;
+  }
+  // Has it called after this turn's events and before its tasks. `disk` is only compared.
+  void schedule(DiskCaller& caller, const void* disk);
+  bool serves_one_disk() const { return now() >= shared_until_; }  // Lately.
+  // For a caller that makes requests which only this thread can complete. It is called whenever the
+  // eventfd `bell` is written to, and has to untie() before the thread calls another disk, where it
+  // might get stuck. Returns false if the bell cannot be watched.
+  [[nodiscard]] bool tie(DiskCaller& caller, int bell);
+  bool is_tied_to(const DiskCaller& caller) const { return tied_ == &caller; }
+  void forget_tie() { tied_ = nullptr; }  // Once those requests have ended.
+
  private:
-  friend class Operation;
-
-  class Ring {
-   public:
-    Ring();
-    Ring(const Ring&) = delete;
-    Ring& operator=(const Ring&) = delete;
-    ~Ring() { io_uring_queue_exit(&ring_); }
-    io_uring* get() { return &ring_; }
-
-   private:
-    io_uring ring_{};
-  };
-
-  io_uring_sqe* next_entry();
-  void turn(TimePoint latest);
+  bool turn(TimePoint latest);
+  bool run_disk_callers();
   void report_slow_turn();
+  bool is_busy();
   void wait(TimePoint deadline);
   bool poll(TimePoint until);
-  void enter(TimePoint deadline);
-  void reap();
-  void wait_for_cancellation(Operation& operation);
   void sleep(TimePoint deadline);
-  void on_woken();
   void run_posted();
 
-  Ring ring_;
+  Poller poller_;
+  OperationRing ring_{*this};
   PollingPolicy polling_;
-  bool may_block_ = false;
-  List<Operation> completed_;
-  std::vector<std::unique_ptr<Operation>> abandoned_;
+  Alarm alarm_;
+  TimePoint alarm_at_ = TimePoint::max();
+  EdgeWatcher alarm_watcher_;
+
+  Standby* standby_ = nullptr;
+  List<DiskCaller> callers_;
+  DiskCaller* tied_ = nullptr;
+  EdgeWatcher bell_watcher_;
+  const void* last_disk_ = nullptr;
+  TimePoint shared_until_;
+
   std::atomic<std::thread::id> thread_ = std::this_thread::get_id();
-  std::atomic<bool> stopping_ = false;
+  bool stopping_ = false;
   std::mutex posted_mutex_;
   std::vector<std::function<void()>> posted_, running_;
   // A loop that is awake finds posts by itself, which spares both sides their system calls.
   std::atomic<bool> has_posts_ = false, is_asleep_ = false;
   Fd wakeup_;
-  FdWatcher wakeup_watcher_;
+  EdgeWatcher wakeup_watcher_;
 };
-
-template <class Prepare>
-void Operation::start(Prepare prepare) {
-  FARBLK_CHECK(!is_active());
-  io_uring_sqe* entry = loop_.next_entry();
-  prepare(entry);
-  io_uring_sqe_set_data(entry, this);
-  in_kernel_ = true;
-}
 
 }  // namespace farblk

@@ -1,23 +1,33 @@
 #include "core/loop/worker.h"
 
-#include <future>
-
 #include "core/thread.h"
 
 namespace farblk {
 
 Worker::Worker(const std::string& thread_name)
-    : loop_(Loop::create()), thread_(start_thread(thread_name, [this] { loop_->run(); })) {
+    : standby_(std::make_shared<Standby>(thread_name, [this](std::thread successor) {
+        std::exchange(thread_, std::move(successor)).detach();
+        run();
+      })) {
+  loop_.set_standby(*standby_);
   // Until the loop runs, it counts as this thread's.
   std::promise<void> running;
-  loop_->post([&] { running.set_value(); });
+  loop_.post([&] { running.set_value(); });
+  thread_ = start_thread(thread_name, [this, keeper = standby_] { run(); });
   running.get_future().wait();
 }
 
+void Worker::run() {
+  if (loop_.run_while_ours()) stopped_.set_value();
+}
+
 void Worker::stop() {
-  if (!thread_.joinable()) return;
-  loop_->stop();
+  if (!std::exchange(is_running_, false)) return;
+  const std::future<void> stopped = stopped_.get_future();
+  loop_.stop();
+  stopped.wait();
   thread_.join();
+  standby_->dismiss();
 }
 
 void run_on(EventLoop& loop, const std::function<void()>& work) {

@@ -1,15 +1,17 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <memory>
 #include <string>
 #include <thread>
 
-#include "core/loop/event_loop.h"
+#include "core/loop/uring_loop.h"
 
 namespace farblk {
 
-// A thread that runs a loop of its own, with all signals blocked.
+// A thread that runs a loop of its own, with all signals blocked. If it gets stuck in a call to a
+// disk, its Standby takes its place.
 class Worker {
  public:
   explicit Worker(const std::string& thread_name);
@@ -17,13 +19,18 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(); }
 
-  EventLoop& loop() { return EventLoop::of(*loop_); }
+  EventLoop& loop() { return loop_; }
   // Runs what was posted, then joins. The caller may then destroy what lived on the loop.
   void stop();
 
  private:
-  std::unique_ptr<Loop> loop_;
-  std::thread thread_;
+  void run();
+
+  UringLoop loop_;
+  std::shared_ptr<Standby> standby_;
+  std::promise<void> stopped_;
+  bool is_running_ = true;
+  std::thread thread_;  // It belongs to the loop while that runs.
 };
 
 // Runs `work` on a running loop, waits for it and passes on its exception. Only a control thread

@@ -24,7 +24,7 @@
 namespace farblk {
 namespace {
 
-// A killed process keeps its sockets until the kernel has torn down its io_uring.
+// A killed process keeps its sockets until its last thread has left the kernel.
 constexpr int kBindAttempts = 100;
 constexpr std::chrono::milliseconds kBindPause{10};
 

@@ -1,5 +1,7 @@
 #include "core/net/stream.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <climits>
 #include <cstring>
@@ -18,10 +20,8 @@ constexpr std::size_t kCopyLimit = 512;
 constexpr std::size_t kLargePayload = 32 << 10;
 constexpr std::size_t kHeaderReadAhead = 2048;
 
-// Cancelled means that the thread which ran the loop before has exited.
-bool should_retry(int result) {
-  return result == -EINTR || result == -EAGAIN || result == -ECANCELED;
-}
+constexpr unsigned kEnd = POLLRDHUP | POLLHUP | POLLERR;
+constexpr unsigned kInputOrEnd = POLLIN | kEnd;
 
 }  // namespace
 
@@ -42,8 +42,8 @@ Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
                    has_waited_in_vain_ = true;
                    wake();
                  }),
-      receive_(loop, [this](int result) { on_receive_done(result); }),
-      send_(loop, [this](int result) { on_send_done(result); }) {
+      watcher_(loop, [this](int events) { on_ready(events); }) {
+  watcher_.watch(socket(), kInputOrEnd);
   FARBLK_CHECK(end_ <= kInputCapacity);
   std::ranges::copy(connection.unread, buffer_->bytes().begin());
   if (end_ > 0) wake();
@@ -99,15 +99,9 @@ void Stream::write_mapped(MappedBytes mapped, Bytes room) {
 }
 
 void Stream::send_mapped() {
-  const bool may_send = !tls_ && !send_.is_active() && next_piece_ == sending_.pieces.size();
-  ssize_t sent = 0;
-  if (may_send) {
-    prepare_send();
-    // If this fails for good, so does the send that follows the copies.
-    sent = std::max<ssize_t>(sendmsg(socket(), &send_message_, MSG_NOSIGNAL | MSG_DONTWAIT), 0);
-    sent_bytes_ += sent;
-    advance_batch(sent);
-  }
+  const bool may_send = !tls_ && !awaits_room_ && next_piece_ == sending_.pieces.size();
+  // If this fails for good, so does the send that follows the copies.
+  const int sent = may_send ? send_batch() : 0;
   has_sent_mapped_ = true;
   int error = 0;
   for (const auto& [index, mapped, room] : mapped_pieces_) {
@@ -118,14 +112,14 @@ void Stream::send_mapped() {
       error = read_exactly(mapped.file, copy, mapped.offset + room.size() - copy.size());
   }
   mapped_pieces_.clear();
-  if (error != 0) return on_send_done(-EIO);
-  if (sent != 0) handler_.on_sent();
+  if (error != 0) return on_send_failed(EIO);
+  if (sent > 0) handler_.on_sent();
 }
 
 bool Stream::should_wait_for_room() {
   // Short, since other requests wait too. Behind a slow link, the copies cost nothing that counts.
   constexpr std::chrono::milliseconds kLongestWait{2};
-  if (!has_sent_mapped_ || has_waited_in_vain_ || !send_.is_active()) return false;
+  if (!has_sent_mapped_ || has_waited_in_vain_ || !awaits_room_) return false;
   if (!room_wait_.is_running()) room_wait_.start(kLongestWait);
   return true;
 }
@@ -135,16 +129,14 @@ void Stream::close() {
   if (!mapped_pieces_.empty()) failed_ = true;
   mapped_pieces_.clear();
   if (tls_ && is_open() && !failed_ && !discards_output_) send_last_ciphertext();
-  receive_.cancel();
-  send_.cancel();
+  watcher_.cancel();
   target_ = {};
   socket_.reset();
 }
 
 Connection Stream::release() {
   FARBLK_CHECK(unsent_bytes() == 0 && target_.empty());
-  if (tls_) recall_ciphertext();
-  if (const int count = receive_.cancel().value_or(0); count > 0) take_received(count);
+  watcher_.cancel();
   return {.socket = std::move(socket_),
           .unread = {input().begin(), input().end()},
           .tls = std::move(tls_)};
@@ -155,22 +147,13 @@ void Stream::trim() {
   filling_ = {};
   sending_ = {};
   next_piece_ = 0;
-  if (tls_) {
-    recall_ciphertext();
-    tls_->trim();
-  }
-  if (const int count = receive_.cancel().value_or(0); count > 0) {
-    take_received(count);
-    wake();
-  } else {
-    discard_pages(buffer_->bytes());
-    pump_.schedule();
-  }
+  if (tls_) tls_->trim();
+  discard_pages(buffer_->bytes());
 }
 
 void Stream::discard_output() {
   discards_output_ = true;
-  send_.cancel();
+  awaits_room_ = false;
   shutdown(socket(), SHUT_WR);  // A peer that is still there must not wait for the rest.
   pump_.schedule();
 }
@@ -187,10 +170,6 @@ void Stream::drop_unsent() {
 
 void Stream::make_room_for_the_rest() {
   if (!is_open()) return;
-  // What arrives from here on is either counted below, or lands in the new buffer.
-  if (const int count = receive_.cancel().value_or(0); count > 0) {
-    tls_ ? tls_->add_input(count) : take_received(count);
-  }
   const std::size_t in_socket = unread_bytes(socket());
   // With room to spare for what TLS holds, and to see the end.
   auto larger = std::make_unique<Region>(input().size() + in_socket + 2 * kInputCapacity);
@@ -211,8 +190,22 @@ void Stream::pump() {
     pump_tls();
     return;
   }
-  if (!send_.is_active() && unsent_bytes() != 0 && !should_gather_output()) start_send();
-  if (!receive_.is_active() && !input_ended_) start_receive();
+  if (may_have_input_ && wants_input()) watcher_.report_next_turn();
+  if (!awaits_room_ && unsent_bytes() != 0 && !should_gather_output()) send_plaintext();
+}
+
+void Stream::on_ready(int events) {
+  pump_.schedule();
+  if ((events & kInputOrEnd) != 0) may_have_input_ = true;
+  if ((events & (POLLOUT | POLLHUP | POLLERR)) != 0) awaits_room_ = false;
+  if ((events & kEnd) != 0 && !std::exchange(has_hung_up_, true)) handler_.on_hang_up();
+  if (may_have_input_ && wants_input()) receive_some();
+}
+
+bool Stream::wants_input() const {
+  if (!is_open() || failed_) return false;
+  if (tls_) return !ciphertext_ended_ && !tls_->input_room().empty();
+  return !input_ended_ && end_ - begin_ < capacity();
 }
 
 // A send costs as much as receiving some ten KiB. So short messages wait for the next ones while
@@ -233,48 +226,43 @@ void Stream::compact_input() {
   end_ -= std::exchange(begin_, 0);
 }
 
-void Stream::start_receive() {
-  compact_input();
-  std::byte* buffer = buffer_->bytes().data();
-  std::size_t room = capacity() - end_;
-  if (room == 0) return;
-  if (expect_large_payload_) room = std::min(room, kHeaderReadAhead);
-  if (target_.empty()) expect_large_payload_ = false;
-  receive_pieces_ = {{{target_.data(), target_.size()}, {buffer + end_, room}}};
-  receive_message_ = {.msg_iov = receive_pieces_.data(), .msg_iovlen = receive_pieces_.size()};
-  receive_.start([&](io_uring_sqe* entry) {
-    if (target_.empty()) {
-      io_uring_prep_recv(entry, socket(), buffer + end_, room, 0);
-    } else {
-      io_uring_prep_recvmsg(entry, socket(), &receive_message_, 0);
-    }
-  });
+// Returns the count, or a negative errno value.
+int Stream::receive_into(Bytes first, Bytes second) {
+  std::array<iovec, 2> pieces{{{first.data(), first.size()}, {second.data(), second.size()}}};
+  msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  const ssize_t count = first.empty() ? recv(socket(), second.data(), second.size(), MSG_DONTWAIT)
+                                      : recvmsg(socket(), &message, MSG_DONTWAIT);
+  // A short count shows that the socket is empty, without a call that fails. The end of the input
+  // may be behind it, though, and will not be reported again.
+  const bool is_short = count > 0 && std::cmp_less(count, first.size() + second.size());
+  if ((is_short && !has_hung_up_) || (count < 0 && errno == EAGAIN)) may_have_input_ = false;
+  return count < 0 ? -errno : static_cast<int>(count);
 }
 
-void Stream::take_received(std::size_t count) {
-  const std::size_t direct = std::min(count, receive_pieces_[0].iov_len);
-  target_ = target_.subspan(direct);
-  end_ += count - direct;
-  fill_target();
-}
-
-void Stream::on_receive_done(int result) {
-  pump_.schedule();
-  if (result < 0 && !should_retry(result) && outlasts_failures_) {
+// Once per turn, so that each peer gets its share.
+void Stream::receive_some() {
+  if (!tls_) compact_input();
+  Bytes room = tls_ ? tls_->input_room() : buffer_->bytes().subspan(end_);
+  if (!tls_ && expect_large_payload_) room = room.first(std::min(room.size(), kHeaderReadAhead));
+  int result = receive_into(tls_ ? Bytes() : target_, room);
+  if (result == -EAGAIN || result == -EINTR) return;
+  if (result < 0 && outlasts_failures_) {
     discard_output();
     result = 0;
   }
-  if (tls_ && result >= 0) {
+  if (result < 0) return fail(-result);
+  if (tls_) {
     tls_->add_input(result);
     ciphertext_ended_ = result == 0;
   } else if (result > 0) {
-    take_received(result);
+    if (target_.empty()) expect_large_payload_ = false;
+    const std::size_t direct = std::min<std::size_t>(result, target_.size());
+    target_ = target_.subspan(direct);
+    end_ += result - direct;
     if (!wake_.is_linked()) handler_.on_input();  // Else its turn is still to come.
-  } else if (result == 0) {
+  } else {
     input_ended_ = true;
     handler_.on_closed(0);
-  } else if (!should_retry(result)) {
-    fail(-result);
   }
 }
 
@@ -299,45 +287,51 @@ void Stream::advance_batch(std::size_t count) {
   }
 }
 
-void Stream::prepare_send() {
+// Returns the count, which may be 0, or a negative errno value.
+int Stream::send_from(std::span<iovec> pieces) {
+  constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
+  const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+  ssize_t count = pieces.size() == 1
+                      ? ::send(socket(), pieces[0].iov_base, pieces[0].iov_len, kFlags)
+                      : sendmsg(socket(), &message, kFlags);
+  if (count < 0 && errno != EAGAIN && errno != EINTR) return -errno;
+  count = std::max<ssize_t>(count, 0);
+  std::size_t offered = 0;
+  for (const iovec& piece : pieces) offered += piece.iov_len;
+  awaits_room_ = std::cmp_less(count, offered);
+  // Only while it matters: a Unix socket reports room whenever the peer reads.
+  if (std::exchange(watches_room_, awaits_room_) || awaits_room_)
+    watcher_.watch(socket(), kInputOrEnd | (awaits_room_ ? POLLOUT : 0));
+  return static_cast<int>(count);
+}
+
+int Stream::send_batch() {
   received_since_send_ = 0;
   if (next_piece_ == sending_.pieces.size()) begin_batch();
   const std::span pieces = std::span(sending_.pieces).subspan(next_piece_);
-  send_message_ = {.msg_iov = pieces.data(),
-                   .msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX)};
-}
-
-void Stream::start_send() {
-  prepare_send();
-  send_.start([&](io_uring_sqe* entry) {
-    io_uring_prep_sendmsg(entry, socket(), &send_message_, MSG_NOSIGNAL);
-  });
-}
-
-void Stream::on_send_done(int result) {
-  pump_.schedule();
-  if (result < 0) {
-    if (!should_retry(result)) outlasts_failures_ ? discard_output() : fail(-result);
-    return;
-  }
-  if (tls_) {
-    on_ciphertext_sent(result);
-    return;
-  }
+  const int result = send_from(pieces.first(std::min<std::size_t>(pieces.size(), IOV_MAX)));
+  if (result <= 0) return result;
   sent_bytes_ += result;
   advance_batch(result);
+  return result;
+}
+
+void Stream::send_plaintext() {
+  const int result = send_batch();
+  if (result < 0) return on_send_failed(-result);
+  if (!awaits_room_ && unsent_bytes() != 0) pump_.schedule();
   if (next_piece_ == sending_.pieces.size()) {
     has_waited_in_vain_ = false;
     if (room_wait_.is_running()) wake();
     room_wait_.cancel();
   }
-  handler_.on_sent();
+  if (result > 0) handler_.on_sent();
 }
+
+void Stream::on_send_failed(int error) { outlasts_failures_ ? discard_output() : fail(error); }
 
 void Stream::fail(int error) {
   failed_ = true;
-  receive_.cancel();
-  send_.cancel();
   handler_.on_closed(error);
 }
 

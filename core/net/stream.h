@@ -1,4 +1,4 @@
-// A connected socket on io_uring, batched in both directions: one receive takes in whatever has
+// A connected socket, batched in both directions: one receive takes in whatever has
 // arrived, and all that is written during a turn leaves in one send.
 #pragma once
 
@@ -43,6 +43,8 @@ class Stream {
     // Bytes arrived, in input() or in the target of receive(); or wake() was called.
     virtual void on_input() = 0;
     virtual void on_sent() {}  // sent_bytes() grew.
+    // The peer has finished sending, or is gone. It comes once, perhaps before its last input.
+    virtual void on_hang_up() {}
     // The peer has finished sending (0), and writing still works; or the connection failed.
     // What is in input() stays readable.
     virtual void on_closed(int error) = 0;
@@ -76,7 +78,7 @@ class Stream {
   // nothing. If the file cannot be read, sending fails with EIO.
   void write_mapped(MappedBytes mapped, Bytes room);
   // Whether that is likely to spare the copy.
-  bool prefers_mapped() const { return !tls_ && !send_.is_in_kernel(); }
+  bool prefers_mapped() const { return !tls_ && !awaits_room_; }
   // For a handler that is about to take a read. While a send of the last is briefly under way,
   // waiting is cheaper than copying. After a yes, on_input() is called when it is time to go on.
   bool should_wait_for_room();
@@ -125,14 +127,16 @@ class Stream {
   std::size_t capacity() const { return buffer_->bytes().size(); }
   void pump();
   void drop_unsent();
-  void start_receive();
-  void take_received(std::size_t count);
-  void on_receive_done(int result);
+  void on_ready(int events);
+  bool wants_input() const;
+  void receive_some();
+  int receive_into(Bytes first, Bytes second);
+  int send_from(std::span<iovec> pieces);
   void fill_target();
   void send_mapped();
-  void prepare_send();
-  void start_send();
-  void on_send_done(int result);
+  int send_batch();
+  void send_plaintext();
+  void on_send_failed(int error);
   bool should_gather_output() const;
   void compact_input();
   void begin_batch();
@@ -141,17 +145,16 @@ class Stream {
 
   void pump_tls();
   bool decrypt_input();
-  void receive_ciphertext();
-  void send_ciphertext();
+  bool send_ciphertext();
   void encrypt_output();
-  void on_ciphertext_sent(std::size_t count);
-  void recall_ciphertext();
   void send_last_ciphertext();
 
   Handler& handler_;
   Fd socket_;
   bool input_ended_ = false;
   bool failed_ = false;
+  bool may_have_input_ = false, has_hung_up_ = false;
+  bool awaits_room_ = false, watches_room_ = false;  // In the socket, for sending.
   bool outlasts_failures_ = false, discards_output_ = false;
 
   std::unique_ptr<Region> buffer_ = std::make_unique<Region>(kInputCapacity);
@@ -159,8 +162,6 @@ class Stream {
   Bytes target_;
   bool expect_large_payload_ = false, has_wide_window_ = false;
   std::size_t received_since_send_ = 0;  // In large payloads.
-  std::array<iovec, 2> receive_pieces_{};
-  msghdr receive_message_{};
 
   Batch filling_, sending_;
   std::size_t next_piece_ = 0;              // In sending_.
@@ -168,7 +169,6 @@ class Stream {
   bool has_sent_mapped_ = false;
   bool has_waited_in_vain_ = false;  // For the batch that is being sent.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
-  msghdr send_message_{};
 
   std::shared_ptr<TlsSession> tls_;
   bool ciphertext_ended_ = false;
@@ -176,7 +176,7 @@ class Stream {
 
   Task pump_, wake_;
   Timer room_wait_;
-  Operation receive_, send_;
+  EdgeWatcher watcher_;
 };
 
 }  // namespace farblk

@@ -16,7 +16,6 @@ constexpr std::size_t kPlaintextPerSend = 256 << 10;
 void Stream::start_tls(std::shared_ptr<TlsSession> session) {
   static_assert(kInputCapacity <= TlsSession::kInputCapacity);
   FARBLK_CHECK(!tls_ && unsent_bytes() == 0 && target_.empty());
-  if (const int count = receive_.cancel().value_or(0); count > 0) take_received(count);
   tls_ = std::move(session);
   std::ranges::copy(input(), tls_->input_room().begin());
   tls_->add_input(end_ - begin_);
@@ -30,14 +29,13 @@ std::string Stream::tls_problem() const { return tls_ ? tls_->problem() : ""; }
 void Stream::pump_tls() {
   const bool was_handshaking = tls_->state() == TlsSession::State::handshaking;
   const bool has_news = decrypt_input() || (was_handshaking && tls_->can_write());
-  if (!send_.is_active() && !discards_output_) send_ciphertext();
-  if (!receive_.is_active() && !ciphertext_ended_) receive_ciphertext();
+  if (has_news) wake();
+  if (may_have_input_ && wants_input()) watcher_.report_next_turn();
+  if (!awaits_room_ && !discards_output_ && send_ciphertext()) return;
+  if (has_news) return;
 
   const bool has_room = is_receiving() || end_ < capacity();
-  if (has_news) {
-    pump_.schedule();
-    handler_.on_input();
-  } else if (tls_->state() == TlsSession::State::failed) {
+  if (tls_->state() == TlsSession::State::failed) {
     send_last_ciphertext();
     fail(EPROTO);
   } else if (!input_ended_ && has_room &&
@@ -65,21 +63,25 @@ bool Stream::decrypt_input() {
   return arrived;
 }
 
-void Stream::receive_ciphertext() {
-  const Bytes room = tls_->input_room();
-  if (room.empty()) return;
-  receive_.start([&](io_uring_sqe* entry) {
-    io_uring_prep_recv(entry, socket(), room.data(), room.size(), 0);
-  });
-}
-
-void Stream::send_ciphertext() {
+// Returns whether it has sent or failed, and so has perhaps called the handler.
+bool Stream::send_ciphertext() {
   if (tls_->output().empty() && tls_->can_write() && unsent_bytes() != 0) encrypt_output();
   const ConstBytes output = tls_->output();
-  if (output.empty() || tls_->state() == TlsSession::State::failed) return;
-  send_.start([&](io_uring_sqe* entry) {
-    io_uring_prep_send(entry, socket(), output.data(), output.size(), MSG_NOSIGNAL);
-  });
+  if (output.empty() || tls_->state() == TlsSession::State::failed) return false;
+  iovec piece{const_cast<std::byte*>(output.data()), output.size()};
+  const int result = send_from({&piece, 1});
+  pump_.schedule();
+  if (result < 0) {
+    on_send_failed(-result);
+    return true;
+  }
+  tls_->consume_output(result);
+  // Plaintext counts as sent only with the last of its ciphertext, so that closing then loses none.
+  if (tls_->output().empty() && encrypted_bytes_ != 0) {
+    sent_bytes_ += std::exchange(encrypted_bytes_, 0);
+    handler_.on_sent();
+  }
+  return true;
 }
 
 void Stream::encrypt_output() {
@@ -94,22 +96,8 @@ void Stream::encrypt_output() {
   tls_->flush();
 }
 
-// Plaintext counts as sent only with the last of its ciphertext, so that closing then loses none.
-void Stream::on_ciphertext_sent(std::size_t count) {
-  tls_->consume_output(count);
-  if (!tls_->output().empty() || encrypted_bytes_ == 0) return;
-  sent_bytes_ += std::exchange(encrypted_bytes_, 0);
-  handler_.on_sent();
-}
-
-void Stream::recall_ciphertext() {
-  tls_->add_input(std::max(receive_.cancel().value_or(0), 0));
-  tls_->consume_output(std::max(send_.cancel().value_or(0), 0));
-}
-
 // An alert or a goodbye, if the socket takes it at once.
 void Stream::send_last_ciphertext() {
-  recall_ciphertext();
   if (encrypted_bytes_ != 0) return;
   tls_->say_goodbye();
   for (ConstBytes output = tls_->output(); !output.empty(); output = tls_->output()) {

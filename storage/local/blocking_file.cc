@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@ namespace farblk {
 namespace {
 
 constexpr std::uint64_t kPieceSize = 128 << 20;
+constexpr std::uint64_t kLongestTransfer = 1 << 20;
 constexpr std::uint64_t kZeroBufferSize = 1 << 20;
 
 bool is_unsupported(int error) {
@@ -21,10 +23,16 @@ bool is_unsupported(int error) {
 
 }  // namespace
 
-int BlockingFile::advance(Io& io, std::uint64_t& progress) const {
+int BlockingFile::advance(Io& io, std::uint64_t& progress, Patience patience) const {
   Range range{io.offset + progress, io.length - progress};
   if (io.kind == IoKind::trim || io.kind == IoKind::zero) {
     range.length = std::min(range.length, kPieceSize - range.offset % kPieceSize);
+  }
+  if (moves_data(io.kind)) range.length = std::min(range.length, kLongestTransfer);
+  if (io.kind == IoKind::read && patience == Patience::none) {
+    const int error = read_cached(io.data + progress, range);
+    if (error == 0) progress += range.length;
+    return error;
   }
   const std::uint64_t start = std::exchange(progress, progress + range.length);
   switch (io.kind) {
@@ -64,6 +72,12 @@ int BlockingFile::transfer(IoKind kind, std::byte* data, Range range) const {
     if (count > 0) moved += count;
   }
   return 0;
+}
+
+int BlockingFile::read_cached(std::byte* data, Range range) const {
+  const iovec buffer{data, range.length};
+  const ssize_t count = preadv2(file_, &buffer, 1, static_cast<off_t>(range.offset), RWF_NOWAIT);
+  return std::cmp_equal(count, range.length) ? 0 : EAGAIN;  // A read that waits finds any error.
 }
 
 int BlockingFile::allocate(int mode, Range range) const {

@@ -19,9 +19,13 @@ class BlockingFile {
   BlockingFile(int file, FileTraits traits, DiskSize& size)
       : file_(file), traits_(traits), size_(size) {}
 
-  // Carries out the part of `io` that starts `progress` bytes in, and counts `progress` up. A huge
-  // trim or zero takes several calls, so that it never holds the inode's lock for long.
-  int advance(Io& io, std::uint64_t& progress) const;
+  // Without patience, a read that the page cache cannot serve ends with EAGAIN.
+  enum class Patience : std::uint8_t { none, waits };
+
+  // Carries out the part of `io` that starts `progress` bytes in, and counts `progress` up. A large
+  // request takes several calls, so that it never holds the thread or the inode's lock for long.
+  int advance(Io& io, std::uint64_t& progress, Patience patience = Patience::waits) const;
+  int descriptor() const { return file_; }
 
  private:
   struct Range {
@@ -30,6 +34,7 @@ class BlockingFile {
   };
 
   int transfer(IoKind kind, std::byte* data, Range range) const;
+  int read_cached(std::byte* data, Range range) const;
   int allocate(int mode, Range range) const;
   Range whole_units(Range range) const;
   int trim(Range range) const;

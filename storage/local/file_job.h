@@ -10,6 +10,7 @@ namespace farblk {
 struct FileJob : Helpers::Job {
   // Runs on `loop`, with `error` set.
   virtual void finish() = 0;
+  bool is_unfinished() const { return error == 0 && progress < io->length; }
 
   Io* io = nullptr;
   EventLoop* loop = nullptr;

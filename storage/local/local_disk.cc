@@ -3,125 +3,126 @@
 namespace farblk {
 namespace {
 
-// Copying more than this would hold up the loop's other clients.
-constexpr std::uint64_t kMaxCopyAtOnce = 1 << 20;
-// Copying this much takes longer than waking another thread.
-constexpr std::uint64_t kLargeRead = 512 << 10;
-// A client's own read-ahead asks for at least this much, perhaps for several files in turn.
-constexpr std::uint64_t kStreamingRead = 32 << 10;
+using Patience = BlockingFile::Patience;
+
+constexpr std::uint64_t kLongestLoan = 1 << 20;  // Sending more would hold up the loop.
+constexpr std::uint64_t kMostInQuickSync = 256 << 10;
+constexpr std::chrono::milliseconds kMemoryOfCrowd{100};
 
 }  // namespace
 
+LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
+    : loop(home),
+      cached_reads(loop, storage.blocking_file(),
+                   storage.is_in_memory() ? Patience::waits : Patience::none, [] { return true; }),
+      // The slow lane may hold the inode's lock, which a write would have to wait for.
+      writes(loop, storage.blocking_file(), Patience::waits,
+             [&storage] { return storage.slow_lane().is_idle(); }),
+      waits(loop, storage.blocking_file(), Patience::waits,
+            [this] { return is_lonely() && !has_much_to_sync; }),
+      ring(loop, storage.blocking_file(), storage.is_direct()),
+      cache(loop, storage.file()),
+      mapping(loop, storage.mapper()) {}
+
 LocalDisk::LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes)
-    : loop_(loop),
-      storage_(storage),
-      completer_(loop),
-      memory_ring_(loop, storage.file(),
-                   [this](FileJob& job) { on_memory_read(static_cast<Job&>(job)); }),
-      lanes_(std::move(lanes)) {}
+    : loop_(loop), storage_(storage), completer_(loop), lanes_(std::move(lanes)) {}
 
 void LocalDisk::submit(Io& io) {
-  if (modifies(io.kind) && is_past_the_end(io)) return completer_.finish_later(io, ENOSPC);
+  if (modifies(io.kind) && is_past_the_end(io, may_afford_look()))
+    return completer_.finish_later(io, ENOSPC);
   // Nothing of ours can be unflushed, and a filesystem that only reads may not know how to sync.
   if (io.kind == IoKind::flush && geometry().read_only) return completer_.finish_later(io, 0);
-  if (storage_.is_in_memory()) return submit_in_memory(io);
+  if (io.kind == IoKind::read && lend_pages(io)) return completer_.finish_later(io, 0);
 
-  const bool is_write = io.kind == IoKind::write;
-  if (!storage_.is_direct() && is_write) return lanes_->writes.submit(job_for(io));
-  if (!storage_.is_direct() && io.kind == IoKind::read) return submit_cached_read(io);
-  // A write to the last byte needs a fresh look at the size, which the ring does not take.
-  if (io.kind == IoKind::read || (is_write && io.offset + io.length < storage_.size().known())) {
-    return lanes_->ring.submit(ring_job_for(io));
-  }
-  storage_.slow_lane().submit(job_for(io));
-}
-
-// In memory, a plain call is cheaper than the kernel thread to which io_uring would hand it.
-void LocalDisk::submit_in_memory(Io& io) {
-  const bool is_short = io.length <= kMaxCopyAtOnce;
-  if (io.kind == IoKind::read && is_short && lend_pages(io)) return completer_.finish_later(io, 0);
-  if (io.kind == IoKind::read && is_short && storage_.ring_reads_inline()) {
-    return memory_ring_.submit(ring_job_for(io), should_hand_off(io)
-                                                     ? FileRing::Manner::on_kernel_thread
-                                                     : FileRing::Manner::usual);
-  }
-  // The slow lane may hold the inode's lock, which a write would have to wait for.
-  const bool is_quick = io.kind == IoKind::flush || (io.kind == IoKind::read && is_short) ||
-                        (io.kind == IoKind::write && is_short && storage_.slow_lane().is_idle());
-  if (!is_quick) return storage_.slow_lane().submit(job_for(io));
-  std::uint64_t progress = 0;
-  completer_.finish_later(io, storage_.blocking_file().advance(io, progress));
-}
-
-// Only pages that are there: through a mapping, a hole would be filled, a page in swap would hold
-// up the loop, and one past the end could not be answered with an error any more.
-bool LocalDisk::lend_pages(Io& read) {
-  const SlowLane& eraser = storage_.slow_lane();
-  if (read.mapped == nullptr || !eraser.is_idle() || is_past_the_end(read)) return false;
-  if (const auto count = eraser.erasures(); std::exchange(lanes_->erasures_seen, count) != count)
-    lanes_->cache.forget();
-  const std::uint64_t size = storage_.size().known();
-  return lanes_->cache.holds(read, false, size) && lanes_->mapping.lend(read, size);
-}
-
-void LocalDisk::submit_cached_read(Io& io) {
-  const bool continues_last = std::exchange(last_read_end_, io.offset + io.length) == io.offset;
-  const bool is_cached = io.length <= kMaxCopyAtOnce &&
-                         lanes_->cache.holds(io, continues_last || io.length >= kStreamingRead,
-                                             storage_.size().known());
-  // While the device owes us a read it may be stuck, and even a cached page can set off read-ahead.
-  const bool read_here = is_cached && lanes_->uncached_reads == 0 && !should_hand_off(io);
-  Job& job = ring_job_for(io);
-  read_here ? memory_ring_.submit(job, FileRing::Manner::without_waiting)
-            : send_to_ring_lane(job, !is_cached);
-}
-
-void LocalDisk::on_memory_read(Job& job) {
-  const bool has_missed_cache = job.error == EAGAIN && !storage_.is_in_memory();
-  has_missed_cache ? send_to_ring_lane(job, true) : job.finish();
-}
-
-void LocalDisk::send_to_ring_lane(Job& job, bool is_uncached_read) {
-  job.is_uncached_read = is_uncached_read;
-  if (is_uncached_read) ++lanes_->uncached_reads;
-  lanes_->ring.submit(job);
-}
-
-// The loop also has to send what it reads, so it leaves every other large copy to a second CPU.
-bool LocalDisk::should_hand_off(const Io& read) {
-  if (read.length < kLargeRead) return false;
-  return handed_off_last_ = !handed_off_last_;
-}
-
-// One look at the size serves all the requests of a turn.
-bool LocalDisk::is_past_the_end(const Io& io) {
-  if (std::exchange(lanes_->size_checked_at, loop_.now()) != loop_.now())
-    storage_.size().look_for_shrink();
-  return io.offset + io.length > storage_.size().known();
+  Job& job = job_for(io);
+  if (io.kind == IoKind::read) return read(job);
+  if (io.kind == IoKind::write) return write(job);
+  if (io.kind == IoKind::flush) return sync(job);
+  storage_.slow_lane().submit(job);
 }
 
 LocalDisk::Job& LocalDisk::job_for(Io& io) {
+  if (lanes_->open_jobs++ != 0) lanes_->crowded_until = loop_.now() + kMemoryOfCrowd;
   Job& job = jobs_.take(*this);
   job.io = &io;
   job.progress = 0;
   return job;
 }
 
-LocalDisk::Job& LocalDisk::ring_job_for(Io& io) {
-  Job& job = job_for(io);
-  job.is_in_ring = true;
-  return job;
+void LocalDisk::read(Job& job) {
+  if (storage_.is_direct()) return send_to_ring(job);
+  if (!storage_.can_read_without_waiting()) return read_from_device(job);
+  job.fallback = Job::Fallback::device;
+  lanes_->cached_reads.submit(job);
 }
 
-void LocalDisk::Job::run() { disk.storage_.slow_lane().serve(*this); }
+void LocalDisk::read_from_device(Job& job) {
+  const bool is_alone = lanes_->open_jobs == 1 && lanes_->waits.would_call_in_place();
+  is_alone ? lanes_->waits.submit(job) : send_to_ring(job);
+}
 
-void LocalDisk::Job::finish() {
-  if (std::exchange(is_in_ring, false) && error == EAGAIN) {
-    return disk.storage_.slow_lane().submit(*this);
-  }
-  if (std::exchange(is_uncached_read, false)) --disk.lanes_->uncached_reads;
-  disk.jobs_.give_back(*this);
-  io->finish(error);
+void LocalDisk::write(Job& job) {
+  const Io& io = *job.io;
+  lanes_->unsynced_bytes += io.length;
+  if (!storage_.is_direct()) return lanes_->writes.submit(job);
+  // A write to the last byte needs a fresh look at the size, which the ring does not take.
+  io.offset + io.length < storage_.size().known() ? send_to_ring(job)
+                                                  : storage_.slow_lane().submit(job);
+}
+
+void LocalDisk::sync(Job& job) {
+  lanes_->has_much_to_sync = std::exchange(lanes_->unsynced_bytes, 0) > kMostInQuickSync;
+  lanes_->waits.submit(job);
+}
+
+void LocalDisk::send_to_ring(Job& job) {
+  job.fallback = Job::Fallback::slow_lane;
+  lanes_->ring.submit(job);
+}
+
+void LocalDisk::on_ended(Job& job) {
+  const Job::Fallback fallback = std::exchange(job.fallback, Job::Fallback::none);
+  if (job.error == EAGAIN && fallback == Job::Fallback::device) return read_from_device(job);
+  if (job.error == EAGAIN && fallback == Job::Fallback::slow_lane)
+    return storage_.slow_lane().submit(job);
+  if (job.io->kind == IoKind::flush) lanes_->has_much_to_sync = false;
+  --lanes_->open_jobs;
+  jobs_.give_back(job);
+  job.io->finish(job.error);
+}
+
+// Only in tmpfs, since a page of any other file may be dropped before it is sent. And only pages
+// that are there: through a mapping, a hole would be filled, a page in swap would hold up the loop,
+// and one past the end could not be answered with an error any more.
+bool LocalDisk::lend_pages(Io& read) {
+  if (!storage_.is_in_memory() || read.mapped == nullptr || read.length > kLongestLoan)
+    return false;
+  const SlowLane& eraser = storage_.slow_lane();
+  if (!eraser.is_idle() || is_past_the_end(read, true)) return false;
+  if (const auto count = eraser.erasures(); std::exchange(lanes_->erasures_seen, count) != count)
+    lanes_->cache.forget();
+  const std::uint64_t size = storage_.size().known();
+  return lanes_->cache.holds(read, size) && lanes_->mapping.lend(read, size);
+}
+
+// A look at the size costs a tenth of a small write. So a steady stream of writes gets one per
+// millisecond. A truncation could fall between a look and its write in any case, and is then found
+// by the next.
+bool LocalDisk::may_afford_look() {
+  constexpr std::chrono::milliseconds kInterval{1};
+  constexpr int kSavedUp = 256;
+  if (lanes_->size_checked_at == loop_.now() || lanes_->looks_paid_until > loop_.now())
+    return false;
+  lanes_->looks_paid_until =
+      std::max(lanes_->looks_paid_until, loop_.now() - kSavedUp * kInterval) + kInterval;
+  return true;
+}
+
+// One look at the size serves all the requests of a turn.
+bool LocalDisk::is_past_the_end(const Io& io, bool should_look) {
+  if (should_look && std::exchange(lanes_->size_checked_at, loop_.now()) != loop_.now())
+    storage_.size().look_for_shrink();
+  return io.offset + io.length > storage_.size().known();
 }
 
 }  // namespace farblk

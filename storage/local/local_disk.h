@@ -2,31 +2,35 @@
 
 #include "block/completer.h"
 #include "core/pool.h"
+#include "storage/local/call_lane.h"
 #include "storage/local/local_storage.h"
+#include "storage/local/page_cache.h"
 #include "storage/local/ring_lane.h"
-#include "storage/local/write_lane.h"
 
 namespace farblk {
 
-// What all views of one volume on one loop share.
+// What all views of one volume on one loop share. Each lane can get stuck without the others.
 struct LoopLanes {
-  LoopLanes(UringLoop& loop, LocalStorage& storage)
-      : ring(loop, storage.file()),
-        writes(loop, storage.blocking_file()),
-        cache(loop, storage.file(), storage.cache_method()),
-        mapping(loop, storage.mapper()) {}
+  LoopLanes(UringLoop& home, LocalStorage& storage);
 
+  // Whether nobody would notice if the loop waited for the device: lately it has served only this
+  // volume, and only one request at a time.
+  bool is_lonely() const { return loop.serves_one_disk() && loop.now() >= crowded_until; }
+
+  UringLoop& loop;
+  CallLane cached_reads, writes;
+  CallLane waits;  // For the device: syncs, and lone reads that miss the cache.
   RingLane ring;
-  WriteLane writes;
   PageCache cache;
   FileMapping mapping;
   std::uint64_t erasures_seen = 0;
-  TimePoint size_checked_at;
-  std::size_t uncached_reads = 0;  // In flight.
+  TimePoint size_checked_at, looks_paid_until, crowded_until;
+  std::size_t open_jobs = 0;
+  std::uint64_t unsynced_bytes = 0;  // Written through this loop.
+  bool has_much_to_sync = false;
 };
 
-// One loop's view of a file or block device. The loop itself touches only memory: tmpfs, and pages
-// that are cached. All else goes to threads that serve this volume alone.
+// One loop's view of a file or block device. It chooses the lane for each request.
 class LocalDisk final : public Disk {
  public:
   LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes);
@@ -37,30 +41,29 @@ class LocalDisk final : public Disk {
  private:
   struct Job final : FileJob {
     explicit Job(LocalDisk& owner) : disk(owner) { loop = &owner.loop_; }
-    void run() override;
-    void finish() override;
+    void run() override { disk.storage_.slow_lane().serve(*this); }
+    void finish() override { disk.on_ended(*this); }
 
     LocalDisk& disk;
-    bool is_in_ring = false, is_uncached_read = false;
+    // What it tries next if its lane ends it with EAGAIN.
+    enum class Fallback : std::uint8_t { none, device, slow_lane } fallback{};
   };
 
   Job& job_for(Io& io);
-  Job& ring_job_for(Io& io);
-  void send_to_ring_lane(Job& job, bool is_uncached_read);
-  void on_memory_read(Job& job);
-  void submit_in_memory(Io& io);
+  void read(Job& job);
+  void read_from_device(Job& job);
+  void write(Job& job);
+  void sync(Job& job);
+  void send_to_ring(Job& job);
+  void on_ended(Job& job);
   bool lend_pages(Io& read);
-  void submit_cached_read(Io& io);
-  bool should_hand_off(const Io& read);
-  bool is_past_the_end(const Io& io);
+  bool may_afford_look();
+  bool is_past_the_end(const Io& io, bool should_look);
 
   UringLoop& loop_;
   LocalStorage& storage_;
-  bool handed_off_last_ = false;
-  std::uint64_t last_read_end_ = 0;
   Completer completer_;
   Pool<Job> jobs_;
-  FileRing memory_ring_;
   std::shared_ptr<LoopLanes> lanes_;
 };
 

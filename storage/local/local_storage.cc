@@ -59,9 +59,8 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
       read_only_(options.read_only),
       unshared_block_size_(probe_unshared_block_size(target_, file(), fixed_geometry_)),
       settled_size_(size_.known()),
-      ring_reads_inline_(in_memory_ && probe_inline_reads(file())),
+      can_read_without_waiting_(in_memory_ || (!direct_ && has_reads_that_do_not_wait(file()))),
       blocking_file_(file(), probe_traits(target_, fixed_geometry_), size_),
-      cache_method_(direct_ ? CacheMethod::none : probe_cache_method(file(), in_memory_)),
       slow_lane_(blocking_file_) {
   check_size(size_.known());
   if (const std::uint64_t rest = size_.known() % kSectorUnit;
@@ -74,8 +73,7 @@ LocalStorage::LocalStorage(Target target, const StorageOptions& options)
 }
 
 Fd LocalStorage::open_file(bool read_only, Duration patience) const {
-  // O_NONBLOCK changes nothing for tmpfs, but lets io_uring read it without a kernel thread.
-  const int flags = (direct_ ? O_DIRECT : 0) | (in_memory_ ? O_NONBLOCK : 0);
+  const int flags = direct_ ? O_DIRECT : 0;
   if (!read_only && target_.device_attribute("ro") == "1") {
     throw Error(EROFS, fmt::format("cannot open {} for writing", printable(target_.path())),
                 "the device is read-only", "export it with 'ro'");

@@ -6,7 +6,6 @@
 
 #include "storage/local/disk_id.h"
 #include "storage/local/file_mapping.h"
-#include "storage/local/page_cache.h"
 #include "storage/local/slow_lane.h"
 #include "storage/local/target.h"
 #include "storage/managed_storage.h"
@@ -44,14 +43,13 @@ class LocalStorage final : public ManagedStorage {
 
   // For the views.
   int file() const { return file_; }
-  CacheMethod cache_method() const { return cache_method_; }
   DiskSize& size() { return size_; }
   const BlockingFile& blocking_file() const { return blocking_file_; }
   SlowLane& slow_lane() { return slow_lane_; }
   FileMapper& mapper() { return mapper_; }
   bool is_direct() const { return direct_; }
   bool is_in_memory() const { return in_memory_; }
-  bool ring_reads_inline() const { return ring_reads_inline_; }
+  bool can_read_without_waiting() const { return can_read_without_waiting_; }
 
  private:
   Fd open_file(bool read_only, Duration patience) const;
@@ -71,9 +69,8 @@ class LocalStorage final : public ManagedStorage {
   std::atomic<bool> read_only_;
   std::uint32_t unshared_block_size_;
   std::atomic<std::uint64_t> seen_size_ = 0, settled_size_;
-  bool ring_reads_inline_;
+  bool can_read_without_waiting_;
   BlockingFile blocking_file_;
-  CacheMethod cache_method_;
   SlowLane slow_lane_;
   FileMapper mapper_{target_};
   std::mutex lanes_mutex_;

@@ -1,4 +1,4 @@
-// Tells which reads the page cache can serve without starting I/O: starting it can block.
+// Tells which pages of a file in tmpfs are in memory, and so neither holes nor in swap.
 #pragma once
 
 #include <vector>
@@ -8,23 +8,13 @@
 
 namespace farblk {
 
-enum class CacheMethod : std::uint8_t {
-  none,       // There is no safe way, so every read goes to another thread.
-  just_read,  // A read with RWF_NOWAIT starts no I/O.
-  ask_first,
-};
-CacheMethod probe_cache_method(int file, bool is_in_memory);  // May block.
-
 // Belongs to one loop.
 class PageCache {
  public:
-  PageCache(const EventLoop& loop, int file, CacheMethod method)
-      : loop_(loop), file_(file), method_(method) {}
+  PageCache(const EventLoop& loop, int file) : loop_(loop), file_(file) {}
 
-  // Whether the loop may try this read itself, with RWF_NOWAIT. A read near the edge of what is
-  // cached makes the kernel read ahead, so one that `may_be_streaming` also needs a page far
-  // beyond.
-  bool holds(const Io& read, bool may_be_streaming, std::uint64_t file_size);
+  // It also says no if the kernel does not tell. The read must lie within the file.
+  bool holds(const Io& read, std::uint64_t file_size);
   void forget() { stretches_.clear(); }  // After pages were removed.
 
  private:
@@ -37,12 +27,11 @@ class PageCache {
     bool is_cached = false;
   };
 
-  bool is_cached(std::uint64_t offset, std::uint64_t length, std::uint64_t file_size);
-  bool ask_kernel(std::uint64_t offset, std::uint64_t length) const;
+  bool ask_kernel(std::uint64_t offset, std::uint64_t length);
 
   const EventLoop& loop_;
   int file_;
-  CacheMethod method_;
+  bool is_told_ = true;
   std::vector<Stretch> stretches_;  // By their number, modulo the size. Empty until the first read.
 };
 

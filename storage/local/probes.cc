@@ -3,11 +3,11 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 #include <sys/vfs.h>
 
 #include <algorithm>
 
-#include "core/loop/uring_loop.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "storage/local/filesystem_id.h"
@@ -45,28 +45,11 @@ bool is_in_tmpfs(const Target& target) {
          status.f_type == TMPFS_MAGIC;
 }
 
-bool probe_inline_reads(int file) {
-  io_uring ring{};
-  if (io_uring_queue_init(1, &ring, 0) != 0) return false;
-  // Several, because a kernel thread can win the race now and then.
-  constexpr int kTrials = 16;
-  bool is_inline = true;
+bool has_reads_that_do_not_wait(int file) {
   std::byte sample{};
-  for (int trial = 0; trial < kTrials && is_inline; ++trial) {
-    io_uring_prep_read(io_uring_get_sqe(&ring), file, &sample, 1, 0);
-    if (io_uring_submit(&ring) != 1) {
-      is_inline = false;
-      break;
-    }
-    is_inline = io_uring_cq_ready(&ring) == 1;
-    io_uring_cqe* completion = nullptr;
-    while (io_uring_wait_cqe(&ring, &completion) == -EINTR) {
-    }
-    is_inline = is_inline && completion != nullptr && completion->res >= 0;
-    io_uring_cqe_seen(&ring, completion);
-  }
-  io_uring_queue_exit(&ring);
-  return is_inline;
+  const iovec buffer{&sample, 1};
+  // Past the end, so that it touches no disk.
+  return preadv2(file, &buffer, 1, INT64_MAX - 1, RWF_NOWAIT) >= 0 || errno != EOPNOTSUPP;
 }
 
 Geometry probe_geometry(const Target& target, int file, bool direct) {

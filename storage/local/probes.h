@@ -7,8 +7,7 @@
 namespace farblk {
 
 bool is_in_tmpfs(const Target& target);
-// Whether io_uring reads `file` during submission, rather than on a kernel thread.
-bool probe_inline_reads(int file);
+bool has_reads_that_do_not_wait(int file);  // Some filesystems, such as FUSE, have none.
 // All but the size and whether it is read-only. Throws if direct I/O cannot work.
 Geometry probe_geometry(const Target& target, int file, bool direct);
 // Since Linux 6.14, XFS asks for larger blocks in direct I/O to a file that has had a reflink.

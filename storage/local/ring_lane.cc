@@ -1,84 +1,98 @@
 #include "storage/local/ring_lane.h"
 
-#include "core/log.h"
-#include "core/loop/worker.h"
+#include <sys/eventfd.h>
+
+#include "storage/local/disk_ring.h"
+#include "storage/local/job_line.h"
 
 namespace farblk {
-namespace {
-constexpr std::chrono::seconds kRingIdleCheck{5};
-// So that the thread can begin while the loop is still taking requests.
-constexpr std::size_t kLongestRingBatch = 8;
-}  // namespace
 
-struct RingLane::Thread {
-  explicit Thread(RingLane& lane)
-      : return_batch(worker.loop(), [this, &lane] { lane.returns_.send(ended); }),
-        ring(UringLoop::of(worker.loop()), lane.file_,
-             [this](FileJob& job) {
-               ended.push_back(job);
-               return_batch.schedule();
-             }),
-        arrivals(worker.loop(), [this](FileJob& job) {
-          ring.submit(job);
-          // So that the device works on the first requests while we prepare the rest.
-          constexpr unsigned kPerSubmission = 8;
-          if (++submitted % kPerSubmission == 0) UringLoop::of(worker.loop()).submit_now();
-        }) {
-    UringLoop& own = UringLoop::of(worker.loop());
-    own.post([&own, limit = lane.loop_.poll_limit()] {
-      own.set_poll_limit(limit);
-      own.allow_blocking();
+class RingLane::Line final : public JobLine {
+ public:
+  Line(EventLoop& loop, int file) : JobLine(loop), file_(file) {}
+
+  void advance(DiskRing& ring, List<FileJob>& jobs, List<FileJob>& ended, TimePoint began) {
+    pace.measure(began, [&] {
+      ring.advance(file_, jobs, ended);
+      return std::chrono::steady_clock::now();
     });
+    has_started_jobs_ = !ring.is_idle();
   }
-  Thread(const Thread&) = delete;
-  Thread& operator=(const Thread&) = delete;
-  ~Thread() { worker.stop(); }
 
-  Worker worker{"farblkd-disk"};
-  unsigned submitted = 0;
-  List<FileJob> ended;
-  Task return_batch;
-  FileRing ring;
-  Handover<FileJob> arrivals;
+  void drain(DiskRing& ring, List<FileJob>& ended) {
+    for (List<FileJob> none; !ring.is_idle();) {
+      eventfd_t count = 0;
+      eventfd_read(ring.bell(), &count);
+      advance(ring, none, ended, std::chrono::steady_clock::now());
+    }
+  }
+
+ private:
+  void serve(List<FileJob>& jobs, List<FileJob>& ended) override {
+    DiskRing* const ring = DiskRing::of_this_thread();
+    if (ring == nullptr) {
+      for (FileJob& job : jobs) job.error = EAGAIN;
+      return ended.splice(jobs);
+    }
+    if (jobs.empty() && !ring->has_news()) sleep_on(ring->bell());
+    advance(*ring, jobs, ended, std::chrono::steady_clock::now());
+  }
+  bool has_started_jobs() const override { return has_started_jobs_; }
+
+  int file_;
+  bool has_started_jobs_ = false;
 };
 
-RingLane::RingLane(UringLoop& loop, int file)
+RingLane::RingLane(UringLoop& loop, const BlockingFile& file, bool may_use_loop)
     : loop_(loop),
       file_(file),
-      returns_(loop, [this](FileJob& job) { on_returned(job); }),
-      send_batch_(loop, [this] { send_batch(); }),
-      idle_check_(loop, [this] { stop_if_idle(); }) {}
-
-RingLane::~RingLane() = default;
+      may_use_loop_(may_use_loop),
+      line_(std::make_shared<Line>(loop, file.descriptor())) {}
 
 void RingLane::submit(FileJob& job) {
-  ++open_jobs_;
-  batch_.push_back(job);
-  ++batch_size_ < kLongestRingBatch ? send_batch_.schedule() : send_batch();
+  due_.push_back(job);
+  loop_.schedule(*this, &file_);
 }
 
-void RingLane::send_batch() {
-  was_used_ = true;
-  batch_size_ = 0;
-  try {
-    if (!thread_) thread_ = std::make_unique<Thread>(*this);
-  } catch (const Error& error) {
-    log::warning("a disk is served more slowly: {}", error.what());
-    for (FileJob& job : batch_) job.error = EAGAIN;
-    return returns_.send(batch_);
+bool RingLane::call() {
+  const bool is_tied = loop_.is_tied_to(*this);
+  if (due_.empty() && !(is_tied && DiskRing::of_this_thread()->has_news())) return true;
+  const bool stays = may_use_loop_ && loop_.serves_one_disk() &&
+                     !line_->pace.is_slow(loop_.now()) && loop_.standby() != nullptr;
+  if (is_tied && !stays) return untie();
+  if (!line_->claim_or_add(due_)) return true;
+  const DiskRing* ring = stays ? DiskRing::of_this_thread() : nullptr;
+  if (ring != nullptr && loop_.tie(*this, ring->bell())) return advance_in_place(false);
+  line_->hand_to_helper(due_);
+  return true;
+}
+
+bool RingLane::untie() {
+  if (!due_.empty()) loop_.schedule(*this, &file_);
+  List<FileJob> none;
+  FARBLK_CHECK(line_->claim_or_add(none));
+  return advance_in_place(true);
+}
+
+// The standby that was there for the first request is still there: it leaves only with the loop.
+bool RingLane::advance_in_place(bool until_idle) {
+  Line& line = *line_;
+  DiskRing& ring = *DiskRing::of_this_thread();
+  List<FileJob> jobs;
+  List<FileJob> ended;
+  if (!until_idle) jobs.splice(due_);
+  const TimePoint now = std::chrono::steady_clock::now();
+  if (!loop_.standby()->cover(now, [&] {
+        line.advance(ring, jobs, ended, now);
+        if (until_idle) line.drain(ring, ended);
+      })) {
+    line.carry_on(jobs, ended);
+    return false;
   }
-  if (!idle_check_.is_running()) idle_check_.start(kRingIdleCheck);
-  thread_->arrivals.send(batch_);
-}
-
-void RingLane::on_returned(FileJob& job) {
-  --open_jobs_;
-  job.finish();
-}
-
-void RingLane::stop_if_idle() {
-  if (std::exchange(was_used_, false) || open_jobs_ != 0) return idle_check_.start(kRingIdleCheck);
-  thread_.reset();
+  line.release();
+  if (ring.is_idle()) loop_.forget_tie();
+  while (FileJob* job = ended.pop_front()) job->finish();
+  return true;
 }
 
 }  // namespace farblk

@@ -1,39 +1,34 @@
 #pragma once
 
-#include "core/loop/handover.h"
-#include "storage/local/file_ring.h"
+#include "core/loop/uring_loop.h"
+#include "storage/local/blocking_file.h"
+#include "storage/local/file_job.h"
 
 namespace farblk {
 
-// Takes one loop's direct I/O and uncached reads of one volume to a thread with a ring of its own.
-//
-// io_uring begins each request on the thread that submits it, and there it can block: on a full
-// device queue, on a frozen filesystem, or while it reads the file's extents. What it postpones
-// goes to kernel workers, which belong to that thread too. So a stuck volume holds up only this
-// one.
-class RingLane {
+// Keeps many of one loop's requests in flight on one volume's device: direct I/O, and reads that
+// miss the cache. They use the DiskRing of the loop's own thread while the loop serves no other
+// disk and submitting is quick, and otherwise that of a helper thread.
+class RingLane final : DiskCaller {
  public:
-  RingLane(UringLoop& loop, int file);
-  ~RingLane();
+  // `may_use_loop` must be false if the loop's thread makes other calls to this volume meanwhile.
+  // It might get stuck in one, and so might the requests in its ring.
+  RingLane(UringLoop& loop, const BlockingFile& file, bool may_use_loop);
 
   // A job that finishes with EAGAIN needs a plain system call for the rest.
   void submit(FileJob& job);
 
  private:
-  struct Thread;
-  void send_batch();
-  void on_returned(FileJob& job);
-  void stop_if_idle();
+  class Line;
+  bool call() override;
+  bool untie() override;
+  bool advance_in_place(bool until_idle);
 
   UringLoop& loop_;
-  int file_;
-  List<FileJob> batch_;
-  std::size_t batch_size_ = 0, open_jobs_ = 0;
-  bool was_used_ = false;  // Since the last check.
-  Handover<FileJob> returns_;
-  Task send_batch_;
-  Timer idle_check_;
-  std::unique_ptr<Thread> thread_;  // Null while the volume is idle.
+  const BlockingFile& file_;
+  const bool may_use_loop_;
+  List<FileJob> due_;
+  std::shared_ptr<Line> line_;
 };
 
 }  // namespace farblk

@@ -4,17 +4,13 @@ namespace farblk {
 
 void SlowLane::submit(FileJob& job) {
   ++open_jobs_;
-  enqueue(job);
-}
-
-void SlowLane::enqueue(FileJob& job) {
-  (job.io->kind == IoKind::flush ? syncer_ : helpers_).submit(job);
+  helpers_.submit(job);
 }
 
 void SlowLane::serve(FileJob& job) {
   job.error = file_.advance(*job.io, job.progress);
   // A huge request goes piece by piece, each behind the other jobs, so that it starves none.
-  if (job.error == 0 && job.progress < job.io->length) return enqueue(job);
+  if (job.is_unfinished()) return helpers_.submit(job);
   if (job.io->kind == IoKind::trim || job.io->kind == IoKind::zero) ++erasures_;
   --open_jobs_;
   job.loop->post([&job] { job.finish(); });

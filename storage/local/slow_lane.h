@@ -7,8 +7,8 @@
 
 namespace farblk {
 
-// A volume's helper threads, for what io_uring cannot do, such as a discard, and for syncs. Any
-// thread may submit.
+// A volume's helper threads, for what may take long on any disk, such as a discard. Any thread may
+// submit.
 class SlowLane {
  public:
   explicit SlowLane(BlockingFile file) : file_(file) {}
@@ -22,13 +22,11 @@ class SlowLane {
 
  private:
   static constexpr std::size_t kMostThreads = 4;
-  void enqueue(FileJob& job);
 
   BlockingFile file_;
   std::atomic<std::size_t> open_jobs_ = 0;
   std::atomic<std::uint64_t> erasures_ = 0;
   Helpers helpers_{kMostThreads};
-  Helpers syncer_{1};  // Apart from the others, so that a flush does not queue behind long trims.
 };
 
 }  // namespace farblk

@@ -128,14 +128,21 @@ TEST(PollingPolicy, PollsOnlyWhileWaitsAreShortAndTheCpuIsSpare) {
   policy.on_waited(1us);
   EXPECT_EQ(policy.poll_until(now), now) << "it is off by default";
   policy.set_limit(100us);
-  policy.on_waited(150us);
+  for (int wait = 0; wait < PollingPolicy::kShortWaitsNeeded; ++wait) {
+    EXPECT_EQ(policy.poll_until(now), now) << "a few events may come close together by chance";
+    policy.on_waited(150us);
+  }
   EXPECT_EQ(policy.poll_until(now), now + 100us);
   policy.on_yielded(now - 20us, now);
   EXPECT_EQ(policy.poll_until(now), now + 100us);
+  policy.on_polled_in_vain(now);
+  EXPECT_EQ(policy.poll_until(now + 1ms), now + 1ms);
+  EXPECT_EQ(policy.poll_until(now + 3ms), now + 3ms + 100us);
   policy.on_yielded(now - 3ms, now);
-  EXPECT_EQ(policy.poll_until(now), now);
+  EXPECT_EQ(policy.poll_until(now + 3ms), now + 3ms);
   EXPECT_EQ(policy.poll_until(now + 1s), now + 1s + 100us);
   policy.on_waited(1ms);
+  policy.on_waited(1us);
   EXPECT_EQ(policy.poll_until(now + 1s), now + 1s);
 }
 

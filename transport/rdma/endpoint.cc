@@ -48,7 +48,7 @@ Endpoint::Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& 
       start_step_(loop, [this] { start_step(); }),
       flush_(loop, [this] { guard([&] { flush(); }); }),
       report_failure_(loop, [this] { handler_.on_failed(*failure_); }),
-      next_turn_(loop, [this](int) { guard([&] { poll_all(); }); }),
+      next_turn_(loop, [this] { guard([&] { poll_all(); }); }),
       cm_watcher_(loop, [this](int) { guard([&] { on_cm_ready(); }); }),
       socket_watcher_(loop, [this](int) { guard([&] { on_socket_ready(); }); }),
       device_watcher_(loop, [this](int) { guard([&] { on_device_ready(); }); }),
@@ -197,12 +197,12 @@ void Endpoint::on_completion_event() {
     throw Error(errno, "cannot wait for RDMA completions");
   }
   completion_watcher_.watch(channel->fd, POLLIN);
-  if (!next_turn_.is_active()) poll_all();
+  if (!next_turn_.is_running()) poll_all();
 }
 
 void Endpoint::start_polling(QueuePair& connection) {
   if (!std::exchange(connection.is_polled, true)) polled_.push_back(&connection);
-  if (!next_turn_.is_active()) next_turn_.start(io_uring_prep_nop);
+  if (!next_turn_.is_running()) next_turn_.start({});
 }
 
 // A busy connection is looked at once per turn, with no interrupt and no system call of its own.

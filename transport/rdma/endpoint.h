@@ -132,7 +132,7 @@ class Endpoint {
   LoopInbox inbox_;
   Offloader builder_;
   Task start_step_, flush_, report_failure_;
-  Operation next_turn_;
+  Timer next_turn_;
   FdWatcher cm_watcher_, socket_watcher_, device_watcher_, completion_watcher_;
 };
 

@@ -1,0 +1,79 @@
+#include "storage/local/call_lane.h"
+
+#include "storage/local/job_line.h"
+
+namespace farblk {
+
+class CallLane::Line final : public JobLine {
+ public:
+  Line(EventLoop& loop, const BlockingFile& file, BlockingFile::Patience patience)
+      : JobLine(loop), file_(file), patience_(patience) {}
+
+  // It stops early when answers should leave, which also lets the loop see to others.
+  void make_calls(List<FileJob>& jobs, List<FileJob>& ended, TimePoint began,
+                  std::uint64_t most_bytes) {
+    pace.measure(began, [&] {
+      TimePoint now;
+      std::uint64_t bytes = 0;
+      do {
+        FileJob& job = jobs.front();
+        bytes += job.io->length;
+        job.error = file_.advance(*job.io, job.progress, patience_);
+        (job.is_unfinished() ? jobs : ended).push_back(job);
+        now = std::chrono::steady_clock::now();
+      } while (!jobs.empty() && bytes < most_bytes && now - began < Pace::kSlowCall);
+      return now;
+    });
+  }
+
+ private:
+  void serve(List<FileJob>& jobs, List<FileJob>& ended) override {
+    // Answers go back together, which spares the loop wake-ups, but not so late that it runs dry.
+    constexpr std::uint64_t kBytesPerReturn = 64 << 10;
+    make_calls(jobs, ended, std::chrono::steady_clock::now(), kBytesPerReturn);
+  }
+
+  const BlockingFile& file_;
+  BlockingFile::Patience patience_;
+};
+
+CallLane::CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
+                   std::function<bool()> may_be_quick)
+    : loop_(loop),
+      file_(file),
+      may_be_quick_(std::move(may_be_quick)),
+      line_(std::make_shared<Line>(loop, file, patience)) {}
+
+void CallLane::submit(FileJob& job) {
+  due_.push_back(job);
+  loop_.schedule(*this, &file_);
+}
+
+Standby* CallLane::standby() {
+  return !line_->pace.is_slow(loop_.now()) && may_be_quick_() ? loop_.standby() : nullptr;
+}
+
+bool CallLane::call() {
+  constexpr std::uint64_t kBytesPerCall = 1 << 20;
+  Line& line = *line_;
+  if (!line.claim_or_add(due_)) return true;
+  Standby* const cover = standby();
+  if (cover == nullptr) {
+    line.hand_to_helper(due_);
+    return true;
+  }
+  List<FileJob> jobs;
+  List<FileJob> ended;
+  jobs.splice(due_);
+  const TimePoint now = std::chrono::steady_clock::now();
+  if (!cover->cover(now, [&] { line.make_calls(jobs, ended, now, kBytesPerCall); })) {
+    line.carry_on(jobs, ended);
+    return false;
+  }
+  line.release();
+  while (FileJob* job = jobs.pop_front()) submit(*job);
+  while (FileJob* job = ended.pop_front()) job->finish();
+  return true;
+}
+
+}  // namespace farblk

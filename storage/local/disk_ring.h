@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/fd.h"
+#include "core/loop/ring.h"
+#include "storage/local/file_job.h"
+
+namespace farblk {
+
+// A thread's io_uring for reads and writes that wait for the device. Only that thread can complete
+// them, and submitting one can block it: on a full device queue, on a frozen filesystem, or while
+// the file's extents are read. So it must have requests for only one volume at a time.
+class DiskRing {
+ public:
+  // Null if there is none to be had.
+  static DiskRing* of_this_thread();
+  DiskRing();
+
+  // Starts all `jobs`, and waits for none. A job that ends with EAGAIN needs a plain system call
+  // for the rest.
+  void advance(int file, List<FileJob>& jobs, List<FileJob>& ended);
+  bool is_idle() const { return in_flight_ == 0; }
+  bool has_news() { return ring_.needs_entering() || io_uring_cq_ready(ring_.get()) > 0; }
+  int bell() const { return bell_.get(); }  // An eventfd that is written to when it has news.
+
+ private:
+  void start_some(int file, List<FileJob>& jobs);
+
+  Fd bell_;
+  Ring ring_;
+  std::size_t in_flight_ = 0;
+};
+
+}  // namespace farblk
