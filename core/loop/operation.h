@@ -26,7 +26,7 @@ class OperationRing {
 
   // For the loop.
   bool is_in_use() const { return in_kernel_ != 0 || !completed_.empty(); }
-  bool has_work() { return is_in_use() && (!completed_.empty() || ring_.needs_entering()); }
+  bool has_work() const { return is_in_use() && (!completed_.empty() || ring_.has_backlog()); }
   void submit_and_report();
 
  private:

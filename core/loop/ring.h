@@ -18,11 +18,13 @@ class Ring {
 
   io_uring* get() { return &ring_; }
   int fd() const { return ring_.ring_fd; }
-  // Whether there are requests to submit, or completions that are posted only by enter().
-  bool needs_entering() const {
-    return io_uring_sq_ready(&ring_) > 0 || (IO_URING_READ_ONCE(*ring_.sq.kflags) &
-                                             (IORING_SQ_TASKRUN | IORING_SQ_CQ_OVERFLOW)) != 0;
+  // Requests that were not submitted, or completions that found no room.
+  bool has_backlog() const {
+    return io_uring_sq_ready(&ring_) > 0 || has_flag(IORING_SQ_CQ_OVERFLOW);
   }
+  // Whether it has that, or completions that are posted only by enter(). The kernel may go on
+  // saying so of the last of them, until another one comes.
+  bool needs_entering() const { return has_backlog() || has_flag(IORING_SQ_TASKRUN); }
   void enter();  // Waits for no completion.
 
   // Gives `take` the data and the result of each completion.
@@ -39,6 +41,8 @@ class Ring {
   }
 
  private:
+  bool has_flag(unsigned flag) const { return (IO_URING_READ_ONCE(*ring_.sq.kflags) & flag) != 0; }
+
   io_uring ring_{};
 };
 

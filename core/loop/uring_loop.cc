@@ -90,10 +90,10 @@ void UringLoop::run_posted() {
   running_.clear();
 }
 
-void UringLoop::schedule(DiskCaller& caller, const void* disk) {
+void UringLoop::schedule(DiskCaller& caller) {
   constexpr std::chrono::seconds kMemory{1};
-  if (last_disk_ != disk && last_disk_ != nullptr) shared_until_ = now() + kMemory;
-  last_disk_ = disk;
+  if (last_disk_ != caller.disk_ && last_disk_ != nullptr) shared_until_ = now() + kMemory;
+  last_disk_ = caller.disk_;
   if (!caller.is_linked()) callers_.push_back(caller);
 }
 
@@ -139,9 +139,9 @@ bool UringLoop::run_disk_callers() {
   constexpr std::chrono::milliseconds kShareOfTurn{1};
   const TimePoint end = now() + kShareOfTurn;
   do {
-    if (tied_ != nullptr && !serves_one_disk() && !tied_->untie()) return false;
-    DiskCaller* caller = callers_.pop_front();
-    if (caller != nullptr && !caller->call()) return false;
+    const bool must_untie = tied_ != nullptr && tied_->disk_ != callers_.front().disk_;
+    if (must_untie && !tied_->untie()) return false;
+    if (!callers_.pop_front()->call()) return false;
   } while (!callers_.empty() && std::chrono::steady_clock::now() < end);
   return true;
 }

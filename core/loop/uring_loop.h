@@ -24,7 +24,12 @@ class DiskCaller : public ListNode {
   [[nodiscard]] virtual bool untie() { return true; }  // See UringLoop::tie().
 
  protected:
+  explicit DiskCaller(const void* disk) : disk_(disk) {}  // It is only compared.
   ~DiskCaller() = default;
+
+ private:
+  friend UringLoop;
+  const void* disk_;
 };
 
 class UringLoop final : public EventLoop {
@@ -56,8 +61,8 @@ class UringLoop final : public EventLoop {
   Standby* standby() {
     return standby_ != nullptr && standby_->can_cover(now()) ? standby_ : nullptr;
   }
-  // Has it called after this turn's events and before its tasks. `disk` is only compared.
-  void schedule(DiskCaller& caller, const void* disk);
+  // Has it called after this turn's events and before its tasks.
+  void schedule(DiskCaller& caller);
   bool serves_one_disk() const { return now() >= shared_until_; }  // Lately.
   // For a caller that makes requests which only this thread can complete. It is called whenever the
   // eventfd `bell` is written to, and has to untie() before the thread calls another disk, where it

@@ -1,5 +1,6 @@
 #include "storage/local/call_lane.h"
 
+#include "storage/local/disk_ring.h"
 #include "storage/local/job_line.h"
 
 namespace farblk {
@@ -13,6 +14,8 @@ class CallLane::Line final : public JobLine {
   void make_calls(List<FileJob>& jobs, List<FileJob>& ended, TimePoint began,
                   std::uint64_t most_bytes) {
     pace.measure(began, [&] {
+      if (patience_ == BlockingFile::Patience::none && read_together(jobs, ended))
+        return std::chrono::steady_clock::now();
       TimePoint now;
       std::uint64_t bytes = 0;
       do {
@@ -27,6 +30,22 @@ class CallLane::Line final : public JobLine {
   }
 
  private:
+  // For a small read, the system call costs as much as the copy.
+  bool read_together(List<FileJob>& jobs, List<FileJob>& ended) {
+    constexpr std::uint64_t kLargest = 32 << 10;
+    constexpr int kFewest = 3, kMost = 64;
+    int count = 0;
+    for (const FileJob& job : jobs) {
+      if (job.io->length > kLargest || ++count == kMost) break;
+    }
+    DiskRing* const ring = count >= kFewest ? DiskRing::of_this_thread() : nullptr;
+    if (ring == nullptr) return false;
+    List<FileJob> batch;
+    while (count-- > 0) batch.push_back(jobs.front());
+    ring->read_cached(file_.descriptor(), batch, ended);
+    return true;
+  }
+
   void serve(List<FileJob>& jobs, List<FileJob>& ended) override {
     // Answers go back together, which spares the loop wake-ups, but not so late that it runs dry.
     constexpr std::uint64_t kBytesPerReturn = 64 << 10;
@@ -38,26 +57,28 @@ class CallLane::Line final : public JobLine {
 };
 
 CallLane::CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
-                   std::function<bool()> may_be_quick)
-    : loop_(loop),
-      file_(file),
-      may_be_quick_(std::move(may_be_quick)),
+                   std::function<bool(std::size_t)> suits_loop)
+    : DiskCaller(&file),
+      loop_(loop),
+      suits_loop_(std::move(suits_loop)),
       line_(std::make_shared<Line>(loop, file, patience)) {}
 
 void CallLane::submit(FileJob& job) {
   due_.push_back(job);
-  loop_.schedule(*this, &file_);
+  ++due_count_;
+  loop_.schedule(*this);
 }
 
 Standby* CallLane::standby() {
-  return !line_->pace.is_slow(loop_.now()) && may_be_quick_() ? loop_.standby() : nullptr;
+  return !line_->pace.is_slow(loop_.now()) && suits_loop_(due_count_) ? loop_.standby() : nullptr;
 }
 
 bool CallLane::call() {
   constexpr std::uint64_t kBytesPerCall = 1 << 20;
   Line& line = *line_;
-  if (!line.claim_or_add(due_)) return true;
   Standby* const cover = standby();
+  due_count_ = 0;
+  if (!line.claim_or_add(due_)) return true;
   if (cover == nullptr) {
     line.hand_to_helper(due_);
     return true;

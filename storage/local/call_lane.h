@@ -10,9 +10,9 @@ namespace farblk {
 // own thread makes them while they are quick, and a helper thread for a while after they were not.
 class CallLane final : DiskCaller {
  public:
-  // `may_be_quick` says no if the calls that are due now are known to wait.
+  // `suits_loop` gets the number of calls that are due, and says no if a helper should make them.
   CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
-           std::function<bool()> may_be_quick);
+           std::function<bool(std::size_t)> suits_loop);
 
   void submit(FileJob& job);
   bool would_call_in_place() { return standby() != nullptr; }
@@ -23,9 +23,9 @@ class CallLane final : DiskCaller {
   Standby* standby();
 
   UringLoop& loop_;
-  const BlockingFile& file_;
-  std::function<bool()> may_be_quick_;
+  std::function<bool(std::size_t)> suits_loop_;
   List<FileJob> due_;
+  std::size_t due_count_ = 0;
   std::shared_ptr<Line> line_;
 };
 

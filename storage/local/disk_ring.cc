@@ -2,6 +2,8 @@
 
 #include <sys/eventfd.h>
 
+#include <climits>
+
 #include "core/log.h"
 
 namespace farblk {
@@ -40,8 +42,12 @@ DiskRing::DiskRing()
 }
 
 void DiskRing::advance(int file, List<FileJob>& jobs, List<FileJob>& ended) {
+  constexpr int kPerSubmission = 16;  // So that the device works while we prepare the rest.
+  // One entry posts only so many completions, and the bell does not ring again for the others.
+  constexpr std::size_t kPostedPerEntry = 16;
+  std::size_t entries_left = in_flight_ / kPostedPerEntry + 1;
   do {
-    start_some(file, jobs);
+    start(file, jobs, kPerSubmission, 0);
     if (ring_.needs_entering()) ring_.enter();
     ring_.reap([&](void* data, int result) {
       auto& job = *static_cast<FileJob*>(data);
@@ -49,12 +55,30 @@ void DiskRing::advance(int file, List<FileJob>& jobs, List<FileJob>& ended) {
       note_result(job, result);
       (job.is_unfinished() ? jobs : ended).push_back(job);
     });
-  } while (!jobs.empty() || ring_.needs_entering());
+  } while (!jobs.empty() || ring_.has_backlog() || (ring_.needs_entering() && entries_left-- > 0));
 }
 
-void DiskRing::start_some(int file, List<FileJob>& jobs) {
-  constexpr int kPerSubmission = 16;  // So that the device works while we prepare the rest.
-  for (int count = 0; count < kPerSubmission && !jobs.empty(); ++count) {
+void DiskRing::read_cached(int file, List<FileJob>& jobs, List<FileJob>& ended) {
+  while (!jobs.empty() || !is_idle()) {
+    if (jobs.empty() && !ring_.has_backlog()) await_news();
+    start(file, jobs, INT_MAX, RWF_NOWAIT);
+    ring_.enter();
+    ring_.reap([&](void* data, int result) {
+      auto& job = *static_cast<FileJob*>(data);
+      --in_flight_;
+      job.error = std::cmp_equal(result, job.io->length - job.progress) ? 0 : EAGAIN;
+      ended.push_back(job);
+    });
+  }
+}
+
+void DiskRing::await_news() const {
+  eventfd_t count = 0;
+  eventfd_read(bell(), &count);
+}
+
+void DiskRing::start(int file, List<FileJob>& jobs, int most, int flags) {
+  for (int count = 0; count < most && !jobs.empty(); ++count) {
     io_uring_sqe* request = io_uring_get_sqe(ring_.get());
     if (request == nullptr) return;
     FileJob& job = *jobs.pop_front();
@@ -65,6 +89,7 @@ void DiskRing::start_some(int file, List<FileJob>& jobs) {
     } else {
       io_uring_prep_write(request, file, io.data + job.progress, rest, io.offset + job.progress);
     }
+    request->rw_flags = flags;
     io_uring_sqe_set_data(request, &job);
     ++in_flight_;
   }

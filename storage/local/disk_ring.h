@@ -18,12 +18,16 @@ class DiskRing {
   // Starts all `jobs`, and waits for none. A job that ends with EAGAIN needs a plain system call
   // for the rest.
   void advance(int file, List<FileJob>& jobs, List<FileJob>& ended);
+  // Ends all `jobs` in one system call, with EAGAIN if the page cache lacks their data. The ring
+  // must be idle.
+  void read_cached(int file, List<FileJob>& jobs, List<FileJob>& ended);
+  void await_news() const;
   bool is_idle() const { return in_flight_ == 0; }
   bool has_news() { return ring_.needs_entering() || io_uring_cq_ready(ring_.get()) > 0; }
   int bell() const { return bell_.get(); }  // An eventfd that is written to when it has news.
 
  private:
-  void start_some(int file, List<FileJob>& jobs);
+  void start(int file, List<FileJob>& jobs, int most, int flags);
 
   Fd bell_;
   Ring ring_;

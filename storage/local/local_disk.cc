@@ -7,6 +7,8 @@ using Patience = BlockingFile::Patience;
 
 constexpr std::uint64_t kLongestLoan = 1 << 20;  // Sending more would hold up the loop.
 constexpr std::uint64_t kMostInQuickSync = 256 << 10;
+// So many at once mean that the loop has all it can do, and they share the cost of a hand-over.
+constexpr std::size_t kWritesWorthACpu = 16;
 constexpr std::chrono::milliseconds kMemoryOfCrowd{100};
 
 }  // namespace
@@ -14,12 +16,15 @@ constexpr std::chrono::milliseconds kMemoryOfCrowd{100};
 LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
     : loop(home),
       cached_reads(loop, storage.blocking_file(),
-                   storage.is_in_memory() ? Patience::waits : Patience::none, [] { return true; }),
+                   storage.is_in_memory() ? Patience::waits : Patience::none,
+                   [](std::size_t) { return true; }),
       // The slow lane may hold the inode's lock, which a write would have to wait for.
       writes(loop, storage.blocking_file(), Patience::waits,
-             [&storage] { return storage.slow_lane().is_idle(); }),
+             [&storage](std::size_t count) {
+               return count < kWritesWorthACpu && storage.slow_lane().is_idle();
+             }),
       waits(loop, storage.blocking_file(), Patience::waits,
-            [this] { return is_lonely() && !has_much_to_sync; }),
+            [this](std::size_t) { return is_lonely() && !has_much_to_sync; }),
       ring(loop, storage.blocking_file(), storage.is_direct()),
       cache(loop, storage.file()),
       mapping(loop, storage.mapper()) {}

@@ -1,7 +1,5 @@
 #include "storage/local/ring_lane.h"
 
-#include <sys/eventfd.h>
-
 #include "storage/local/disk_ring.h"
 #include "storage/local/job_line.h"
 
@@ -21,8 +19,7 @@ class RingLane::Line final : public JobLine {
 
   void drain(DiskRing& ring, List<FileJob>& ended) {
     for (List<FileJob> none; !ring.is_idle();) {
-      eventfd_t count = 0;
-      eventfd_read(ring.bell(), &count);
+      ring.await_news();
       advance(ring, none, ended, std::chrono::steady_clock::now());
     }
   }
@@ -34,7 +31,7 @@ class RingLane::Line final : public JobLine {
       for (FileJob& job : jobs) job.error = EAGAIN;
       return ended.splice(jobs);
     }
-    if (jobs.empty() && !ring->has_news()) sleep_on(ring->bell());
+    if (jobs.empty()) sleep_on(ring->bell());
     advance(*ring, jobs, ended, std::chrono::steady_clock::now());
   }
   bool has_started_jobs() const override { return has_started_jobs_; }
@@ -44,14 +41,14 @@ class RingLane::Line final : public JobLine {
 };
 
 RingLane::RingLane(UringLoop& loop, const BlockingFile& file, bool may_use_loop)
-    : loop_(loop),
-      file_(file),
+    : DiskCaller(&file),
+      loop_(loop),
       may_use_loop_(may_use_loop),
       line_(std::make_shared<Line>(loop, file.descriptor())) {}
 
 void RingLane::submit(FileJob& job) {
   due_.push_back(job);
-  loop_.schedule(*this, &file_);
+  loop_.schedule(*this);
 }
 
 bool RingLane::call() {
@@ -68,7 +65,7 @@ bool RingLane::call() {
 }
 
 bool RingLane::untie() {
-  if (!due_.empty()) loop_.schedule(*this, &file_);
+  if (!due_.empty()) loop_.schedule(*this);
   List<FileJob> none;
   FARBLK_CHECK(line_->claim_or_add(none));
   return advance_in_place(true);

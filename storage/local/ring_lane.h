@@ -25,7 +25,6 @@ class RingLane final : DiskCaller {
   bool advance_in_place(bool until_idle);
 
   UringLoop& loop_;
-  const BlockingFile& file_;
   const bool may_use_loop_;
   List<FileJob> due_;
   std::shared_ptr<Line> line_;

@@ -14,6 +14,8 @@ os.environ["PATH"] += ":/usr/sbin"
 
 import comparisons  # noqa: E402
 import costs  # noqa: E402
+import crowds  # noqa: E402
+import everyday  # noqa: E402
 import fleet  # noqa: E402
 import many_exports  # noqa: E402
 import on_ceph  # noqa: E402
@@ -41,6 +43,7 @@ def devices(report: Report, settings: Settings) -> None:
 
 
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
+    "everyday": everyday.everyday, "crowds": crowds.crowds,
     "vhost": virtual_machines.vhost, "devices": devices,
     "fio": comparisons.from_fio, "small": comparisons.small, "medium": comparisons.medium,
     "large": comparisons.large, "queues": queues.queues, "replay": comparisons.replay,
@@ -61,8 +64,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="turns of each contender (5)")
     add("--seconds", type=int, default=1, help="length of a turn (1)")
     add("--image-mib", type=int, default=256, help="size of the file (256)")
-    add("--memory-dir", type=Path, default=Path("/dev/shm"), help="a folder in tmpfs (/dev/shm)")
-    add("--storage-dir", type=Path, help="a folder on real storage (the output folder)")
+    add("--memory-dir", type=Path, default=Path("/dev/shm"),
+        help="a folder in tmpfs, for the section on many exports (/dev/shm)")
+    add("--storage-dir", type=Path, help="where the file is (the output folder)")
     add("--output", type=Path, default=TESTS.parent / "build/bench", help="(build/bench)")
     add("--rdma", type=shlex.split, default=[], metavar="OPTIONS",
         help="for tests/guest/bench, such as the addresses of real adapters")
@@ -82,7 +86,7 @@ def describe_run(settings: Settings) -> str:
     return (f"Machine: {os.cpu_count()} x {processor.strip(': ' + chr(9)) or platform.machine()}, "
             f"Linux {platform.release()}. Tools: {'; '.join(versions)}.\n\n"
             f"TCP on loopback, to a file of {settings.image_mib} MiB on "
-            f"{filesystem_of(settings.memory_dir)} unless a section says otherwise. Each figure is "
+            f"{filesystem_of(settings.storage_dir)} unless a section says otherwise. Each figure is "
             f"the median of {settings.rounds} interleaved runs of {settings.seconds} s.")
 
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from comparisons import SMALL_READS, SMALL_WRITES
+from comparisons import BULK_WRITES, SMALL_READS, SMALL_WRITES
 from harness import Lab, Server
 from loads import Load, bench_command
 from report import Report, figure, median_of, with_spread
-from servers import EXPORT, Endpoint, QuietLab, listener, native
-from settings import MIB, Settings, filesystem_of
+from servers import EXPORT, Endpoint, QuietLab, listener, mapping, native
+from settings import MIB, Settings
 
 IDLE_SECONDS = 5
 
@@ -51,18 +51,26 @@ def start_for_many_sessions(lab: Lab, image: Path) -> Server:
     return daemon
 
 
+def mib_after_a_burst(image: Path, settings: Settings) -> float:
+    with QuietLab() as lab:
+        target = mapping().start(lab, image)
+        BULK_WRITES.run(lab, target, settings)
+        lab.connect(target.uri).flush()
+        time.sleep(IDLE_SECONDS)
+        return own_mib(target.pids[-1])
+
+
 def cost(report: Report, settings: Settings) -> None:
     """Cost"""
     rows, sessions = [], 50
-    for folder in settings.memory_dir, settings.storage_dir:
-        with settings.image(folder) as image:
-            for contender, load in product((listener(), native()), (SMALL_READS, SMALL_WRITES)):
-                with QuietLab() as lab:
-                    calls = system_calls_per_request(lab, contender.start(lab, image), load,
-                                                     settings.seconds)
-                rows.append([f"System calls per {load.pattern} at depth 64 on "
-                             f"{filesystem_of(folder)}: {contender.name}", calls])
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
+        for contender, load in product((listener(), native()), (SMALL_READS, SMALL_WRITES)):
+            with QuietLab() as lab:
+                calls = system_calls_per_request(lab, contender.start(lab, image), load,
+                                                 settings.seconds)
+            rows.append([f"System calls per {load.pattern} at depth {load.depth}: "
+                         f"{contender.name}", calls])
+        rested = mib_after_a_burst(image, settings)
         with QuietLab() as lab:
             daemon = start_for_many_sessions(lab, image)
             alone = daemon.resident_bytes()
@@ -77,6 +85,7 @@ def cost(report: Report, settings: Settings) -> None:
         ["Idle daemon with one session, % of a core", figure(idle[0])],
         ["Idle mapping, % of a core", figure(idle[1])],
         ["Idle daemon, resident MiB", figure(alone / MIB)],
+        ["Idle mapping after a burst of writes, resident MiB", figure(rested)],
         ["Each idle TCP session, resident KiB", figure(each / 1024)]])
 
 
@@ -111,7 +120,7 @@ def scale(report: Report, settings: Settings) -> None:
 
 def scale_at(report: Report, settings: Settings, depth: int) -> None:
     results: dict[int, list[tuple[float, float, float]]] = {10: [], 100: [], 1000: []}
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
         for _ in range(settings.rounds):
             for sessions, runs in results.items():
                 runs.append(measure_sessions(settings, image, sessions, depth))

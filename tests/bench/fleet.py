@@ -32,7 +32,7 @@ def limits(report: Report, settings: Settings) -> None:
     """Limits"""
     rows = []
     longer = replace(settings, seconds=LIMIT_SECONDS)
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
         for contender, option, requests_a_second, load in LIMITS:
             shares = []
             for _ in range(settings.rounds):
@@ -70,7 +70,7 @@ def pauses(kind: str, load: Load | None, settings: Settings) -> list[str]:
             snapshot, = json.loads(lab.farblk("snapshot", "list", "--json").output)["snapshots"]
             milliseconds.append(snapshot["pause_us"] / 1000)
             if job and load:
-                longest_writes.append((fio_sample(job, load).max_us or 0) / 1000)
+                longest_writes.append((fio_sample(job).max_us or 0) / 1000)
             extents.append(float(lab.run("filefrag", snapshot["path"]).output.split()[1]))
             lab.farblk("snapshot", "delete", EXPORT, "s")
     return [kind, load.title if load else "none", median_of(extents), with_spread(milliseconds),

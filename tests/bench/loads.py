@@ -9,7 +9,8 @@ from servers import EXPORT, Endpoint
 from settings import MIB, Settings
 
 PATTERNS = {"randread": "random read", "randwrite": "random write",
-            "read": "sequential read", "write": "sequential write"}
+            "read": "sequential read", "write": "sequential write",
+            "randrw": "random read and write"}
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,18 @@ def start_fio(lab: Lab, target: Endpoint, load: Load, seconds: int) -> Fio:
     return job
 
 
-def fio_sample(job: Fio, load: Load) -> Sample:
-    side = job.result()["write" if "write" in load.pattern else "read"]
-    latency = side["clat_ns"]
-    return Sample(side["iops"], side["total_ios"], latency["percentile"]["50.000000"] / 1000,
+def fio_sample(job: Fio) -> Sample:
+    """The latencies are those of the more frequent kind of request."""
+    result = job.result()
+    sides = result["read"], result["write"]
+    latency = max(sides, key=lambda side: side["total_ios"])["clat_ns"]
+    return Sample(sum(side["iops"] for side in sides), sum(side["total_ios"] for side in sides),
+                  latency["percentile"]["50.000000"] / 1000,
                   latency["percentile"]["99.000000"] / 1000, latency["max"] / 1000)
 
 
 def fio(lab: Lab, target: Endpoint, load: Load, settings: Settings) -> Sample:
-    return fio_sample(start_fio(lab, target, load, settings.seconds), load)
+    return fio_sample(start_fio(lab, target, load, settings.seconds))
 
 
 def nbdcopy(lab: Lab, target: Endpoint, load: Load, settings: Settings) -> Sample:

@@ -31,7 +31,7 @@ def longest_wait_ms(lab: Lab, ceph: Ceph, end: signal.Signals) -> float:
     job = start_fio(lab, Endpoint(near.uri, []), load, seconds=3)
     time.sleep(2)
     serving.signal(end)
-    longest = fio_sample(job, load).max_us or 0
+    longest = fio_sample(job).max_us or 0
     serving.signal(signal.SIGCONT)
     return longest / 1000
 

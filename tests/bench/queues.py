@@ -46,7 +46,7 @@ def describe_end(runs: list[list[float]], queues: int) -> list[str]:
 def queues(report: Report, settings: Settings) -> None:
     """Queues"""
     large = [replace(SMALL_READS, pattern=way, size=MIB, depth=4) for way in ("read", "write")]
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
         for load in SMALL_READS, SMALL_WRITES, *large:
             results: dict[tuple[int, int], list[Run]] = {shape: [] for shape in SHAPES}
             for _ in range(settings.rounds):

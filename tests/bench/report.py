@@ -21,7 +21,7 @@ def with_spread(values: Sequence[float]) -> str:
 @dataclass
 class Report:
     text: str = ""
-    panels: dict[str, dict[str, float]] = field(default_factory=dict)  # IOPS by load and server.
+    panels: dict[str, dict[str, float]] = field(default_factory=dict)  # By load and server.
 
     def add(self, paragraph: str) -> None:
         print(paragraph + "\n", flush=True)
@@ -37,7 +37,7 @@ class Report:
         shapes, y = [], 0
         for title, bars in self.panels.items():
             y += 30
-            shapes.append(f'<text x="12" y="{y}" font-weight="bold">{escape(title)} (IOPS)</text>')
+            shapes.append(f'<text x="12" y="{y}" font-weight="bold">{escape(title)}</text>')
             for name, iops in sorted(bars.items(), key=lambda bar: -bar[1]):
                 y += row
                 length = longest * iops / max(bars.values())

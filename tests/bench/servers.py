@@ -3,6 +3,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable
@@ -39,9 +40,10 @@ class Contender:
 
 def cpu_seconds_of_family(pid: int) -> float:
     """Children count too, alive or reaped, since nbd-server forks for each connection."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+    with contextlib.suppress(OSError):
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        own = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        reaped = sum(map(int, fields[13:15])) / os.sysconf("SC_CLK_TCK")
+        own = reaped + time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid() names it.
         children = Path(f"/proc/{pid}/task/{pid}/children")
         alive = children.read_text().split() if children.exists() else []
         return own + sum(cpu_seconds_of_family(int(child)) for child in alive)
@@ -107,11 +109,13 @@ def start_nbd_server(lab: Lab, image: Target) -> Endpoint:
     return Endpoint(nbd_uri(lab, port, tls=False), [pid])
 
 
-def start_two_hop(lab: Lab, image: Target) -> Endpoint:
-    far, near = nbdkit().start(lab, image), lab.path("socket")
-    relay = lab.spawn("nbdkit", "-f", "-U", near, "nbd", f"uri={far.uri}")
-    wait_for(near.exists)
-    return Endpoint(f"nbd+unix:///?socket={near}", [*far.pids, relay.pid])
+def two_hop(*options: str) -> Contender:
+    def start(lab: Lab, image: Target) -> Endpoint:
+        far, near = nbdkit(*options).start(lab, image), lab.path("socket")
+        relay = lab.spawn("nbdkit", "-f", "-U", near, *options, "nbd", f"uri={far.uri}")
+        wait_for(near.exists)
+        return Endpoint(f"nbd+unix:///?socket={near}", [*far.pids, relay.pid])
+    return Contender(" ".join(["two-hop nbdkit", *options]), start)
 
 
 def farblkd(name: str, scheme: str, export: str = "", options: tuple[str, ...] = ()) -> Contender:
@@ -142,5 +146,5 @@ def mapping(export: str = "", flags: tuple[str, ...] = ()) -> Contender:
 
 
 PEERS = [nbdkit(), nbdkit("-t", "1"), qemu_nbd(), Contender("nbd-server", start_nbd_server, True)]
-TWO_HOP = Contender("two-hop nbdkit", start_two_hop)
+TWO_HOPS = [two_hop(), two_hop("-t", "1")]
 LOCAL_FILE = Contender("the file, locally", lambda lab, image: Endpoint(str(image), []))

@@ -20,9 +20,10 @@ class Settings:
     rdma_options: list[str]
 
     @contextlib.contextmanager
-    def image(self, folder: Path) -> Iterator[Path]:
+    def image(self, folder: Path | None = None) -> Iterator[Path]:
         """A file with no holes, since those cost a server nothing to read."""
-        with tempfile.NamedTemporaryFile(prefix="farblk-bench-", dir=folder) as file:
+        with tempfile.NamedTemporaryFile(prefix="farblk-bench-",
+                                         dir=folder or self.storage_dir) as file:
             block = os.urandom(MIB)
             for _ in range(self.image_mib):
                 file.write(block)

@@ -27,7 +27,7 @@ def longest_wait_ms(lab: Lab, image: Path, fault: Fault) -> float:
     job = start_fio(lab, Endpoint(mapping.uri, []), LOAD, seconds=1)
     path.wait_for_traffic(MIB)
     fault(daemon, path)  # fio outstays its second for the requests that this catches.
-    return (fio_sample(job, LOAD).max_us or 0) / 1000
+    return (fio_sample(job).max_us or 0) / 1000
 
 
 def healing_ms(lab: Lab, image: Path) -> float:
@@ -44,7 +44,7 @@ def healing_ms(lab: Lab, image: Path) -> float:
 def stalls(report: Report, settings: Settings) -> None:
     """Failover and restart"""
     results: dict[str, list[float]] = {}
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
         for _ in range(settings.rounds):
             for name, fault in FAULTS.items():
                 with QuietLab() as lab:

@@ -48,6 +48,6 @@ def vhost(report: Report, settings: Settings) -> None:
     contenders = [Contender("farblk map --vhost", start_mapping), qsd_on_nbdkit(),
                   qsd_on_nbdkit("-t", "1"), local, qsd_on_file("io_uring")]
     large = [Load(farblk_bench, pattern, MIB, 8) for pattern in ("read", "write")]
-    with settings.image(settings.memory_dir) as image:
+    with settings.image() as image:
         for load in SMALL_READS, SMALL_WRITES, LONE_READS, *large:
-            compare(report, settings, image, load, contenders, baseline=local, chart=True)
+            compare(report, settings, image, load, contenders, baselines=[local])
