@@ -104,11 +104,15 @@ void Queue::work() {
 
 void Queue::take_requests() {
   constexpr int kAtOnce = 256;
-  for (int count = 0; count < kAtOnce; ++count) {
+  // A write's data is copied as it is taken, and should be sent while the CPU still caches it.
+  constexpr std::uint64_t kBytesAtOnce = 256 << 10;
+  std::uint64_t bytes = 0;
+  for (int count = 0; count < kAtOnce && bytes < kBytesAtOnce; ++count) {
     // Leftovers count as taken, so a drain has to carry them out.
     const bool may_take = is_draining_ ? ring_->has_leftovers() : is_enabled_;
     if (!may_take || !requests_.has_room(*this) || !ring_->take(chain_)) return;
     ++unanswered_;
+    bytes += chain_.readable.size();
     requests_.serve(chain_, *this);
   }
   work_.schedule_next_turn();
