@@ -22,17 +22,26 @@ BulkWindow::Transfer BulkWindow::on_sent(std::uint64_t bytes, TimePoint now) {
 
 void BulkWindow::on_ended(const Transfer& transfer, bool has_succeeded, TimePoint now) {
   moved_at_ = now;
-  if (has_succeeded) adjust(transfer, now - transfer.sent_at);
+  if (has_succeeded) adjust(transfer, now);
   if (transfer.sent_at >= counts_from_) in_flight_ -= transfer.bytes;
 }
 
-void BulkWindow::adjust(const Transfer& transfer, Duration round_trip) {
+void BulkWindow::adjust(const Transfer& transfer, TimePoint now) {
+  constexpr int kRoundTripsPerProbe = 256;
+  const Duration round_trip = now - transfer.sent_at;
   const std::uint64_t step = transfer.bytes / 2;
   add_to_mean(round_trip_, round_trip);
-  if (transfer.had_no_queue) add_to_mean(unqueued_round_trip_, round_trip);
-  if (2 * round_trip_ > 3 * unqueued_round_trip_) {
+  // Those behind it count too: they are sent in the same call, and answers are gathered.
+  if (transfer.had_no_queue && in_flight_ < kNarrowest + transfer.bytes) {
+    add_to_mean(unqueued_round_trip_, round_trip);
+    next_probe_ = now + kRoundTripsPerProbe * unqueued_round_trip_;
+  }
+  if (now > next_probe_) {
+    window_ = kNarrowest;  // Until a transfer has travelled alone again.
+  } else if (2 * round_trip_ > 3 * unqueued_round_trip_) {
     window_ = std::max(window_ - std::min(window_, step), kNarrowest);
-  } else if (in_flight_ >= window_) {
+  } else if (in_flight_ >= window_ && 4 * std::max(round_trip, round_trip_) <= 5 * unqueued_round_trip_) {
+    // This transfer's own time counts too, since the mean lags many round trips of a narrow window.
     window_ += step;
   }
 }

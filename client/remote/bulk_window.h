@@ -30,9 +30,9 @@ class BulkWindow {
  private:
   static constexpr std::uint64_t kNarrowest = 128 << 10;
 
-  void adjust(const Transfer& transfer, Duration round_trip);
+  void adjust(const Transfer& transfer, TimePoint now);
 
-  TimePoint guarded_until_, moved_at_;
+  TimePoint guarded_until_, moved_at_, next_probe_;
   TimePoint counts_from_;  // What was sent earlier is not in in_flight_.
   std::uint64_t in_flight_ = 0, window_ = kNarrowest;
   // Means, not minima: a disk whose times scatter must not look like a queue.

@@ -57,7 +57,7 @@ class CallLane::Line final : public JobLine {
 };
 
 CallLane::CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
-                   std::function<bool(std::size_t)> suits_loop)
+                   Judge suits_loop)
     : DiskCaller(&file),
       loop_(loop),
       suits_loop_(std::move(suits_loop)),
@@ -70,7 +70,7 @@ void CallLane::submit(FileJob& job) {
 }
 
 Standby* CallLane::standby() {
-  return !line_->pace.is_slow(loop_.now()) && suits_loop_(due_count_) ? loop_.standby() : nullptr;
+  return suits_loop_(due_count_, line_->pace) ? loop_.standby() : nullptr;
 }
 
 bool CallLane::call() {

@@ -3,6 +3,7 @@
 #include "core/loop/uring_loop.h"
 #include "storage/local/blocking_file.h"
 #include "storage/local/file_job.h"
+#include "storage/local/pace.h"
 
 namespace farblk {
 
@@ -10,9 +11,10 @@ namespace farblk {
 // own thread makes them while they are quick, and a helper thread for a while after they were not.
 class CallLane final : DiskCaller {
  public:
-  // `suits_loop` gets the number of calls that are due, and says no if a helper should make them.
+  // Gets the number of calls that are due, and says no if a helper should make them.
+  using Judge = std::function<bool(std::size_t count, const Pace&)>;
   CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
-           std::function<bool(std::size_t)> suits_loop);
+           Judge suits_loop);
 
   void submit(FileJob& job);
   bool would_call_in_place() { return standby() != nullptr; }
@@ -23,7 +25,7 @@ class CallLane final : DiskCaller {
   Standby* standby();
 
   UringLoop& loop_;
-  std::function<bool(std::size_t)> suits_loop_;
+  Judge suits_loop_;
   List<FileJob> due_;
   std::size_t due_count_ = 0;
   std::shared_ptr<Line> line_;

@@ -17,14 +17,14 @@ LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
     : loop(home),
       cached_reads(loop, storage.blocking_file(),
                    storage.is_in_memory() ? Patience::waits : Patience::none,
-                   [](std::size_t) { return true; }),
+                   [this](std::size_t, const Pace& pace) { return is_quick_enough(pace); }),
       // The slow lane may hold the inode's lock, which a write would have to wait for.
       writes(loop, storage.blocking_file(), Patience::waits,
-             [&storage](std::size_t count) {
-               return count < kWritesWorthACpu && storage.slow_lane().is_idle();
+             [this, &storage](std::size_t count, const Pace& pace) {
+               return count < kWritesWorthACpu && is_quick_enough(pace) && storage.slow_lane().is_idle();
              }),
       waits(loop, storage.blocking_file(), Patience::waits,
-            [this](std::size_t) { return is_lonely() && !has_much_to_sync; }),
+            [this](std::size_t, const Pace& pace) { return is_lonely() && is_quick_enough(pace) && !has_much_to_sync; }),
       ring(loop, storage.blocking_file(), storage.is_direct()),
       cache(loop, storage.file()),
       mapping(loop, storage.mapper()) {}

@@ -16,6 +16,9 @@ struct LoopLanes {
   // Whether nobody would notice if the loop waited for the device: lately it has served only this
   // volume, and only one request at a time.
   bool is_lonely() const { return loop.serves_one_disk() && loop.now() >= crowded_until; }
+  bool is_quick_enough(const Pace& pace) const {
+    return is_lonely() ? !pace.gets_stuck(loop.now()) : !pace.is_slow(loop.now());
+  }
 
   UringLoop& loop;
   CallLane cached_reads, writes;

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <optional>
 
-#include "core/loop/event_loop.h"
+#include "core/loop/standby.h"
 
 namespace farblk {
 
@@ -15,6 +15,8 @@ class Pace {
   static constexpr std::chrono::milliseconds kSlowCall{1};
 
   bool is_slow(TimePoint now) const { return now < slow_until_.load(std::memory_order_relaxed); }
+  // So slow that the standby may have had to step in.
+  bool gets_stuck(TimePoint now) const { return now < stuck_until_.load(std::memory_order_relaxed); }
 
   // A call also takes long if its thread loses the CPU, and that says nothing about the disk. To
   // tell the two apart costs a system call, so it is done only once a call has taken long.
@@ -24,7 +26,9 @@ class Pace {
     const TimePoint ended = calls();
     if (ended - began < kSlowCall) return;
     suspect_until_ = ended + kSuspicion;
-    if (sleeps && *sleeps != sleeps_so_far()) slow_until_ = ended + kProbation;
+    if (!sleeps || *sleeps == sleeps_so_far()) return;
+    slow_until_ = ended + kProbation;
+    if (ended - began >= Standby::kPatience / 2) stuck_until_ = ended + std::min<Duration>(4 * (ended - began), kProbation);
   }
 
  private:
@@ -37,7 +41,7 @@ class Pace {
   }
 
   TimePoint suspect_until_;
-  std::atomic<TimePoint> slow_until_ = TimePoint();
+  std::atomic<TimePoint> slow_until_ = TimePoint(), stuck_until_ = TimePoint();
 };
 
 }  // namespace farblk
