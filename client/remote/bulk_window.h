@@ -20,10 +20,8 @@ class BulkWindow {
     bool had_no_queue = false;
   };
 
-  void on_small_request(TimePoint now) { guarded_until_ = now + kMemory; }
-  bool is_open(TimePoint now) const {
-    return in_flight_ < window_ || now >= std::min(guarded_until_, moved_at_ + kMemory);
-  }
+  void on_small_request(TimePoint now) { small_request_at_ = now; }
+  bool is_open(TimePoint now) const;
   Transfer on_sent(std::uint64_t bytes, TimePoint now);
   void on_ended(const Transfer& transfer, bool has_succeeded, TimePoint now);
 
@@ -32,11 +30,12 @@ class BulkWindow {
 
   void adjust(const Transfer& transfer, TimePoint now);
 
-  TimePoint guarded_until_, moved_at_, next_probe_;
+  TimePoint small_request_at_ = TimePoint::min(), moved_at_, next_probe_;
   TimePoint counts_from_;  // What was sent earlier is not in in_flight_.
   std::uint64_t in_flight_ = 0, window_ = kNarrowest;
   // Means, not minima: a disk whose times scatter must not look like a queue.
   Duration round_trip_{}, unqueued_round_trip_{};
+  Duration shortest_round_trip_ = kMemory;
 };
 
 }  // namespace farblk

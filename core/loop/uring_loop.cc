@@ -133,16 +133,18 @@ bool UringLoop::is_busy() {
 }
 
 bool UringLoop::run_disk_callers() {
-  if (callers_.empty()) return true;
   // After this long, the answers leave and new requests are taken. The other callers keep their
   // place.
   constexpr std::chrono::milliseconds kShareOfTurn{1};
-  const TimePoint end = now() + kShareOfTurn;
-  do {
+  for (std::optional<TimePoint> end; !callers_.empty();) {
     const bool must_untie = tied_ != nullptr && tied_->disk_ != callers_.front().disk_;
     if (must_untie && !tied_->untie()) return false;
     if (!callers_.pop_front()->call()) return false;
-  } while (!callers_.empty() && std::chrono::steady_clock::now() < end);
+    if (callers_.empty()) break;
+    const TimePoint time = std::chrono::steady_clock::now();
+    if (!end) end = time + kShareOfTurn;
+    if (time >= *end) break;
+  }
   return true;
 }
 

@@ -42,7 +42,7 @@ DiskRing::DiskRing()
 }
 
 void DiskRing::advance(int file, List<FileJob>& jobs, List<FileJob>& ended) {
-  constexpr int kPerSubmission = 16;  // So that the device works while we prepare the rest.
+  constexpr int kPerSubmission = 8;  // So that the device works while we prepare the rest.
   // One entry posts only so many completions, and the bell does not ring again for the others.
   constexpr std::size_t kPostedPerEntry = 16;
   std::size_t entries_left = in_flight_ / kPostedPerEntry + 1;

@@ -21,10 +21,13 @@ LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
       // The slow lane may hold the inode's lock, which a write would have to wait for.
       writes(loop, storage.blocking_file(), Patience::waits,
              [this, &storage](std::size_t count, const Pace& pace) {
-               return count < kWritesWorthACpu && is_quick_enough(pace) && storage.slow_lane().is_idle();
+               return count < kWritesWorthACpu && is_quick_enough(pace) &&
+                      storage.slow_lane().is_idle();
              }),
       waits(loop, storage.blocking_file(), Patience::waits,
-            [this](std::size_t, const Pace& pace) { return is_lonely() && is_quick_enough(pace) && !has_much_to_sync; }),
+            [this](std::size_t, const Pace& pace) {
+              return is_lonely() && is_quick_enough(pace) && !has_much_to_sync;
+            }),
       ring(loop, storage.blocking_file(), storage.is_direct()),
       cache(loop, storage.file()),
       mapping(loop, storage.mapper()) {}

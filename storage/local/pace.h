@@ -16,7 +16,9 @@ class Pace {
 
   bool is_slow(TimePoint now) const { return now < slow_until_.load(std::memory_order_relaxed); }
   // So slow that the standby may have had to step in.
-  bool gets_stuck(TimePoint now) const { return now < stuck_until_.load(std::memory_order_relaxed); }
+  bool gets_stuck(TimePoint now) const {
+    return now < stuck_until_.load(std::memory_order_relaxed);
+  }
 
   // A call also takes long if its thread loses the CPU, and that says nothing about the disk. To
   // tell the two apart costs a system call, so it is done only once a call has taken long.
@@ -28,7 +30,8 @@ class Pace {
     suspect_until_ = ended + kSuspicion;
     if (!sleeps || *sleeps == sleeps_so_far()) return;
     slow_until_ = ended + kProbation;
-    if (ended - began >= Standby::kPatience / 2) stuck_until_ = ended + std::min<Duration>(4 * (ended - began), kProbation);
+    if (ended - began >= Standby::kPatience / 2)
+      stuck_until_ = ended + std::min<Duration>(2 * (ended - began), kProbation);
   }
 
  private:

@@ -40,7 +40,9 @@ TEST(BulkWindow, HoldsNothingBackWithoutSmallRequests) {
   EXPECT_EQ(pieces_in_flight(50us, false), kSlots);
 }
 
-TEST(BulkWindow, KeepsTheLineShortOnAShortLink) { EXPECT_LE(pieces_in_flight(50us, true), 4U); }
+TEST(BulkWindow, KeepsTheLineShortOnAShortLink) { EXPECT_LE(pieces_in_flight(200us, true), 5U); }
+
+TEST(BulkWindow, GivesWayOnAVeryShortLink) { EXPECT_EQ(pieces_in_flight(50us, true), 1U); }
 
 TEST(BulkWindow, StillFillsALongLink) {
   const std::size_t pieces = pieces_in_flight(4ms, true);  // 41 fill it.

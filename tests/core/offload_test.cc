@@ -3,7 +3,9 @@
 
 #include <gtest/gtest.h>
 
+#include <deque>
 #include <future>
+#include <set>
 
 #include "core/log.h"
 #include "core/loop/uring_loop.h"
@@ -47,6 +49,18 @@ TEST_F(Offloading, AShareThatHangsUsesUpOnlyItself) {
   EXPECT_EQ(finished, 0);
   let_go_.set_value();
   run_until([&] { return finished == 50; });
+}
+
+TEST_F(Offloading, SharesThatTakeTurnsUseTheSameThreads) {
+  constexpr std::size_t kShares = 200;
+  std::deque<Offloader> shares;
+  std::set<pid_t> threads;
+  while (shares.size() < kShares) {
+    shares.emplace_back(loop_, 1).fetch(gettid,
+                                        [&](pid_t id, const Error*) { threads.insert(id); });
+    run_until([&] { return shares.back().is_idle(); });
+  }
+  EXPECT_LT(threads.size(), kShares / 2);
 }
 
 TEST_F(Offloading, CancellingWaitsForNothingAndStartsNothing) {
