@@ -28,7 +28,7 @@ class Standby : public std::enable_shared_from_this<Standby> {
   // Runs `call`, and says whether this thread still runs the loop. From the start of `call` until
   // a yes, it must touch nothing that belongs to the loop.
   template <class Call>
-  [[nodiscard]] bool cover(TimePoint now, Call call) {
+  [[nodiscard]] bool cover(TimePoint now, const Call& call) {
     std::uint64_t number = ++calls_;
     // In this order, and stand_by() in the other: so it sees the call, or we see its alarm is over.
     current_call_ = number;

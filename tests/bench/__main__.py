@@ -86,8 +86,8 @@ def describe_run(settings: Settings) -> str:
     return (f"Machine: {os.cpu_count()} x {processor.strip(': ' + chr(9)) or platform.machine()}, "
             f"Linux {platform.release()}. Tools: {'; '.join(versions)}.\n\n"
             f"TCP on loopback, to a file of {settings.image_mib} MiB on "
-            f"{filesystem_of(settings.storage_dir)} unless a section says otherwise. Each figure is "
-            f"the median of {settings.rounds} interleaved runs of {settings.seconds} s.")
+            f"{filesystem_of(settings.storage_dir)} unless a section says otherwise. Each figure "
+            f"is the median of {settings.rounds} interleaved runs of {settings.seconds} s.")
 
 
 def main() -> int:

@@ -48,4 +48,5 @@ def everyday(report: Report, settings: Settings) -> None:
             rows.append(row)
     cpu = "CPU µs per request, ours / theirs"
     report.table("Everyday loads, in short",
-                 ["Load", "Unit", "Listener", "vs nbdkit", cpu, "Mapping", "vs two hops", cpu], rows)
+                 ["Load", "Unit", "Listener", "vs nbdkit", cpu, "Mapping", "vs two hops", cpu],
+                 rows)
