@@ -8,6 +8,7 @@
 #include "core/net/tls_credentials.h"
 #include "daemon/daemon_tree.h"
 #include "daemon/search_path.h"
+#include "storage/local/disk_ring.h"
 
 namespace farblk {
 namespace {
@@ -25,7 +26,8 @@ unsigned default_thread_count() {
 std::vector<std::unique_ptr<Worker>> start_workers(unsigned count, Duration poll_limit) {
   std::vector<std::unique_ptr<Worker>> workers(count != 0 ? count : default_thread_count());
   for (std::size_t i = 0; i < workers.size(); ++i) {
-    workers[i] = std::make_unique<Worker>(fmt::format("farblkd-{}", i));
+    // Its ring is made now, so that a worker takes no descriptors under load.
+    workers[i] = std::make_unique<Worker>(fmt::format("farblkd-{}", i), DiskRing::of_this_thread);
     UringLoop& loop = UringLoop::of(workers[i]->loop());
     loop.post([&loop, poll_limit] { loop.set_poll_limit(poll_limit); });
   }

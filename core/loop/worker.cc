@@ -4,8 +4,9 @@
 
 namespace farblk {
 
-Worker::Worker(const std::string& thread_name)
-    : standby_(std::make_shared<Standby>(thread_name, [this](std::thread successor) {
+Worker::Worker(const std::string& thread_name, std::function<void()> prepare_thread)
+    : prepare_thread_(std::move(prepare_thread)),
+      standby_(std::make_shared<Standby>(thread_name, [this](std::thread successor) {
         std::exchange(thread_, std::move(successor)).detach();
         run();
       })) {
@@ -18,6 +19,7 @@ Worker::Worker(const std::string& thread_name)
 }
 
 void Worker::run() {
+  if (prepare_thread_) prepare_thread_();
   if (loop_.run_while_ours()) stopped_.set_value();
 }
 

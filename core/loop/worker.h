@@ -14,7 +14,8 @@ namespace farblk {
 // disk, its Standby takes its place.
 class Worker {
  public:
-  explicit Worker(const std::string& thread_name);
+  // `prepare_thread` runs on each thread before that runs the loop.
+  explicit Worker(const std::string& thread_name, std::function<void()> prepare_thread = {});
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() { stop(); }
@@ -27,6 +28,7 @@ class Worker {
   void run();
 
   UringLoop loop_;
+  std::function<void()> prepare_thread_;
   std::shared_ptr<Standby> standby_;
   std::promise<void> stopped_;
   bool is_running_ = true;

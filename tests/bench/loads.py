@@ -83,7 +83,7 @@ def fio_sample(job: Fio) -> Sample:
     """The latencies are those of the more frequent kind of request."""
     result = job.result()
     sides = result["read"], result["write"]
-    latency = max(sides, key=lambda side: side["total_ios"])["clat_ns"]
+    latency = max(sides, key=lambda side: int(side["total_ios"]))["clat_ns"]
     return Sample(sum(side["iops"] for side in sides), sum(side["total_ios"] for side in sides),
                   latency["percentile"]["50.000000"] / 1000,
                   latency["percentile"]["99.000000"] / 1000, latency["max"] / 1000)
