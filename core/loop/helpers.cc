@@ -77,6 +77,8 @@ class Helpers::Threads {
  private:
   static constexpr const char* kName = "farblk-helper";
   static constexpr std::chrono::seconds kIdleLimit{5};
+  // Or a regular chore would keep a thread for ever, and with it the io_uring of an earlier job.
+  static constexpr std::chrono::seconds kWorkingLife{10};
 
   struct Idler : ListNode {
     std::shared_ptr<Share> share;
@@ -86,8 +88,9 @@ class Helpers::Threads {
   void work(std::shared_ptr<Share> first) {
     Idler self;
     self.share = std::move(first);
-    for (;;) {
+    for (const auto retirement = std::chrono::steady_clock::now() + kWorkingLife;;) {
       std::exchange(self.share, nullptr)->serve();
+      if (std::chrono::steady_clock::now() > retirement) return;
       std::unique_lock lock(mutex_);
       idle_.push_front(self);  // The latest is used first, so that the others can end.
       if (!self.wakeup->wait_for(lock, kIdleLimit, [&] { return self.share != nullptr; }))
