@@ -36,8 +36,7 @@ LocalDisk::LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<Loo
     : loop_(loop), storage_(storage), completer_(loop), lanes_(std::move(lanes)) {}
 
 void LocalDisk::submit(Io& io) {
-  if (modifies(io.kind) && is_past_the_end(io, may_afford_look()))
-    return completer_.finish_later(io, ENOSPC);
+  if (modifies(io.kind) && is_past_the_end(io)) return completer_.finish_later(io, ENOSPC);
   // Nothing of ours can be unflushed, and a filesystem that only reads may not know how to sync.
   if (io.kind == IoKind::flush && geometry().read_only) return completer_.finish_later(io, 0);
   if (io.kind == IoKind::read && lend_pages(io)) return completer_.finish_later(io, 0);
@@ -106,29 +105,16 @@ bool LocalDisk::lend_pages(Io& read) {
   if (!storage_.is_in_memory() || read.mapped == nullptr || read.length > kLongestLoan)
     return false;
   const SlowLane& eraser = storage_.slow_lane();
-  if (!eraser.is_idle() || is_past_the_end(read, true)) return false;
+  if (!eraser.is_idle() || is_past_the_end(read)) return false;
   if (const auto count = eraser.erasures(); std::exchange(lanes_->erasures_seen, count) != count)
     lanes_->cache.forget();
   const std::uint64_t size = storage_.size().known();
   return lanes_->cache.holds(read, size) && lanes_->mapping.lend(read, size);
 }
 
-// A look at the size costs a tenth of a small write. So a steady stream of writes gets one per
-// millisecond. A truncation could fall between a look and its write in any case, and is then found
-// by the next.
-bool LocalDisk::may_afford_look() {
-  constexpr std::chrono::milliseconds kInterval{1};
-  constexpr int kSavedUp = 256;
-  if (lanes_->size_checked_at == loop_.now() || lanes_->looks_paid_until > loop_.now())
-    return false;
-  lanes_->looks_paid_until =
-      std::max(lanes_->looks_paid_until, loop_.now() - kSavedUp * kInterval) + kInterval;
-  return true;
-}
-
 // One look at the size serves all the requests of a turn.
-bool LocalDisk::is_past_the_end(const Io& io, bool should_look) {
-  if (should_look && std::exchange(lanes_->size_checked_at, loop_.now()) != loop_.now())
+bool LocalDisk::is_past_the_end(const Io& io) {
+  if (std::exchange(lanes_->size_checked_at, loop_.now()) != loop_.now())
     storage_.size().look_for_shrink();
   return io.offset + io.length > storage_.size().known();
 }

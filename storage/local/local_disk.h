@@ -27,7 +27,7 @@ struct LoopLanes {
   PageCache cache;
   FileMapping mapping;
   std::uint64_t erasures_seen = 0;
-  TimePoint size_checked_at, looks_paid_until, crowded_until;
+  TimePoint size_checked_at, crowded_until;
   std::size_t open_jobs = 0;
   std::uint64_t unsynced_bytes = 0;  // Written through this loop.
   bool has_much_to_sync = false;
@@ -60,8 +60,7 @@ class LocalDisk final : public Disk {
   void send_to_ring(Job& job);
   void on_ended(Job& job);
   bool lend_pages(Io& read);
-  bool may_afford_look();
-  bool is_past_the_end(const Io& io, bool should_look);
+  bool is_past_the_end(const Io& io);
 
   UringLoop& loop_;
   LocalStorage& storage_;
