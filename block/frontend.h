@@ -6,7 +6,7 @@
 #include <string>
 
 #include "block/offer.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/net/access_rule.h"
 #include "core/net/socket.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "block/throttle.h"
+#include "block/filters/throttle.h"
 
 namespace farblk {
 namespace {

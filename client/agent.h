@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "client/mapping.h"
+#include "client/mapping/mapping.h"
 #include "core/outlet.h"
 #include "core/process/signals.h"
 #include "core/process/systemd.h"

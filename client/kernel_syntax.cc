@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "client/frontend_choice.h"
+#include "client/mapping/frontend_choice.h"
 #include "client/remote/queue_account.h"
 #include "core/net/uri.h"
 #include "core/text.h"

@@ -1,7 +1,7 @@
 // The words and formats of Linux's rnbd_client and rtrs_client. No I/O.
 #pragma once
 
-#include "client/mapping.h"
+#include "client/mapping/mapping.h"
 
 namespace farblk {
 

@@ -4,7 +4,7 @@
 
 #include "core/log.h"
 #include "core/net/socket.h"
-#include "daemon/export_table.h"
+#include "daemon/exports/export_table.h"
 #include "daemon/listeners.h"
 
 namespace farblk {

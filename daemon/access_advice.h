@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "daemon/export_entry.h"
+#include "daemon/exports/export_entry.h"
 
 namespace farblk {
 

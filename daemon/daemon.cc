@@ -7,7 +7,7 @@
 #include "core/log.h"
 #include "core/net/tls_credentials.h"
 #include "daemon/daemon_tree.h"
-#include "daemon/search_path.h"
+#include "daemon/exports/search_path.h"
 #include "storage/local/disk_ring.h"
 
 namespace farblk {

@@ -4,17 +4,17 @@
 #include <atomic>
 #include <optional>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/loop/worker.h"
 #include "core/process/systemd.h"
 #include "daemon/access_advice.h"
-#include "daemon/export_retries.h"
-#include "daemon/fleet/export_commands.h"
-#include "daemon/fleet/freezes.h"
+#include "daemon/exports/export_commands.h"
+#include "daemon/exports/export_retries.h"
+#include "daemon/exports/freezes.h"
 #include "daemon/listeners.h"
-#include "daemon/nbd_catalog.h"
-#include "daemon/service/block_service.h"
 #include "daemon/settings.h"
+#include "daemon/targets/nbd/nbd_catalog.h"
+#include "daemon/targets/rnbd/block_service.h"
 #include "sysfs-like-config/control_server.h"
 
 namespace farblk {

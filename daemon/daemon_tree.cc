@@ -6,7 +6,7 @@
 #include "core/text.h"
 #include "daemon/daemon.h"
 #include "daemon/export_tree.h"
-#include "daemon/fleet/command_tree.h"
+#include "daemon/exports/command_tree.h"
 
 namespace farblk {
 namespace {

@@ -11,7 +11,7 @@
 #include "core/process/sleep.h"
 #include "daemon/daemon.h"
 #include "daemon/metrics.h"
-#include "daemon/rehearsal.h"
+#include "daemon/settings_check.h"
 #include "sysfs-like-config/control_client.h"
 #include "sysfs-like-config/options.h"
 

@@ -7,7 +7,7 @@
 
 #include "core/loop/polling.h"
 #include "core/net/uri.h"
-#include "daemon/export_entry.h"
+#include "daemon/exports/export_entry.h"
 #include "farblk/server.h"
 #include "nbd/server.h"
 

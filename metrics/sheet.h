@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "block/disk_meter.h"
+#include "block/filters/disk_meter.h"
 
 namespace farblk {
 

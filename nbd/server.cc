@@ -6,8 +6,8 @@
 
 #include "core/log.h"
 #include "core/net/tls.h"
+#include "nbd/connection_group.h"
 #include "nbd/handshake.h"
-#include "nbd/lane.h"
 #include "nbd/listener.h"
 
 namespace farblk::nbd {

@@ -4,7 +4,7 @@
 
 #include "block/buffer_queue.h"
 #include "block/gate.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "ublk/abi.h"
 
 namespace farblk::ublk {

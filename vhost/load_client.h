@@ -5,7 +5,7 @@
 #include <string>
 
 #include "block/disk.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk::vhost {
 

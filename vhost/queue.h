@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "vhost/block_requests.h"
 #include "vhost/ring.h"
 

@@ -3,7 +3,7 @@
 #include "block/offer.h"
 #include "core/loop/inbox.h"
 #include "vhost/channel.h"
-#include "vhost/lane.h"
+#include "vhost/ring_group.h"
 
 namespace farblk::vhost {
 

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "client/bench/load_generator.h"
-#include "client/remote/remote_disk.h"
+#include "client/remote/first_queue.h"
 #include "client/remote/uplink.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk::cli {
 

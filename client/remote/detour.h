@@ -3,7 +3,7 @@
 #pragma once
 
 #include "block/buffer_queue.h"
-#include "client/remote/remote_disk.h"
+#include "client/remote/first_queue.h"
 #include "core/loop/handover.h"
 
 namespace farblk {

@@ -1,7 +1,7 @@
 // The part of RemoteDisk that opens the export, and decides whether the mapping may resume.
 #include <algorithm>
 
-#include "client/remote/remote_disk.h"
+#include "client/remote/first_queue.h"
 #include "core/log.h"
 #include "core/text.h"
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <vector>
 
-#include "block/replay_store.h"
+#include "client/remote/replay_log.h"
 
 namespace farblk {
 

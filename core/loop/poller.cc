@@ -5,7 +5,7 @@
 #include <array>
 #include <span>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk {
 

@@ -2,7 +2,7 @@
 
 #include <list>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/net/resolver.h"
 
 namespace farblk {

@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/memory.h"
 
 namespace farblk {

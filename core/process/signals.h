@@ -2,7 +2,7 @@
 
 #include <initializer_list>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk {
 

@@ -10,7 +10,7 @@
 
 #include "core/process/record_writer.h"
 #include "daemon/volume/claim_book.h"
-#include "daemon/volume/disk_notes.h"
+#include "daemon/volume/volume_record.h"
 
 namespace farblk {
 

@@ -2,7 +2,7 @@
 // the disk at their first write and let go when the last of them leaves.
 #pragma once
 
-#include "daemon/export.h"
+#include "daemon/exports/export.h"
 
 namespace farblk {
 

@@ -2,9 +2,9 @@
 // and whether another program has written to it since we left it. Every call may block.
 #pragma once
 
-#include "daemon/export_spec.h"
-#include "daemon/volume/disk_notes.h"
+#include "daemon/exports/export_spec.h"
 #include "daemon/volume/disk_past.h"
+#include "daemon/volume/volume_record.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {

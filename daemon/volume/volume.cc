@@ -1,6 +1,6 @@
 #include "daemon/volume/volume.h"
 
-#include "block/sector_disk.h"
+#include "block/filters/sector_disk.h"
 #include "core/log.h"
 
 namespace farblk {

@@ -3,9 +3,9 @@
 
 #include <memory>
 
+#include "block/filters/range_lock.h"
+#include "block/filters/room_watch.h"
 #include "block/gate.h"
-#include "block/range_lock.h"
-#include "block/room_watch.h"
 #include "daemon/volume/gateway.h"
 #include "daemon/volume/sync_queue.h"
 #include "storage/storage.h"

@@ -6,7 +6,7 @@
 #include <functional>
 #include <map>
 
-#include "daemon/export_spec.h"
+#include "daemon/exports/export_spec.h"
 #include "daemon/volume/disk_survey.h"
 #include "daemon/volume/volume_watch.h"
 #include "storage/managed_storage.h"

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "storage/local/blocking_file.h"
 #include "storage/local/file_job.h"
 #include "storage/local/pace.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

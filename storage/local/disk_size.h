@@ -4,7 +4,7 @@
 #include <atomic>
 #include <optional>
 
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

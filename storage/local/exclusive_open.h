@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/loop/event_loop.h"
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

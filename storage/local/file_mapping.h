@@ -6,7 +6,7 @@
 
 #include "block/disk.h"
 #include "core/loop/event_loop.h"
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

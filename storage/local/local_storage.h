@@ -6,8 +6,8 @@
 
 #include "storage/local/disk_id.h"
 #include "storage/local/file_mapping.h"
+#include "storage/local/pinned_file.h"
 #include "storage/local/slow_lane.h"
-#include "storage/local/target.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "block/disk_users.h"
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

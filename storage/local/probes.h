@@ -2,7 +2,7 @@
 #pragma once
 
 #include "storage/local/blocking_file.h"
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

@@ -4,7 +4,7 @@
 
 #include "core/system.h"
 #include "core/text.h"
-#include "storage/local/target.h"
+#include "storage/local/pinned_file.h"
 
 namespace farblk {
 

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "core/loop/offload.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "storage/nbd/upstream_connection.h"
 
 namespace farblk {

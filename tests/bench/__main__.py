@@ -16,7 +16,7 @@ import comparisons  # noqa: E402
 import costs  # noqa: E402
 import crowds  # noqa: E402
 import everyday  # noqa: E402
-import fleet  # noqa: E402
+import operations  # noqa: E402
 import many_exports  # noqa: E402
 import on_ceph  # noqa: E402
 import queues  # noqa: E402
@@ -49,7 +49,7 @@ SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "large": comparisons.large, "queues": queues.queues, "replay": comparisons.replay,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
-    "ceph": on_ceph.ceph, "limits": fleet.limits, "snapshots": fleet.snapshots,
+    "ceph": on_ceph.ceph, "limits": operations.limits, "snapshots": operations.snapshots,
     "exports": many_exports.many_exports, "stalls": stalls.stalls, "rdma": rdma,
 }
 

@@ -3,7 +3,7 @@
 #include <future>
 
 #include "core/check.h"
-#include "daemon/export.h"
+#include "daemon/exports/export.h"
 #include "storage/rbd/connection.h"
 #include "storage/rbd/rbd_storage.h"
 #include "tests/contract/subjects.h"

@@ -2,10 +2,10 @@
 
 #include <filesystem>
 
-#include "block/replay_disk.h"
 #include "client/remote/further_queue.h"
+#include "client/remote/replay_disk.h"
 #include "core/loop/worker.h"
-#include "daemon/export.h"
+#include "daemon/exports/export.h"
 #include "storage/local/local_storage.h"
 #include "storage/nbd/upstream_storage.h"
 #include "tests/e2e/process.h"

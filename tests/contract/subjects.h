@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "block/disk.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk::contract {
 

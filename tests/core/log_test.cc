@@ -5,7 +5,7 @@
 #include "core/log_audience.h"
 #include "core/log_folding.h"
 #include "core/loop/offload.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk {
 namespace {

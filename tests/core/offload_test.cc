@@ -8,7 +8,7 @@
 #include <set>
 
 #include "core/log.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/outlet.h"
 #include "core/process/record_writer.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/export_spec.h"
+#include "daemon/exports/export_spec.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "farblk/types.h"
 
 namespace farblk::fuzz {

@@ -1,5 +1,5 @@
 // What peers send us.
-#include "daemon/service/rnbd_translation.h"
+#include "daemon/targets/rnbd/rnbd_translation.h"
 #include "nbd/negotiation.h"
 #include "nbd/server.h"
 #include "protocol/control.h"

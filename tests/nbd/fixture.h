@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 #include <sys/socket.h>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/net/socket.h"
 #include "nbd/server.h"
 #include "nbd/wire.h"

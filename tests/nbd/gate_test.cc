@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "core/loop/worker.h"
 #include "tests/support/memory_disk.h"
 

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "block/replay_store.h"
+#include "client/remote/replay_log.h"
 
 namespace farblk::sim {
 

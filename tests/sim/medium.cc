@@ -3,7 +3,7 @@
 #include <cstring>
 #include <list>
 
-#include "block/sector_disk.h"
+#include "block/filters/sector_disk.h"
 
 namespace farblk::sim {
 namespace {

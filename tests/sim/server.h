@@ -1,7 +1,7 @@
 // One run of a daemon: the real transport, block service, claims and sync queue on three threads.
 #pragma once
 
-#include "daemon/service/block_service.h"
+#include "daemon/targets/rnbd/block_service.h"
 #include "daemon/volume/standstill.h"
 #include "tests/sim/medium.h"
 #include "tests/sim/network.h"

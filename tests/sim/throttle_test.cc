@@ -1,5 +1,5 @@
 // Rate limits on the simulated clock, where a rate can be checked exactly.
-#include "block/throttle.h"
+#include "block/filters/throttle.h"
 
 #include <gtest/gtest.h>
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "block/replay_disk.h"
+#include "client/remote/replay_disk.h"
 
 namespace farblk::sim {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "farblk/farblk.h"
 
 namespace farblk {

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "farblk/client.h"
 #include "transport/link.h"
 

@@ -1,7 +1,7 @@
 // rdma://, which connects through the RDMA connection manager as Linux's RTRS does.
 #pragma once
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "transport/link.h"
 
 namespace farblk::rdma {

@@ -6,7 +6,7 @@
 
 #include "core/loop/inbox.h"
 #include "core/loop/offload.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "transport/rdma/background.h"
 #include "transport/rdma/path.h"
 

@@ -1,7 +1,7 @@
 // The one frame that each end of a verbs:// path sends over TCP.
 #pragma once
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 
 namespace farblk::rdma {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/loop/offload.h"
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "transport/rdma/path.h"
 
 namespace farblk::rdma {

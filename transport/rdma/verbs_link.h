@@ -1,7 +1,7 @@
 // verbs://, which connects its queue pairs by hand after an exchange over TCP.
 #pragma once
 
-#include "core/loop/uring_loop.h"
+#include "core/loop/system_loop.h"
 #include "transport/link.h"
 
 namespace farblk::rdma {

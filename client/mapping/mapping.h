@@ -1,0 +1,113 @@
+// One export, from its opening to its end: its queues, its evidence and a front-end.
+#pragma once
+
+#include "block/filters/disk_meter.h"
+#include "client/mapping/mapping_health.h"
+#include "client/mapping/mapping_start.h"
+#include "client/remote/queue_threads.h"
+#include "client/remote/spare_servers.h"
+
+namespace farblk {
+
+// Called from the loop. All but the first come at most once, and in this order.
+struct MappingEvents {
+  std::function<void()> changed;  // status() may have.
+  std::function<void()> ready;
+  // With null, or with why it never started or could not end in order. Its name is free now.
+  std::function<void(const Error*)> ended;
+  std::function<void()> idle;  // No request is left, so it may be destroyed after this turn.
+};
+
+class Mapping {
+ public:
+  using Ending = Frontend::Ending;
+  // Finds the session that the options name, or makes it.
+  using Connect = std::function<std::shared_ptr<Uplink>(const ClientOptions&)>;
+
+  // Throws if something is wrong that can be seen without the server.
+  Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events);
+
+  const MappingOptions& options() const { return options_; }
+  const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
+  const RemoteDisk& disk() const { return *disk_; }
+  DiskMeter& meter() const { return *meter_; }
+  std::vector<QueueThreads::Info> queues() const;  // The first too.
+  std::string address() const { return was_ready_ ? frontend_->address() : ""; }
+  // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
+  std::string_view status() const;
+  MappingHealth health() const;
+
+  // For SIGTERM: finishes what is in flight, flushes and ends.
+  void terminate();
+  void reload_keys() { frontend_->reload_keys(); }
+  void unmap(bool force, Done done);  // Calls `done` within seconds, whatever the state.
+  void resume(Done done);             // Throws unless it is blocked.
+  // Once it has ended: fails the requests that are still out. That takes closing the session.
+  void drop_requests();
+
+ private:
+  enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ending, ended };
+
+  void connect_disk(const Connect& connect, Evidence evidence);
+  std::string action(std::string_view verb) const;
+  std::string problem() const;
+  bool is_patient() const { return options_.wait || !is_fresh_; }
+  bool is_reachable() const;
+  bool waits_for_room() const;
+  RoomLine::Policy room_policy(EventLoop& loop);
+  void review();
+  void on_open_deadline();
+  void attach();
+  void start_further_queues();
+  void review_queues();
+  void on_attached(const Error* error);
+  void fail_start(const Error& error);
+
+  void after_passing_users(Duration patience, std::function<void()> act);
+  void check_users();
+  void stop_awaiting_users();
+  std::optional<Error> obstacle_to_unmap() const;
+  void start_unmap(Ending ending, const Done& done);
+  void stop(Ending ending, bool keep_evidence);
+  void on_drained();
+  void on_closed(int error);
+  void on_stop_deadline();
+  void give_up();
+  void end(std::optional<Error> failure);
+  void report_end(const Error* removal_error);
+  void answer_unmaps(const Error* error);
+
+  UringLoop& loop_;
+  MappingOptions options_;
+  MappingEvents events_;
+  std::shared_ptr<EvidenceFile> evidence_file_;
+  std::shared_ptr<const TlsCredentials> path_keys_;
+  bool is_fresh_ = true;  // No earlier run has opened the disk.
+  Phase phase_ = Phase::opening;
+  StatusClock status_clock_;
+  bool was_ready_ = false;
+  std::uint64_t announced_size_ = 0;
+
+  std::function<void()> deferred_;
+  TimePoint users_deadline_;
+  Ending ending_ = Ending::restart;
+  bool keep_evidence_ = false;
+  bool is_idle_ = false;  // The disk has closed.
+  std::optional<Error> start_failure_, stop_failure_;
+  std::vector<Done> unmaps_;
+
+  std::shared_ptr<Uplink> uplink_;
+  std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
+  Gate gate_;
+  std::shared_ptr<MeteredDisk> metered_disk_;
+  RemoteDisk* disk_ = nullptr;                    // Inside it.
+  std::unique_ptr<QueueThreads> further_queues_;  // Null with one queue.
+  std::string queue_problem_;
+  std::optional<SpareServers> spares_;
+  std::unique_ptr<Frontend> frontend_;
+  Uplink::Watcher watcher_;
+  Task review_;
+  Timer check_users_, open_deadline_, stop_deadline_;
+};
+
+}  // namespace farblk

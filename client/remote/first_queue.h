@@ -1,0 +1,176 @@
+// An export of a block server as a Disk. It reopens the export whenever the server has forgotten
+// or withdrawn it, and resumes only if its evidence says that this is safe. It is a mapping's first
+// queue, and the only one that decides anything: see FurtherQueue.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "client/remote/background_flush.h"
+#include "client/remote/block_client.h"
+#include "client/remote/evidence.h"
+#include "client/remote/remote_io.h"
+#include "client/remote/remote_state.h"
+#include "client/remote/replay.h"
+#include "core/loop/inbox.h"
+#include "core/loop/offload.h"
+
+namespace farblk {
+
+struct RemoteDiskOptions {
+  std::string export_name;
+  AccessMode mode = AccessMode::read_write;
+  std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
+  std::size_t queues = 1;
+  // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_store().
+  std::size_t replay_memory = 0;
+  Duration idle_flush{};  // Zero for none.
+  // Its users repeat a write that ends with kNoRoom. Otherwise the server makes the write wait.
+  bool waits_for_room = false;
+  // The owner must have stored it before the disk is made, so that `run` never repeats.
+  Evidence evidence;
+  // Stores the evidence durably. I/O that depends on it waits for `stored`, which may run inside
+  // the call. Empty if no later run will take over.
+  std::function<void(const Evidence&, Done stored)> store_evidence;
+  // Called from the loop when the state, the outage or the size has changed. It must not destroy
+  // the disk.
+  std::function<void()> changed;
+};
+
+// The BlockClient must outlive it. If it is not idle, destroy the two together.
+class RemoteDisk final : public Disk, private BlockClient::Member {
+ public:
+  RemoteDisk(BlockClient& client, RemoteDiskOptions options);
+
+  MappingState state() const { return state_; }
+  bool is_waiting() const { return state_ < MappingState::open; }
+  bool is_blocked() const {
+    return state_ >= MappingState::blocked && state_ < MappingState::rejected;
+  }
+  bool is_past_outage_limit() const { return io_.is_past_outage_limit(); }
+  // Why it is rejected or blocked, or why the server keeps it waiting.
+  const std::optional<Error>& problem() const { return problem_; }
+  const Evidence& evidence() const { return options_.evidence; }
+  // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
+  bool has_geometry() const { return options_.evidence.opened; }
+  bool has_unflushed_writes() const { return account_.ledger().has_unflushed_writes(); }
+  std::uint64_t unflushed_bytes() const { return account_.ledger().unflushed_bytes(); }
+  ReplayStore& replay_store() { return account_.ledger().copies(); }
+  std::string_view replay_state() const;  // "off", "ready", "exposed" or "needless".
+  std::uint64_t replays() const { return replays_; }
+  bool replay_waits_for_room() const { return replay_.waits_for_room(); }
+
+  // The operator's override: opens the export as it is now. After a replay that has failed, it
+  // tries that again instead.
+  void resume(Done done);
+  // For an idle disk: flushes, stores the evidence as clean and closes the export. With
+  // `keep_claim`, the server holds the disk for a successor through the grace period.
+  void close(bool keep_claim, std::function<void(int error)> done);
+  void forbid_replay() { may_replay_ = false; }  // Once its writes have been reported as lost.
+  // Fails all I/O that waits, and all later I/O. What is in flight ends with the session.
+  void abort() { handle(MappingEvent::close); }
+
+  // For further queues. A round is under way while the export is open and the server lets them
+  // join.
+  struct Round {
+    std::uint64_t number = 0;  // 0 for none.
+    Uuid group{};
+  };
+  const Round& round() const { return round_; }
+  // `changed` is called after each change of round().
+  void watch_rounds(std::function<void()> changed) { watchers_.push_back(std::move(changed)); }
+  void on_trouble(std::uint64_t round);
+  QueueAccount& account() { return account_; }
+  // Apart from arena(), all of which may be with writes that wait at the gate for a detour to end.
+  Arena& detour_arena() { return detour_arena_.get(); }
+  EventLoop& loop() const { return client_.loop(); }
+  void submit(Io& io, TimePoint deadline) { io_.submit(io, deadline); }
+
+  Geometry geometry() const override { return geometry_; }
+  void submit(Io& io) override { io_.submit(io); }
+  Arena* arena() override {
+    return own_arena_.get().capacity() == 0 ? &client_.arena() : &own_arena_.get();
+  }
+  std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
+
+ private:
+  // Derives from Io so that the last flush can find its disk again.
+  struct Closing : Io {
+    RemoteDisk* disk = nullptr;
+    bool keep_claim = false;
+    std::function<void(int)> closed;
+    std::optional<int> deferred;  // The flush's result, while another request of ours is out.
+  };
+
+  // The only way in which the state changes.
+  void handle(MappingEvent event, std::optional<Error> reason = {});
+  void enter_state(MappingEvent event);
+  void set_round(Round round);
+  std::string action() const;
+  Error danger(int code, std::string_view why) const;
+
+  void ask_to_open();
+  void on_open_answer(OpenAnswer answer);
+  void on_open_failed(const OpenReply& refusal);
+  void on_replay_room_changed();
+  void on_replayed();
+  void on_replay_failed(int error);
+  void record_evidence();
+  void adopt(const Evidence& fresh);
+  void store(const Evidence& fresh, const Done& done);
+  void store_owed_flush_error();
+  void answer_resume(const std::optional<Error>& error);
+  void close_device(bool keep_claim, BlockClient::Reply done = [](int, ConstBytes) {});
+  void query_size();
+  void on_size(int error, ConstBytes reply);
+  void resize(std::uint64_t size);
+  void store_last_evidence(int flush_error);
+  void on_own_request_ended();
+  void finish_closing(int flush_error);
+
+  void on_connected() override;
+  void on_session_lost() override;
+  void on_slot_available() override;
+  void on_requests_stranded() override { io_.fail_overdue_in_line(); }
+  void on_news() override;
+  bool is_served() const override {
+    return state_ != MappingState::waiting && state_ != MappingState::opening &&
+           state_ < MappingState::rejected;
+  }
+
+  BlockClient& client_;
+  RemoteDiskOptions options_;
+  MappingState state_ = MappingState::waiting;
+  // Replaced at each change of state, so that an answer can tell that nobody waits for it any more.
+  std::shared_ptr<bool> stay_ = std::make_shared<bool>();
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // For answers that outlive us.
+  std::optional<Error> problem_;
+  Geometry geometry_;
+  std::optional<AccessMode> promised_mode_;  // What its users were told, once it has been open.
+  std::optional<RemoteDevice> device_;       // While the server has it open.
+  OpenReply granted_;
+  std::optional<TimePoint> first_refusal_;  // Since it was last open.
+  unsigned size_queries_due_ = 0;           // The first is under way.
+  bool has_unseen_news_ = false;            // It came while the evidence was being stored.
+  Done resumed_;
+  Closing closing_;
+  std::uint64_t rounds_asked_for_ = 0;
+  Round round_;
+  std::vector<std::function<void()>> watchers_;
+  Evidence last_stored_ = options_.evidence;  // Or on its way there.
+  LoopInbox inbox_;
+  QueueAccount account_;
+  // The session's arena is for its first disk. Sharing it would let one that is slow or limited
+  // take the buffers of the others.
+  SessionArena own_arena_, detour_arena_;
+  RemoteIo io_;
+  Replay replay_;
+  bool may_replay_ = replay_store().capacity() != 0;
+  bool has_replay_failed_ = false;  // And that is why it is blocked.
+  std::uint64_t replays_ = 0;
+  BackgroundFlush background_flush_;
+  Task changed_;
+  Timer pause_, slow_recording_;
+};
+
+}  // namespace farblk

@@ -1,0 +1,69 @@
+// What the daemon knows about an export, beside what its clients get.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <optional>
+
+#include "core/text.h"
+#include "daemon/exports/export.h"
+#include "daemon/exports/export_spec.h"
+#include "daemon/volume/disk_past.h"
+
+namespace farblk {
+
+enum class ExportOrigin : std::uint8_t {
+  settings,
+  control_socket,  // The add_export attribute, which lasts until the daemon stops.
+  search_path,
+  store,
+};
+
+inline constexpr std::string_view kCommandLine = "the command line";
+
+struct SnapshotFacts {
+  // It has the access rules of the export with this name, as long as that has this target and disk.
+  std::string export_name, export_target;
+  std::uint64_t taken_at = 0;  // Unix time.
+  std::chrono::microseconds pause{};
+  std::string export_disk_id;  // Empty if release 0.6.0 took it, until that disk is next open.
+  std::uint64_t export_rewrites = 0;
+};
+
+struct ExportDefinition {
+  ExportSpec spec;  // Without a target if its record is damaged.
+  ExportOrigin origin = ExportOrigin::settings;
+  std::string place;  // Where it is defined, for messages.
+  std::optional<SnapshotFacts> snapshot;
+  std::string made_inode;  // If the daemon made it: see inode_id() and OwnSnapshots.
+  DiskPast past;
+  std::uint64_t rewrites = 0;  // Those of its disk when it was added. See DiskNotes.
+};
+
+struct ExportEntry : ExportDefinition {
+  std::shared_ptr<const Export> offer;  // Null while it is unavailable,
+  std::string obstacle;                 // and then this says why.
+  bool is_being_opened = false;         // For the first time, or in an attempt that takes long.
+  std::string disk_key;                 // Of the Source that the last attempt found, if any.
+};
+
+// Otherwise the clients of a new disk could read the snapshots of an old one.
+inline bool is_origin_of(const ExportEntry& origin, const SnapshotFacts& snapshot) {
+  if (origin.spec.target != snapshot.export_target) return false;
+  if (snapshot.export_disk_id.empty()) return origin.past.disk_id.empty();
+  const std::string& id = origin.offer ? origin.offer->volume->storage().id() : origin.past.disk_id;
+  return id == snapshot.export_disk_id && origin.rewrites <= snapshot.export_rewrites;
+}
+
+inline Error of_export(const std::string& name, const Error& error) {
+  return {error.code(), "export " + printable(name), error.what()};
+}
+
+inline Error defined_twice(const std::string& name, std::string_view place,
+                           std::string_view other_place) {
+  return {EEXIST, fmt::format("{}: export {}", printable(place), printable(name)),
+          fmt::format("another export has that name, from {}", printable(other_place)),
+          "remove or rename one of them"};
+}
+
+}  // namespace farblk

@@ -1,0 +1,154 @@
+#include "daemon/exports/export_store.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/system.h"
+#include "daemon/volume/volume_record.h"
+#include "storage/local/new_image.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::string_view kRecordSuffix = ".export";
+// Raise it for anything that an earlier release must not overlook.
+constexpr std::uint64_t kExportFormat = 1;
+
+std::string record_name(const std::string& name) { return name + std::string(kRecordSuffix); }
+
+}  // namespace
+
+StateRecord ExportStore::to_record(const ExportDefinition& definition) {
+  StateRecord record;
+  record.set("export-format", kExportFormat);
+  record.set("name", definition.spec.name);
+  record.set("target", definition.spec.target);
+  const std::vector<std::string> words = definition.spec.option_words();
+  record.set("options", words.size());
+  for (std::size_t i = 0; i < words.size(); ++i) record.set(fmt::format("option.{}", i), words[i]);
+  record.set("inode", definition.made_inode);
+  record.set("disk", definition.past.disk_id);
+  if (definition.past.sector_size != 0) record.set("sector-size", definition.past.sector_size);
+  record.set("rewrites", definition.rewrites);
+  if (const auto& snapshot = definition.snapshot) {
+    record.set("snapshot.export", snapshot->export_name);
+    record.set("snapshot.export-target", snapshot->export_target);
+    record.set("snapshot.taken-at", snapshot->taken_at);
+    record.set("snapshot.pause-us", snapshot->pause.count());
+    record.set("snapshot.export-disk", snapshot->export_disk_id);
+    record.set("snapshot.export-rewrites", snapshot->export_rewrites);
+  }
+  return record;
+}
+
+ExportDefinition ExportStore::from_record(const std::string& name, const StateRecord& record) {
+  if (const std::uint64_t format = record.number("export-format"); format > kExportFormat) {
+    throw Error(
+        EPROTO, "cannot read its record",
+        fmt::format("it has format {}, and this release reads up to {}", format, kExportFormat),
+        "use the release of farblk that wrote it");
+  }
+  if (record.text("name") != name) record.reject("it belongs to another export");
+  ExportDefinition definition{.spec = {.name = name, .target = record.text("target")},
+                              .origin = ExportOrigin::store,
+                              .made_inode = record.text("inode")};
+  std::vector<std::string> words;
+  for (std::uint64_t i = 0, count = record.number("options"); i < count; ++i)
+    words.push_back(record.text(fmt::format("option.{}", i)));
+  const bool is_tied = record.has("disk");  // Release 0.6.0 did not note the disk,
+  if (!is_tied)
+    std::ranges::replace(words, "allow=local", "allow=unix");  // and meant this by that.
+  definition.spec.apply(words);
+  definition.past = {true, is_tied ? record.text("disk") : "", stored_sector_size(record)};
+  definition.rewrites = is_tied ? record.number("rewrites") : 0;
+  definition.spec.check();
+  if (record.has("snapshot.export")) {
+    definition.snapshot = {record.text("snapshot.export"),
+                           record.text("snapshot.export-target"),
+                           record.number("snapshot.taken-at"),
+                           std::chrono::microseconds(record.number("snapshot.pause-us")),
+                           is_tied ? record.text("snapshot.export-disk") : "",
+                           is_tied ? record.number("snapshot.export-rewrites") : 0};
+  }
+  return definition;
+}
+
+std::vector<ExportEntry> ExportStore::take() {
+  try {
+    make_private_folder(folder_);
+    lock_.emplace(folder_ + "/lock", "the stored exports in " + folder_,
+                  "give each daemon a --state-dir of its own");
+  } catch (const Error& error) {
+    obstacle_ = error;
+    log::warning("{}", error.what());
+    if (error.code() == EADDRINUSE) return {};
+  }
+  return load(lock_.has_value());
+}
+
+std::vector<ExportEntry> ExportStore::load(bool may_settle) {
+  std::vector<ExportEntry> entries;
+  for (const std::string& file : names_in_folder(folder_)) {
+    if (!file.ends_with(kRecordSuffix)) continue;
+    const std::string name = file.substr(0, file.size() - kRecordSuffix.size());
+    ExportEntry entry;
+    try {
+      const auto record = files_.load(file);
+      if (!record) continue;
+      entry = {from_record(name, *record)};
+      if (record->has("tentative") && !settle(entry, may_settle)) continue;
+    } catch (const Error& error) {
+      entry = {{.spec = {.name = name}, .origin = ExportOrigin::store}, nullptr, error.what()};
+    }
+    entry.place = place_of(name);
+    entries.push_back(std::move(entry));
+  }
+  return entries;
+}
+
+// Returns whether the export exists.
+bool ExportStore::settle(const ExportDefinition& tentative, bool may_write) {
+  const bool exists = is_image(tentative.spec.target, tentative.made_inode);
+  try {
+    if (may_write) exists ? save(tentative) : remove(tentative.spec.name);
+  } catch (const Error& error) {
+    log::warning("{}", error.what());  // The next start comes to the same result.
+  }
+  return exists;
+}
+
+void ExportStore::require_taken() const {
+  if (obstacle_) throw Error(*obstacle_);
+}
+
+std::string ExportStore::place_of(const std::string& name) const {
+  return folder_ + "/" + record_name(name);
+}
+
+void ExportStore::save(const ExportDefinition& definition) {
+  files_.save(record_name(definition.spec.name), to_record(definition));
+}
+
+void ExportStore::save_tentatively(const ExportDefinition& definition) {
+  StateRecord record = to_record(definition);
+  record.set("tentative", 1);
+  files_.save(record_name(definition.spec.name), record);
+}
+
+void ExportStore::remove(const std::string& name) { files_.remove(record_name(name)); }
+
+std::vector<ExportDefinition> join_definitions(std::vector<ExportDefinition> of_settings,
+                                               const std::vector<ExportEntry>& stored) {
+  std::map<std::string_view, std::string_view> stored_places;
+  for (const ExportEntry& entry : stored) stored_places.emplace(entry.spec.name, entry.place);
+  for (const ExportDefinition& one : of_settings) {
+    const auto other = stored_places.find(one.spec.name);
+    if (other != stored_places.end()) throw defined_twice(one.spec.name, one.place, other->second);
+  }
+  for (const ExportEntry& entry : stored) {
+    if (!entry.spec.target.empty()) of_settings.push_back(entry);
+  }
+  return of_settings;
+}
+
+}  // namespace farblk

@@ -1,0 +1,76 @@
+#include "daemon/exports/procedure.h"
+
+#include "core/log.h"
+
+namespace farblk {
+
+Procedure::Procedure(EventLoop& loop, std::string action)
+    : loop_(loop),
+      action_(std::move(action)),
+      next_poll_(loop, [this] { poll_(); }),
+      offloader_(loop, 1) {}
+
+Procedure::Step Procedure::here(Work work) {
+  return [work = std::move(work)](const Done& next) {
+    work();
+    next(nullptr);
+  };
+}
+
+Procedure::Step Procedure::aside(Work work) {
+  return [this, work = std::move(work)](const Done& next) { offloader_.offload(work, next); };
+}
+
+void Procedure::then(Work work) { steps_.push_back(here(std::move(work))); }
+void Procedure::then_await(Step start) { steps_.push_back(std::move(start)); }
+void Procedure::then_aside(Work work) { steps_.push_back(aside(std::move(work))); }
+
+void Procedure::then_wait_for(std::function<bool()> condition, Duration limit) {
+  then_await([this, condition = std::move(condition), limit](const Done& next) {
+    poll_ = [this, condition, next, end = loop_.now() + limit] {
+      if (condition() || loop_.now() >= end) return next(nullptr);
+      next_poll_.start(std::chrono::milliseconds(5));
+    };
+    poll_();
+  });
+}
+
+void Procedure::on_failure(Work work) {
+  then([this, step = here(std::move(work))] { undoing_.push_front(step); });
+}
+
+void Procedure::on_failure_aside(Work work) {
+  then([this, step = aside(std::move(work))] { undoing_.push_front(step); });
+}
+
+void Procedure::run(Done done) {
+  done_ = std::move(done);
+  go_on(nullptr);
+}
+
+// Each step starts in a turn of its own, so that none is on the stack of the one before.
+void Procedure::go_on(const Error* error) {
+  const log::AudienceScope scope(audience_);
+  if (error != nullptr && failure_) {
+    log::error("{}, nor undo the attempt: {}", action_, error->what());
+  } else if (error != nullptr) {
+    failure_.emplace(error->code(), action_, error->what());
+    steps_ = std::move(undoing_);
+  }
+  loop_.post([this, weak = weak_from_this()] {
+    const auto self = weak.lock();
+    if (!self) return;
+    if (steps_.empty()) return std::exchange(done_, {})(failure_ ? &*failure_ : nullptr);
+    const Step step = std::move(steps_.front());
+    steps_.pop_front();
+    try {
+      step([this, weak](const Error* result) {
+        if (!weak.expired()) go_on(result);
+      });
+    } catch (const Error& thrown) {
+      go_on(&thrown);
+    }
+  });
+}
+
+}  // namespace farblk
