@@ -12,7 +12,7 @@ constexpr std::size_t kMostDeviceCalls = 16;
 
 }  // namespace
 
-DriverFrontend::DriverFrontend(UringLoop& loop, std::string mapping_name)
+DriverFrontend::DriverFrontend(SystemLoop& loop, std::string mapping_name)
     : mapping_name_(std::move(mapping_name)),
       device_calls_(loop, kMostDeviceCalls),
       withdrawal_limit_(loop, [this] {

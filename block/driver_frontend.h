@@ -25,7 +25,7 @@ class DriverFrontend : public Frontend {
   void force_unmap() final;
 
  protected:
-  DriverFrontend(UringLoop& loop, std::string mapping_name);
+  DriverFrontend(SystemLoop& loop, std::string mapping_name);
 
   virtual std::string device_name() const = 0;  // Such as "nbd0", while a device is ours.
   // The steps. Each may use call_driver() once.

@@ -10,7 +10,7 @@
 
 namespace farblk {
 
-Agent::Agent(UringLoop& loop, const std::string& control_socket, ClientOptions defaults,
+Agent::Agent(SystemLoop& loop, const std::string& control_socket, ClientOptions defaults,
              Duration slow_request, Lifetime lifetime)
     : loop_(loop),
       defaults_(std::move(defaults)),

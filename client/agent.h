@@ -17,7 +17,7 @@ class Agent {
   using Mappings = std::map<std::string, std::shared_ptr<Mapping>>;
 
   // `defaults` are for the sessions that map_device makes. Throws if the socket is in use.
-  Agent(UringLoop& loop, const std::string& control_socket, ClientOptions defaults,
+  Agent(SystemLoop& loop, const std::string& control_socket, ClientOptions defaults,
         Duration slow_request, Lifetime lifetime);
 
   // Throws, or calls `started` once with null or the reason for failure. A mapping that is ready
@@ -47,7 +47,7 @@ class Agent {
   void report_repeats();
   void report_status();
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   ClientOptions defaults_;
   Duration slow_request_;
   Lifetime lifetime_;
@@ -56,7 +56,7 @@ class Agent {
   bool failed_ = false;
   SignalWatcher signals_;
   ControlServer control_;
-  std::shared_ptr<StateStore> evidence_folder_;
+  std::shared_ptr<StateFiles> evidence_folder_;
   std::map<std::string, std::shared_ptr<MappingStart>> starts_;
   Mappings mappings_;
   // Ended, but with requests still out.

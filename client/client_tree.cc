@@ -154,7 +154,7 @@ void list_health(Directory& out, const Mapping& mapping) {
 
 void list_mapping(Directory& out, Mapping& mapping) {
   const MappingOptions& options = mapping.options();
-  const RemoteDisk& disk = mapping.disk();
+  const FirstQueue& disk = mapping.disk();
   out.value("state", kernel_state_of(mapping.status()));
   out.value("session", mapping.uplink()->session().session_name());
   out.value("mapping_path", options.export_name);

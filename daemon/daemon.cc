@@ -28,13 +28,13 @@ std::vector<std::unique_ptr<Worker>> start_workers(unsigned count, Duration poll
   for (std::size_t i = 0; i < workers.size(); ++i) {
     // Its ring is made now, so that a worker takes no descriptors under load.
     workers[i] = std::make_unique<Worker>(fmt::format("farblkd-{}", i), DiskRing::of_this_thread);
-    UringLoop& loop = UringLoop::of(workers[i]->loop());
+    SystemLoop& loop = SystemLoop::of(workers[i]->loop());
     loop.post([&loop, poll_limit] { loop.set_poll_limit(poll_limit); });
   }
   return workers;
 }
 
-std::shared_ptr<StateStore> open_state_folder(const std::string& path) {
+std::shared_ptr<StateFiles> open_state_folder(const std::string& path) {
   // Syncs that overlap share the filesystem's commits, which is what makes a stop quick.
   constexpr std::size_t kMostStateThreads = 64;
   make_private_folder(path);
@@ -48,7 +48,7 @@ struct Daemon::FreshSettings {
   std::shared_ptr<const TlsCredentials> credentials;  // Null if the daemon has no use for any.
 };
 
-Daemon::Daemon(UringLoop& control, Settings settings)
+Daemon::Daemon(SystemLoop& control, Settings settings)
     : control_(control),
       settings_(std::move(settings)),
       control_server_(control, settings_.control_socket_or_default(),

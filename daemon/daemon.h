@@ -33,7 +33,7 @@ struct SessionReport {
 class Daemon {
  public:
   // Opens the exports and listens, or throws.
-  Daemon(UringLoop& control, Settings settings);
+  Daemon(SystemLoop& control, Settings settings);
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon();
@@ -79,7 +79,7 @@ class Daemon {
   void do_chores();
   bool workers_respond();
 
-  UringLoop& control_;
+  SystemLoop& control_;
   Settings settings_;
   ControlServer control_server_;  // First, because it keeps a second copy out.
   std::atomic<std::size_t> unanswered_pings_ = 0;

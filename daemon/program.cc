@@ -66,7 +66,7 @@ int serve(const Settings& settings) {
   int status = EXIT_FAILURE;
   prepare_process();
   log::write_in_background();
-  UringLoop control;
+  SystemLoop control;
   Daemon daemon(control, settings);
   const SignalWatcher signals(control, {SIGHUP, SIGINT, SIGTERM}, [&](int signal) {
     if (is_stopping) return;
@@ -114,7 +114,7 @@ int run_daemon(const std::vector<std::string>& arguments) {
       fmt::print("farblkd {}\n", version());
     } else if (settings.check) {
       raise_soft_limit(RLIMIT_NOFILE);
-      rehearse_start(settings);
+      check_settings(settings);
       fmt::print("The settings are valid.\n");
     } else if (settings.reload) {
       request_reload(settings);

@@ -24,7 +24,7 @@ namespace farblk {
 namespace {
 
 // Reads the state files, if there are any, and writes none.
-class UntouchedState final : public StateStore {
+class UntouchedState final : public StateFiles {
  public:
   explicit UntouchedState(const std::string& folder) {
     if (access(folder.c_str(), F_OK) == 0) files_.emplace(folder);
@@ -92,7 +92,7 @@ std::vector<ExportDefinition> all_exports(const Settings& settings) {
   return join_definitions(settings.export_definitions(), stored);
 }
 
-void open_all(UringLoop& loop, ExportTable& table, const std::vector<ExportDefinition>& exports,
+void open_all(SystemLoop& loop, ExportTable& table, const std::vector<ExportDefinition>& exports,
               const std::optional<ExportSpec>& search_path) {
   bool is_done = false;
   std::optional<Error> failure;
@@ -190,16 +190,16 @@ void advise_on_access(const Settings& settings) {
 
 }  // namespace
 
-void rehearse_start(const Settings& settings) {
+void check_settings(const Settings& settings) {
   const std::string control_socket = settings.control_socket_or_default();
   SocketAddress::of_unix_path(control_socket);
   advise_on_access(settings);
   check_can_make(folder_of(control_socket));
   check_can_make(settings.state_folder_or_default());
 
-  UringLoop loop;  // It stops running before anything listens, so no client gets in.
+  SystemLoop loop;  // It stops running before anything listens, so no client gets in.
   VolumeSet volumes(loop, std::make_shared<UntouchedState>(settings.state_folder_or_default()),
-                    {.workers = {&loop}, .is_rehearsal = true});
+                    {.workers = {&loop}, .is_dry_run = true});
   ExportTable exports(loop, volumes);
   const std::vector<ExportDefinition> definitions = all_exports(settings);
   open_all(loop, exports, definitions, settings.search_path);

@@ -6,14 +6,15 @@
 
 namespace farblk::nbd {
 
-void Lane::post(std::function<void(Lane&)> work) {
+void ConnectionGroup::post(std::function<void(ConnectionGroup&)> work) {
   loop_.post([self = shared_from_this(), work = std::move(work)] { work(*self); });
 }
 
-void Lane::add(ClientId id, Transmission::Setup setup, const decltype(Offer::open)& open_disk) {
+void ConnectionGroup::add(ClientId id, Transmission::Setup setup,
+                          const decltype(Offer::open)& open_disk) {
   const std::string label = setup.label;
   setup.ended = [self = shared_from_this(), id] {
-    self->post([id](Lane& lane) { lane.remove(id); });
+    self->post([id](ConnectionGroup& group) { group.remove(id); });
   };
   try {
     setup.disk = open_disk(loop_);
@@ -24,18 +25,18 @@ void Lane::add(ClientId id, Transmission::Setup setup, const decltype(Offer::ope
   }
 }
 
-void Lane::remove(ClientId id) {
+void ConnectionGroup::remove(ClientId id) {
   connections_.erase(id);
   ended_(id);
 }
 
-void Lane::tell(ClientId id, void (Transmission::*action)()) {
+void ConnectionGroup::tell(ClientId id, void (Transmission::*action)()) {
   if (const auto found = connections_.find(id); found != connections_.end()) {
     std::invoke(action, *found->second);
   }
 }
 
-void Lane::check_for_hang_ups(const Gate* gate) {
+void ConnectionGroup::check_for_hang_ups(const Gate* gate) {
   std::vector<Transmission*> candidates;
   std::vector<pollfd> sockets;
   for (const auto& [id, connection] : connections_) {

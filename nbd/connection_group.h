@@ -9,15 +9,15 @@ namespace farblk::nbd {
 
 using ClientId = std::uint64_t;
 
-// The connections that one loop serves. They keep the lane alive until they have ended.
-class Lane : public std::enable_shared_from_this<Lane> {
+// The connections that one loop serves. They keep the group alive until they have ended.
+class ConnectionGroup : public std::enable_shared_from_this<ConnectionGroup> {
  public:
-  // `ended` is called on the lane's loop, after the client's disk was dropped.
-  Lane(UringLoop& loop, std::function<void(ClientId)> ended)
+  // `ended` is called on the group's loop, after the client's disk was dropped.
+  ConnectionGroup(SystemLoop& loop, std::function<void(ClientId)> ended)
       : loop_(loop), ended_(std::move(ended)) {}
 
   // The only call for other threads.
-  void post(std::function<void(Lane&)> work);
+  void post(std::function<void(ConnectionGroup&)> work);
 
   // Fills in the disk and the callbacks of `setup`.
   void add(ClientId id, Transmission::Setup setup, const decltype(Offer::open)& open_disk);
@@ -29,7 +29,7 @@ class Lane : public std::enable_shared_from_this<Lane> {
  private:
   void remove(ClientId id);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::function<void(ClientId)> ended_;
   std::map<ClientId, std::unique_ptr<Transmission>> connections_;
 };

@@ -26,7 +26,7 @@ std::optional<nbd::Device> parse_wanted_device(const std::string& text) {
 
 }  // namespace
 
-DeviceFrontend::DeviceFrontend(UringLoop& loop, const FrontendOptions& options)
+DeviceFrontend::DeviceFrontend(SystemLoop& loop, const FrontendOptions& options)
     : DriverFrontend(loop, options.mapping_name),
       // With the owner in it, only a process that holds the mapping's evidence takes over the
       // device and what the kernel has cached of it. The name is for udev.

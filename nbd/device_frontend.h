@@ -9,7 +9,7 @@ namespace farblk {
 // Serves a mapping as /dev/nbdN.
 class DeviceFrontend final : public DriverFrontend, private Catalog {
  public:
-  DeviceFrontend(UringLoop& loop, const FrontendOptions& options);
+  DeviceFrontend(SystemLoop& loop, const FrontendOptions& options);
 
   void abandon() override;
 

@@ -17,7 +17,7 @@ Peer peer_of(int socket) {
   return peer;
 }
 
-Handshake::Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
+Handshake::Handshake(SystemLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
                      Catalog& catalog, Duration time_limit, Done done)
     : credentials_(std::move(credentials)),
       negotiation_(catalog, peer_of(socket.get()), credentials_ != nullptr,

@@ -19,7 +19,7 @@ class Handshake final : private Stream::Handler {
   using Done = std::function<void(std::optional<Outcome>)>;
 
   // With credentials, the client must start TLS.
-  Handshake(UringLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
+  Handshake(SystemLoop& loop, Fd socket, std::shared_ptr<const TlsCredentials> credentials,
             Catalog& catalog, Duration time_limit, Done done);
 
   void abandon(std::string_view complaint);

@@ -52,7 +52,7 @@ ino_t inode_of(const std::string& path) {
 
 }  // namespace
 
-Listener::Listener(UringLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted)
+Listener::Listener(SystemLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted)
     : owns_file_(!socket && uri.is_unix()),
       uri_(socket ? uri_of_adopted(uri, socket.get()) : uri),
       acceptor_(std::in_place, loop, socket ? std::move(socket) : listen_for_nbd(uri),

@@ -11,7 +11,7 @@ namespace farblk::nbd {
 class Listener {
  public:
   // Listens on `uri`, or with a valid `socket` adopts that.
-  Listener(UringLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted);
+  Listener(SystemLoop& loop, const Uri& uri, Fd socket, std::function<void(Fd)> accepted);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();

@@ -22,7 +22,7 @@ bool wants_tls(const Uri& uri) { return uri.scheme.starts_with("nbds"); }
 
 }  // namespace
 
-ListenerFrontend::ListenerFrontend(UringLoop& loop, const FrontendOptions& options)
+ListenerFrontend::ListenerFrontend(SystemLoop& loop, const FrontendOptions& options)
     : mapping_name_(options.mapping_name),
       uri_(parse_listener_uri(options.address)),
       access_(options.access),

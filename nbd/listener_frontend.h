@@ -12,7 +12,7 @@ namespace farblk {
 class ListenerFrontend final : public Frontend, private Catalog {
  public:
   // Takes the address at once. Clients that come before start() wait in the backlog.
-  ListenerFrontend(UringLoop& loop, const FrontendOptions& options);
+  ListenerFrontend(SystemLoop& loop, const FrontendOptions& options);
   ~ListenerFrontend() override {
     if (!socket_file_.empty()) unlink(socket_file_.c_str());
   }

@@ -121,7 +121,7 @@ class ClientHandshake {
 
 class LoadClient final : public Disk, private Stream::Handler {
  public:
-  LoadClient(UringLoop& loop, Fd socket, const Geometry& geometry)
+  LoadClient(SystemLoop& loop, Fd socket, const Geometry& geometry)
       : geometry_(geometry), completer_(loop), stream_(loop, {std::move(socket)}, *this) {}
 
   ~LoadClient() override {
@@ -225,7 +225,7 @@ std::unique_ptr<Disk> connect_load_client(EventLoop& loop, const Uri& uri) {
   }
   ClientHandshake opened(uri);
   fcntl(opened.socket.get(), F_SETFL, O_NONBLOCK);
-  return std::make_unique<LoadClient>(UringLoop::of(loop), std::move(opened.socket),
+  return std::make_unique<LoadClient>(SystemLoop::of(loop), std::move(opened.socket),
                                       opened.geometry);
 }
 

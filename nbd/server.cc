@@ -14,12 +14,12 @@ namespace farblk::nbd {
 
 class Server::Impl final : private Catalog {
  public:
-  Impl(UringLoop& loop, Catalog& catalog, ServerOptions options);
+  Impl(SystemLoop& loop, Catalog& catalog, ServerOptions options);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
   ~Impl();
 
-  void add_lane(EventLoop& loop);
+  void add_group(EventLoop& loop);
   Uri listen(const Uri& uri, Fd socket);
   void negotiate(Fd socket, bool requires_tls);
   void serve(Handshake::Outcome opened, std::function<void()> ended);
@@ -35,12 +35,12 @@ class Server::Impl final : private Catalog {
     Peer peer;
     std::shared_ptr<const TlsProof> proof;  // Null without TLS.
     Offer offer;
-    std::size_t lane = 0;
+    std::size_t group = 0;
     std::function<void()> ended;
     bool is_revoked = false;
   };
 
-  // How lanes, which may outlive the server, report to it.
+  // How groups, which may outlive the server, report to it.
   struct Mailbox {
     std::mutex mutex;
     Impl* server = nullptr;
@@ -52,19 +52,19 @@ class Server::Impl final : private Catalog {
 
   std::string limit_reached(const Peer& peer) const;
   bool is_allowed(const Client& client) const;
-  std::size_t least_busy_lane() const;
+  std::size_t least_busy_group() const;
   void admit_writes(ClientId id, const Client& client);
   void tell(ClientId id, void (Transmission::*action)());
   void on_client_ended(ClientId id);
   void abandon_handshakes();
   void finish_shutdown();
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   Catalog& catalog_;
   ServerOptions options_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::shared_ptr<MemoryPool> pool_ = std::make_shared<MemoryPool>(options_.max_buffered_bytes);
-  std::vector<std::shared_ptr<Lane>> lanes_;
+  std::vector<std::shared_ptr<ConnectionGroup>> groups_;
   std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
   std::list<Listener> listeners_;
   ClientId next_id_ = 0;
@@ -74,11 +74,11 @@ class Server::Impl final : private Catalog {
   std::vector<std::function<void()>> shutdown_waiters_;
 };
 
-Server::Impl::Impl(UringLoop& loop, Catalog& catalog, ServerOptions options)
+Server::Impl::Impl(SystemLoop& loop, Catalog& catalog, ServerOptions options)
     : loop_(loop), catalog_(catalog), options_(std::move(options)) {
   mailbox_->server = this;
-  for (EventLoop* worker : options_.workers) add_lane(*worker);
-  if (lanes_.empty()) add_lane(loop_);
+  for (EventLoop* worker : options_.workers) add_group(*worker);
+  if (groups_.empty()) add_group(loop_);
 }
 
 Server::Impl::~Impl() {
@@ -89,15 +89,16 @@ Server::Impl::~Impl() {
   drop_clients();
 }
 
-void Server::Impl::add_lane(EventLoop& loop) {
-  lanes_.push_back(std::make_shared<Lane>(UringLoop::of(loop), [mailbox = mailbox_](ClientId id) {
-    const std::lock_guard lock(mailbox->mutex);
-    if (mailbox->server == nullptr) return;
-    // Only the server's own thread changes the pointer, so there it needs no lock.
-    mailbox->server->loop_.post([mailbox, id] {
-      if (mailbox->server != nullptr) mailbox->server->on_client_ended(id);
-    });
-  }));
+void Server::Impl::add_group(EventLoop& loop) {
+  groups_.push_back(
+      std::make_shared<ConnectionGroup>(SystemLoop::of(loop), [mailbox = mailbox_](ClientId id) {
+        const std::lock_guard lock(mailbox->mutex);
+        if (mailbox->server == nullptr) return;
+        // Only the server's own thread changes the pointer, so there it needs no lock.
+        mailbox->server->loop_.post([mailbox, id] {
+          if (mailbox->server != nullptr) mailbox->server->on_client_ended(id);
+        });
+      }));
 }
 
 Uri Server::Impl::listen(const Uri& uri, Fd socket) {
@@ -154,7 +155,7 @@ void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended)
   const Offer& offer = opened.offer;
   const auto& tls = opened.connection.tls;
   const ClientId id = next_id_++;
-  Client client{opened.peer, tls ? tls->proof() : nullptr, offer, least_busy_lane(),
+  Client client{opened.peer, tls ? tls->proof() : nullptr, offer, least_busy_group(),
                 std::move(ended)};
   const auto setup = std::make_shared<Transmission::Setup>(Transmission::Setup{
       .label = fmt::format("the NBD client at {} of export '{}'", opened.peer.address, offer.name),
@@ -165,18 +166,18 @@ void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended)
       .pool = pool_});
   log::debug("serving {}", setup->label);
   // The rules may have changed during the handshake.
-  lanes_[client.lane]->post(
-      [id, setup, open = offer.open, allowed = is_allowed(client)](Lane& lane) {
-        lane.add(id, std::move(*setup), open);
-        if (!allowed) lane.tell(id, &Transmission::drop);
+  groups_[client.group]->post(
+      [id, setup, open = offer.open, allowed = is_allowed(client)](ConnectionGroup& group) {
+        group.add(id, std::move(*setup), open);
+        if (!allowed) group.tell(id, &Transmission::drop);
       });
   admit_writes(id, clients_.emplace(id, std::move(client)).first->second);
   if (shutting_down_) tell(id, &Transmission::shut_down);
 }
 
-std::size_t Server::Impl::least_busy_lane() const {
-  std::vector<std::size_t> load(lanes_.size());
-  for (const auto& [id, client] : clients_) ++load[client.lane];
+std::size_t Server::Impl::least_busy_group() const {
+  std::vector<std::size_t> load(groups_.size());
+  for (const auto& [id, client] : clients_) ++load[client.group];
   return std::ranges::min_element(load) - load.begin();
 }
 
@@ -186,21 +187,24 @@ void Server::Impl::admit_writes(ClientId id, const Client& client) {
   if (client.offer.geometry.read_only) return;
   std::set<std::size_t> involved;
   for (const auto& [other_id, other] : clients_) {
-    if (other.offer.gate == client.offer.gate) involved.insert(other.lane);
+    if (other.offer.gate == client.offer.gate) involved.insert(other.group);
   }
   const auto left = std::make_shared<std::atomic<std::size_t>>(involved.size());
   for (const std::size_t index : involved) {
-    lanes_[index]->post(
-        [id, left, gate = client.offer.gate, own = lanes_[client.lane]](Lane& lane) {
-          lane.check_for_hang_ups(gate);
+    groups_[index]->post(
+        [id, left, gate = client.offer.gate, own = groups_[client.group]](ConnectionGroup& group) {
+          group.check_for_hang_ups(gate);
           if (--*left > 0) return;
-          own->post([id](Lane& own_lane) { own_lane.tell(id, &Transmission::admit_writes); });
+          own->post([id](ConnectionGroup& own_group) {
+            own_group.tell(id, &Transmission::admit_writes);
+          });
         });
   }
 }
 
 void Server::Impl::tell(ClientId id, void (Transmission::*action)()) {
-  lanes_[clients_.at(id).lane]->post([id, action](Lane& lane) { lane.tell(id, action); });
+  groups_[clients_.at(id).group]->post(
+      [id, action](ConnectionGroup& group) { group.tell(id, action); });
 }
 
 void Server::Impl::on_client_ended(ClientId id) {
@@ -245,7 +249,8 @@ void Server::Impl::drop_clients() {
   abandon_handshakes();
   for (const auto& [id, client] : clients_) {
     // At once if possible: the caller may be about to fail the disk's requests.
-    if (options_.workers.empty() && client.lane == 0) lanes_.front()->tell(id, &Transmission::drop);
+    if (options_.workers.empty() && client.group == 0)
+      groups_.front()->tell(id, &Transmission::drop);
     tell(id, &Transmission::drop);
   }
 }
@@ -270,10 +275,10 @@ void Server::Impl::finish_shutdown() {
 }
 
 Server::Server(EventLoop& loop, Catalog& catalog, ServerOptions options)
-    : impl_(std::make_unique<Impl>(UringLoop::of(loop), catalog, std::move(options))) {}
+    : impl_(std::make_unique<Impl>(SystemLoop::of(loop), catalog, std::move(options))) {}
 Server::~Server() = default;
 
-void Server::add_worker(EventLoop& loop) { impl_->add_lane(loop); }
+void Server::add_worker(EventLoop& loop) { impl_->add_group(loop); }
 Uri Server::listen(const Uri& uri) { return impl_->listen(uri, Fd()); }
 Uri Server::adopt_listener(Fd listener, const Uri& uri) {
   return impl_->listen(uri, std::move(listener));

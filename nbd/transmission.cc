@@ -35,7 +35,7 @@ bool has_undelivered_bytes(int socket) {
 
 }  // namespace
 
-Transmission::Transmission(UringLoop& loop, Setup setup)
+Transmission::Transmission(SystemLoop& loop, Setup setup)
     : setup_(std::move(setup)),
       buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),

@@ -24,7 +24,7 @@ class Transmission final : private Stream::Handler {
     // The socket is closed and the disk idle. It must not destroy the transmission at once.
     std::function<void()> ended;
   };
-  Transmission(UringLoop& loop, Setup setup);
+  Transmission(SystemLoop& loop, Setup setup);
 
   // Writes wait for this, which says that older connections were checked for a hang-up.
   void admit_writes();

@@ -45,12 +45,12 @@ struct Welcome {
   std::uint8_t version = kProtocolVersion;  // 0 stands for a kernel server.
   std::uint32_t features = 0;               // Those of the Hello that are in force.
   Limits limits;
-  Uuid epoch{};  // Changes when the server has made the session anew. Zero for a kernel.
+  Uuid instance{};  // Changes when the server has made the session anew. Zero for a kernel.
   std::string hostname, private_data;
 
   static void fields(auto& self, auto& codec) {
     codec(self.version)(self.features)(self.limits.queue_depth)(self.limits.max_io_size);
-    codec(self.epoch)(self.hostname, kMaxNameSize)(self.private_data, kMaxPrivateDataSize);
+    codec(self.instance)(self.hostname, kMaxNameSize)(self.private_data, kMaxPrivateDataSize);
   }
 };
 

@@ -13,7 +13,7 @@ struct StorageOptions {
   std::string id;                                // Empty: derived from the target.
   Duration patience = std::chrono::seconds(30);  // For a lock that a killed writer left behind.
   std::uint32_t sector_size = 0;  // What clients will be told, if not the storage's own.
-  bool is_rehearsal = false;      // Only to find out whether it could be served: it takes no lock.
+  bool is_dry_run = false;        // Only to find out whether it could be served: it takes no lock.
   Duration outage_limit{};        // How long requests wait for a remote disk that is out of reach.
 };
 
@@ -100,7 +100,7 @@ class Source {
   virtual std::string location() const = 0;  // Its path or address.
   // These two may block, and throw.
   virtual std::shared_ptr<ManagedStorage> open(const StorageOptions& options) const = 0;
-  // For a check of the settings: whatever open() leaves untried in a rehearsal.
+  // For a check of the settings: whatever open() leaves untried in a dry run.
   virtual void probe() const {}
 };
 

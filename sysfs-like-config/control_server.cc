@@ -162,7 +162,7 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   Task next_slice_;
 };
 
-ControlServer::ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root)
+ControlServer::ControlServer(SystemLoop& loop, std::string socket_path, tree::Lister root)
     : loop_(loop),
       socket_path_(std::move(socket_path)),
       root_(std::move(root)),

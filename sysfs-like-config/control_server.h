@@ -15,7 +15,7 @@ class ControlServer {
  public:
   // Creates the socket's folder, and replaces the socket of a process that died. Throws if another
   // process has it. `root` is called on `loop`.
-  ControlServer(UringLoop& loop, std::string socket_path, tree::Lister root);
+  ControlServer(SystemLoop& loop, std::string socket_path, tree::Lister root);
   ~ControlServer();  // Removes the socket.
 
   // Spreads each long read over many turns of the loop, so that it holds up nothing else. The
@@ -31,7 +31,7 @@ class ControlServer {
   class Caller;
   void admit(Fd socket);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::string socket_path_;
   tree::Lister root_;
   std::size_t entries_per_turn_ = SIZE_MAX;

@@ -302,7 +302,8 @@ std::optional<Refusal> ClientSession::objection_to(const Welcome& welcome) const
     return Refusal{RefusalCode::version_mismatch, "the server has no checksums",
                    "connect without them, or to farblkd"};
   }
-  if (is_connected() && (welcome.epoch != server_.epoch || welcome.limits != server_.limits)) {
+  if (is_connected() &&
+      (welcome.instance != server_.instance || welcome.limits != server_.limits)) {
     return Refusal{RefusalCode::unknown_session, "this path leads to another server than the rest",
                    "or the server has just restarted"};
   }
@@ -314,8 +315,9 @@ void ClientSession::on_path_up(ClientPath& path, const Welcome& welcome) {
   outage_expired_ = false;
   // A kernel does not say whether it kept the session, so assume that it did not.
   const bool is_kernel = welcome.version == 0;
-  if (++paths_up_ == 1 && (is_kernel || server_sessions_ == 0 || welcome.epoch != server_.epoch ||
-                           welcome.limits != server_.limits)) {
+  if (++paths_up_ == 1 &&
+      (is_kernel || server_sessions_ == 0 || welcome.instance != server_.instance ||
+       welcome.limits != server_.limits)) {
     adopt_server(welcome, path.peer());
   }
   // This connection was made after its path failed, so its Welcome is newer than the server that
@@ -336,7 +338,7 @@ void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
     notify(&ClientEvents::session_lost);
     fail_all(ECONNRESET);
   }
-  switch_fences_to(welcome.epoch);
+  switch_fences_to(welcome.instance);
   last_lost_use_ = last_use_;
   slots_ = std::vector<SlotState>(welcome.limits.queue_depth);
   free_slots_.clear();
@@ -355,7 +357,7 @@ void ClientSession::on_path_down(ClientPath& path, ClientLink& closed) {
   if (std::exchange(path.stats().in_flight, 0) == 0) return;
   Fence& fence = fences_.emplace_back();
   fence.incarnation = path.incarnation();
-  fence.epoch = server_.epoch;
+  fence.instance = server_.instance;
   fence.stop = closed.pending_stop([this, &fence] { on_stopped(fence); });
   for (SlotState& slot : slots_) {
     if (slot.path != &path) continue;

@@ -77,7 +77,7 @@ class ClientSession {
   // A failed connection whose requests the server may still carry out.
   struct Fence {
     Incarnation incarnation;
-    Uuid epoch{};  // Of the server that had the connection, and so owes the fence.
+    Uuid instance{};  // Of the server that had the connection, and so owes the fence.
     List<SlotState> stranded;
     // They were failed instead of kept, so the application may write to the same places again.
     bool abandoned = false;
@@ -96,7 +96,7 @@ class ClientSession {
   void time_out(SlotState& slot);
   void fail_all(int error);
   void adopt_server(const Welcome& welcome, const Peer& peer);
-  void switch_fences_to(const Uuid& epoch);
+  void switch_fences_to(const Uuid& instance);
   void pursue(Fence& fence);
   void probe_kernel(Fence& fence);
   void drop_probe(Fence& fence);

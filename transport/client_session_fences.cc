@@ -14,11 +14,11 @@ constexpr int kTicksPerProbeTimeout = 25;
 
 }  // namespace
 
-void ClientSession::switch_fences_to(const Uuid& epoch) {
+void ClientSession::switch_fences_to(const Uuid& instance) {
   dormant_fences_.splice(dormant_fences_.end(), fences_);
   for (auto next = dormant_fences_.begin(); next != dormant_fences_.end();) {
     const auto fence = next++;
-    if (fence->epoch == epoch) {
+    if (fence->instance == instance) {
       fences_.splice(fences_.end(), dormant_fences_, fence);
     } else {
       drop_probe(*fence);

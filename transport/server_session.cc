@@ -84,7 +84,7 @@ bool ServerSession::admit(const Arrival& arrival) {
 std::optional<Refusal> ServerSession::start() {
   stage_ = Stage::open;  // So that the service may close it.
   if (auto refusal = service_.connected(*handle_)) return refusal;
-  epoch_ = loop_.random_uuid();
+  instance_ = loop_.random_uuid();
   slots_.resize(options_->limits.queue_depth);
   tick();
   return std::nullopt;
@@ -124,7 +124,7 @@ void ServerSession::add_path(const Arrival& arrival) {
   const Hello& hello = arrival.hello();
   const Welcome welcome{.features = hello.features & kFeatureChecksum,
                         .limits = options_->limits,
-                        .epoch = epoch_,
+                        .instance = instance_,
                         .hostname = local_hostname(),
                         .private_data = reply_private_data};
   PathInfo info{.id = ++last_path_id_,

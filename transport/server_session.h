@@ -73,7 +73,7 @@ class ServerSession : public std::enable_shared_from_this<ServerSession> {
   Uuid id_;
   std::string name_, private_data_;
   Peer peer_;
-  Uuid epoch_{};
+  Uuid instance_{};
   Stage stage_ = Stage::starting;
   bool has_untold_closing_ = false;
   std::optional<Session> handle_;  // Keeps us alive until we end.

@@ -17,7 +17,7 @@ struct Prepared {
 
 }  // namespace
 
-UblkFrontend::UblkFrontend(UringLoop& loop, const FrontendOptions& options)
+UblkFrontend::UblkFrontend(SystemLoop& loop, const FrontendOptions& options)
     : DriverFrontend(loop, options.mapping_name),
       loop_(loop),
       token_(ublk::Device::token_for(options.owner)),

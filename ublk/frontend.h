@@ -13,7 +13,7 @@ class UblkFrontend final : public DriverFrontend {
     return device == "ublk" || device.starts_with("/dev/ublk");
   }
 
-  UblkFrontend(UringLoop& loop, const FrontendOptions& options);
+  UblkFrontend(SystemLoop& loop, const FrontendOptions& options);
 
   std::string problem() const override { return problem_; }
   void abandon() override;
@@ -31,7 +31,7 @@ class UblkFrontend final : public DriverFrontend {
   void go_live();
   void on_lost(const Error& error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::uint64_t token_;
   std::optional<std::uint32_t> wanted_;
   std::optional<ublk::Device> device_;  // While it is ours, also if a predecessor left it.

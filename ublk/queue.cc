@@ -34,7 +34,7 @@ Queue::Tag::Tag(Queue& owner, std::uint16_t index)
   done = [](Io& io) { static_cast<Tag&>(io).queue.on_done(static_cast<Tag&>(io)); };
 }
 
-Queue::Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
+Queue::Queue(SystemLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
              std::shared_ptr<GatedDisk> view, Events events)
     : loop_(loop),
       channel_(std::move(channel)),

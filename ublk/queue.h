@@ -20,7 +20,7 @@ class Queue {
         lost;  // Once, if the driver has stopped the device or refuses us.
   };
 
-  Queue(UringLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
+  Queue(SystemLoop& loop, Fd channel, std::uint16_t number, std::uint16_t depth,
         std::shared_ptr<GatedDisk> view, Events events);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -57,7 +57,7 @@ class Queue {
   void answer(Tag& tag, int error);
   void lose(const Error& error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   Fd channel_;
   std::uint16_t number_;
   std::span<Descriptor> descriptors_;

@@ -6,7 +6,7 @@
 
 namespace farblk::ublk {
 
-QueueSet::QueueSet(UringLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
+QueueSet::QueueSet(SystemLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
                    Queue::Events events)
     : inbox_(loop), events_(std::move(events)), not_fetching_(device.queues()) {
   try {
@@ -14,8 +14,8 @@ QueueSet::QueueSet(UringLoop& loop, const Device& device, const Fd& channel, con
       Fd copy(fcntl(channel.get(), F_DUPFD_CLOEXEC, 0));  // The driver allows only one open.
       if (const int code = errno; !copy) throw Error(code, "cannot serve " + device.path());
       const std::size_t place = queues_.size() % (1 + offer.further_loops.size());
-      add_queue(place == 0 ? loop : UringLoop::of(*offer.further_loops[place - 1]), std::move(copy),
-                device.depth(), offer);
+      add_queue(place == 0 ? loop : SystemLoop::of(*offer.further_loops[place - 1]),
+                std::move(copy), device.depth(), offer);
     }
   } catch (const Error&) {
     destroy_queues();
@@ -25,7 +25,7 @@ QueueSet::QueueSet(UringLoop& loop, const Device& device, const Fd& channel, con
   tell_each(&Queue::fetch);
 }
 
-void QueueSet::add_queue(UringLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer) {
+void QueueSet::add_queue(SystemLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer) {
   const auto on_fetching = [this] {
     inbox_.post([this] {
       if (--not_fetching_ == 0) events_.fetching();

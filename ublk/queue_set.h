@@ -12,7 +12,7 @@ namespace farblk::ublk {
 class QueueSet {
  public:
   // `events.fetching` comes when all queues fetch, and `events.lost` once. Throws.
-  QueueSet(UringLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
+  QueueSet(SystemLoop& loop, const Device& device, const Fd& channel, const Offer& offer,
            Queue::Events events);
   QueueSet(const QueueSet&) = delete;
   QueueSet& operator=(const QueueSet&) = delete;
@@ -25,11 +25,11 @@ class QueueSet {
 
  private:
   struct Placed {
-    UringLoop* loop = nullptr;
+    SystemLoop* loop = nullptr;
     std::unique_ptr<Queue> queue;
   };
 
-  void add_queue(UringLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer);
+  void add_queue(SystemLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer);
   void tell_each(void (Queue::*action)());
   void destroy_queues();
 

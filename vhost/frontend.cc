@@ -19,7 +19,7 @@ VhostFrontend::SocketFile::SocketFile(const std::string& file, const SocketAcces
            "stop that one, or choose another socket"),
       socket(bind_to_path(file, access)) {}
 
-VhostFrontend::VhostFrontend(UringLoop& loop, const FrontendOptions& options)
+VhostFrontend::VhostFrontend(SystemLoop& loop, const FrontendOptions& options)
     : loop_(loop),
       mapping_name_(options.mapping_name),
       path_(options.address),

@@ -15,7 +15,7 @@ class VhostFrontend final : public Frontend {
  public:
   // Takes the socket at once, but refuses connections until start(): qemu freezes while it waits
   // for an answer, and cannot recover from a connection that ends during its handshake.
-  VhostFrontend(UringLoop& loop, const FrontendOptions& options);
+  VhostFrontend(SystemLoop& loop, const FrontendOptions& options);
 
   void start(Offer offer, std::function<void(const Error*)> ready) override;
   std::string address() const override { return path_; }
@@ -43,7 +43,7 @@ class VhostFrontend final : public Frontend {
   void end_reconnect_wait();
   void report_if_stopped();
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::string mapping_name_, path_;
   // We or a predecessor ended the last connection, so its guest may still run and return at any
   // time.

@@ -73,7 +73,7 @@ class BackEnd {
 // It uses the ring as Linux's driver does: an indirect table per request, and the event index.
 class LoadClient final : public Disk {
  public:
-  LoadClient(UringLoop& loop, const std::string& socket, std::uint32_t depth,
+  LoadClient(SystemLoop& loop, const std::string& socket, std::uint32_t depth,
              std::size_t memory_size)
       : back_end_(socket),
         ring_{.size = std::bit_ceil(std::max(depth, 128U))},
@@ -258,7 +258,7 @@ class LoadClient final : public Disk {
 
 }  // namespace
 
-std::unique_ptr<Disk> connect_load_client(UringLoop& loop, const std::string& socket,
+std::unique_ptr<Disk> connect_load_client(SystemLoop& loop, const std::string& socket,
                                           std::uint32_t depth, std::size_t memory_size) {
   return std::make_unique<LoadClient>(loop, socket, depth, memory_size);
 }

@@ -18,7 +18,7 @@ void require_eventfd(const Fd& file) {
 
 }  // namespace
 
-Queue::Queue(UringLoop& loop, const GuestMemory& memory, BlockRequests& requests, Events events)
+Queue::Queue(SystemLoop& loop, const GuestMemory& memory, BlockRequests& requests, Events events)
     : memory_(memory),
       requests_(requests),
       events_(std::move(events)),

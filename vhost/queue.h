@@ -17,7 +17,7 @@ class Queue final : private BlockRequests::Source {
     std::function<void(const Error&)> failed;
   };
 
-  Queue(UringLoop& loop, const GuestMemory& memory, BlockRequests& requests, Events events);
+  Queue(SystemLoop& loop, const GuestMemory& memory, BlockRequests& requests, Events events);
 
   Ring::Setup setup;  // A running ring sees only changes of the addresses, at locate().
 

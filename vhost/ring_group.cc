@@ -4,14 +4,15 @@
 
 namespace farblk::vhost {
 
-Lane::Lane(UringLoop& own_loop, std::shared_ptr<GatedDisk> view, DiskDescription description,
-           const std::string& mapping_name, Queue::Events events)
+RingGroup::RingGroup(SystemLoop& own_loop, std::shared_ptr<GatedDisk> view,
+                     DiskDescription description, const std::string& mapping_name,
+                     Queue::Events events)
     : loop(own_loop),
       disk(std::move(description)),
       requests(loop, std::move(view), memory, disk, mapping_name),
       events_(std::move(events)) {}
 
-void Lane::run(const std::function<void()>& work) {
+void RingGroup::run(const std::function<void()>& work) {
   run_on(loop, [&] {
     try {
       work();
@@ -22,7 +23,7 @@ void Lane::run(const std::function<void()>& work) {
   });
 }
 
-Queue& Lane::queue_at(std::uint32_t index) {
+Queue& RingGroup::queue_at(std::uint32_t index) {
   if (has_stopped_) violation("a ring has failed");
   std::shared_ptr<Queue>& queue = queues_[index];
   if (!queue) {
@@ -36,17 +37,17 @@ Queue& Lane::queue_at(std::uint32_t index) {
   return *queue;
 }
 
-void Lane::locate_rings() {
+void RingGroup::locate_rings() {
   for (const auto& [index, queue] : queues_) queue->locate();
 }
 
-bool Lane::drain() {
+bool RingGroup::drain() {
   bool is_drained = true;
   for (const auto& [index, queue] : queues_) is_drained = queue->drain() && is_drained;
   return is_drained;
 }
 
-void Lane::stop(std::function<void()> closed) {
+void RingGroup::stop(std::function<void()> closed) {
   has_stopped_ = true;
   requests.close(std::move(closed));
   for (auto& [index, queue] : std::exchange(queues_, {})) {

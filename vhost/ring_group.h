@@ -8,14 +8,14 @@ namespace farblk::vhost {
 
 // The rings of a guest that one loop runs. It maps the guest's memory for itself, so that it shares
 // nothing with other loops. It belongs to that loop.
-class Lane {
+class RingGroup {
  public:
   // `events` are those of all its queues. It has stopped before `events.failed` is called.
-  Lane(UringLoop& own_loop, std::shared_ptr<GatedDisk> view, DiskDescription description,
-       const std::string& mapping_name, Queue::Events events);
+  RingGroup(SystemLoop& own_loop, std::shared_ptr<GatedDisk> view, DiskDescription description,
+            const std::string& mapping_name, Queue::Events events);
 
   // The only call for the session's thread. It waits until `work` has run on this loop. If that
-  // throws, so does this, and the lane has stopped: its rings may be half changed.
+  // throws, so does this, and the group has stopped: its rings may be half changed.
   void run(const std::function<void()>& work);
 
   Queue& queue_at(std::uint32_t index);  // Throws once it has stopped.
@@ -25,7 +25,7 @@ class Lane {
   // of its requests left, unless this is called again before.
   void stop(std::function<void()> closed);
 
-  UringLoop& loop;
+  SystemLoop& loop;
   DiskDescription disk;
   GuestMemory memory;
   InflightArea inflight;

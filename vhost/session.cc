@@ -25,7 +25,7 @@ void require_offered(std::uint64_t features, std::uint64_t offered) {
 
 }  // namespace
 
-Session::Session(UringLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
+Session::Session(SystemLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
                  std::string mapping_name, std::function<void()> closed)
     : inbox_(loop),
       mapping_name_(std::move(mapping_name)),
@@ -35,34 +35,35 @@ Session::Session(UringLoop& loop, Fd socket, const Offer& offer, DiskDescription
       // While a message waits, only a hang-up is watched for.
       watcher_(loop, [this](int) { current_ ? disconnect(false) : advance(); }),
       advance_(loop, [this] { advance(); }) {
-  add_lane(loop, offer);
-  for (EventLoop* further : offer.further_loops) add_lane(UringLoop::of(*further), offer);
+  add_group(loop, offer);
+  for (EventLoop* further : offer.further_loops) add_group(SystemLoop::of(*further), offer);
   advance_.schedule();
 }
 
 Session::~Session() {
-  for (auto& lane : lanes_) run_on(lane->loop, [&] { lane.reset(); });
+  for (auto& group : groups_) run_on(group->loop, [&] { group.reset(); });
 }
 
-void Session::add_lane(UringLoop& loop, const Offer& offer) {
+void Session::add_group(SystemLoop& loop, const Offer& offer) {
   const Queue::Events events{
       .drained = [this] { advance_later(); },
       .failed = [this](const Error& error) { inbox_.post([this, error] { fail(error); }); }};
   run_on(loop, [&] {
-    lanes_.push_back(std::make_unique<Lane>(loop, offer.open(loop), disk_, mapping_name_, events));
+    groups_.push_back(
+        std::make_unique<RingGroup>(loop, offer.open(loop), disk_, mapping_name_, events));
   });
 }
 
-void Session::on_each_lane(const std::function<void(Lane&)>& work) {
-  for (const auto& lane : lanes_) lane->run([&] { work(*lane); });
+void Session::on_each_group(const std::function<void(RingGroup&)>& work) {
+  for (const auto& group : groups_) group->run([&] { work(*group); });
 }
 
 Session::Outcome Session::on_ring(std::uint32_t index,
-                                  const std::function<Outcome(Lane&, Queue&)>& work) {
+                                  const std::function<Outcome(RingGroup&, Queue&)>& work) {
   if (index >= kMostQueues) violation("there is no ring {}", index);
-  Lane& lane = *lanes_[index % lanes_.size()];
+  RingGroup& group = *groups_[index % groups_.size()];
   Outcome outcome{};
-  lane.run([&] { outcome = work(lane, lane.queue_at(index)); });
+  group.run([&] { outcome = work(group, group.queue_at(index)); });
   return outcome;
 }
 
@@ -135,12 +136,13 @@ Session::Outcome Session::handle(Message& message) {
     }
     case Request::set_inflight_area: {
       const Fd file = message.take_file();
-      on_each_lane([&](Lane& lane) { lane.inflight.adopt(file, message.read<InflightShape>()); });
+      on_each_group(
+          [&](RingGroup& group) { group.inflight.adopt(file, message.read<InflightShape>()); });
       return Outcome::done;
     }
     case Request::set_ring_addresses: {
       const auto addresses = message.read<RingAddresses>();
-      return on_ring(addresses.index, [&](Lane&, Queue& queue) {
+      return on_ring(addresses.index, [&](RingGroup&, Queue& queue) {
         queue.setup.addresses = addresses;
         queue.locate();
         return Outcome::done;
@@ -150,8 +152,8 @@ Session::Outcome Session::handle(Message& message) {
     case Request::set_ring_base:
     case Request::get_ring_base:
     case Request::enable_ring:
-      return on_ring(message.read<RingValue>().index, [&](Lane& lane, Queue& queue) {
-        return handle_for_ring(message, lane, queue);
+      return on_ring(message.read<RingValue>().index, [&](RingGroup& group, Queue& queue) {
+        return handle_for_ring(message, group, queue);
       });
     case Request::set_ring_kick:
     case Request::set_ring_call:
@@ -167,12 +169,12 @@ Session::Outcome Session::handle(Message& message) {
 
 // After any of these but an enabling, the guest may use the memory of its requests for other
 // things. So they wait until the ring's requests have ended.
-Session::Outcome Session::handle_for_ring(Message& message, Lane& lane, Queue& queue) {
+Session::Outcome Session::handle_for_ring(Message& message, RingGroup& group, Queue& queue) {
   const auto [index, value] = message.read<RingValue>();
   // The mapping that a guest migrates to knows nothing of our unflushed writes, and so could not
   // notice their loss. Any stop may be the last: a paused guest migrates without another message,
   // and cloud-hypervisor only disables the rings.
-  const auto is_flushed = [&] { return lane.requests.is_flushed([this] { advance_later(); }); };
+  const auto is_flushed = [&] { return group.requests.is_flushed([this] { advance_later(); }); };
   if (message.request() == Request::enable_ring) {
     if (value == 0 && !(queue.drain() && is_flushed())) return Outcome::waiting;
     queue.set_enabled(value != 0);
@@ -196,9 +198,9 @@ Session::Outcome Session::handle_for_ring(Message& message, Lane& lane, Queue& q
 Session::Outcome Session::set_features(std::uint64_t features) {
   require_offered(features, offered_features());
   features_ = features;
-  on_each_lane([features](Lane& lane) {
-    lane.memory.set_logging((features & kLogAllWrites) != 0);
-    lane.requests.set_write_through((features & bit(VIRTIO_BLK_F_FLUSH)) == 0);
+  on_each_group([features](RingGroup& group) {
+    group.memory.set_logging((features & kLogAllWrites) != 0);
+    group.requests.set_write_through((features & bit(VIRTIO_BLK_F_FLUSH)) == 0);
   });
   return Outcome::done;
 }
@@ -216,9 +218,9 @@ Session::Outcome Session::set_memory_table(const Message& message) {
 }
 
 void Session::change_memory(const std::function<void(GuestMemory&)>& change) {
-  on_each_lane([&](Lane& lane) {
-    change(lane.memory);
-    lane.locate_rings();
+  on_each_group([&](RingGroup& group) {
+    change(group.memory);
+    group.locate_rings();
   });
 }
 
@@ -226,7 +228,7 @@ Session::Outcome Session::set_ring_eventfd(Message& message) {
   const auto word = message.read<std::uint64_t>();
   const std::uint32_t index = word & kRingIndexMask;
   bool has_started = false;
-  on_ring(index, [&](Lane& lane, Queue& queue) {
+  on_ring(index, [&](RingGroup& group, Queue& queue) {
     if (message.request() == Request::set_ring_call) {
       queue.set_call((word & kHasNoEventfd) != 0 ? Fd() : message.take_file());
       return Outcome::done;
@@ -235,7 +237,7 @@ Session::Outcome Session::set_ring_eventfd(Message& message) {
     if (queue.is_running()) return Outcome::done;
     if (queue.setup.size == 0) violation("ring {} is started before it has a size", index);
     queue.setup.has_event_index = (features_ & bit(VIRTIO_RING_F_EVENT_IDX)) != 0;
-    queue.start(lane.inflight.marks_for(index, queue.setup.size));
+    queue.start(group.inflight.marks_for(index, queue.setup.size));
     // Such a peer has no message for it.
     if ((features_ & kHasProtocolFeatures) == 0) queue.set_enabled(true);
     has_started = true;
@@ -277,7 +279,7 @@ std::uint64_t Session::offered_features() const {
 
 void Session::resized(const Geometry& geometry) {
   disk_.geometry.size = geometry.size;
-  on_each_lane([&](Lane& lane) { lane.disk.geometry.size = geometry.size; });
+  on_each_group([&](RingGroup& group) { group.disk.geometry.size = geometry.size; });
   announce_size();
 }
 
@@ -297,7 +299,7 @@ void Session::finish() {
   is_finishing_ = true;
   watcher_.cancel();
   bool is_drained = true;
-  on_each_lane([&](Lane& lane) { is_drained = lane.drain() && is_drained; });
+  on_each_group([&](RingGroup& group) { is_drained = group.drain() && is_drained; });
   if (is_drained) disconnect();
 }
 
@@ -310,14 +312,14 @@ void Session::fail(const Error& error) {
 
 void Session::disconnect(bool was_dropped) {
   if (!channel_) return;
-  busy_lanes_ = lanes_.size();
-  const auto on_lane_closed = [this] {
+  busy_groups_ = groups_.size();
+  const auto on_group_closed = [this] {
     inbox_.post([this] {
-      if (--busy_lanes_ == 0) std::exchange(closed_, {})();
+      if (--busy_groups_ == 0) std::exchange(closed_, {})();
     });
   };
   // Before the socket closes: the peer may hand the rings to another back-end right after that.
-  on_each_lane([&](Lane& lane) { lane.stop(on_lane_closed); });
+  on_each_group([&](RingGroup& group) { group.stop(on_group_closed); });
   advance_.cancel();
   watcher_.cancel();
   current_.reset();

@@ -7,13 +7,13 @@
 
 namespace farblk::vhost {
 
-// One connection of a peer: its messages, which it carries out on the lanes that they concern.
+// One connection of a peer: its messages, which it carries out on the groups that they concern.
 // The rings are dealt out to the offer's loops in turn.
 class Session {
  public:
   // `closed` runs from the loop when the connection has ended and the disk has none of its requests
   // left. The session may be destroyed from there.
-  Session(UringLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
+  Session(SystemLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
           std::string mapping_name, std::function<void()> closed);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
@@ -36,7 +36,7 @@ class Session {
   void advance();
   bool handle_messages();
   Outcome handle(Message& message);
-  Outcome handle_for_ring(Message& message, Lane& lane, Queue& queue);
+  Outcome handle_for_ring(Message& message, RingGroup& group, Queue& queue);
   Outcome set_features(std::uint64_t features);
   Outcome set_memory_table(const Message& message);
   void change_memory(const std::function<void(GuestMemory&)>& change);
@@ -45,10 +45,10 @@ class Session {
   Outcome reply(ConstBytes payload, int file = -1);
   void acknowledge(bool has_worked);
   std::uint64_t offered_features() const;
-  // Both go through Lane::run().
-  void on_each_lane(const std::function<void(Lane&)>& work);
-  Outcome on_ring(std::uint32_t index, const std::function<Outcome(Lane&, Queue&)>& work);
-  void add_lane(UringLoop& loop, const Offer& offer);
+  // Both go through RingGroup::run().
+  void on_each_group(const std::function<void(RingGroup&)>& work);
+  Outcome on_ring(std::uint32_t index, const std::function<Outcome(RingGroup&, Queue&)>& work);
+  void add_group(SystemLoop& loop, const Offer& offer);
   void announce_size();
   void fail(const Error& error);
 
@@ -61,8 +61,8 @@ class Session {
   bool is_finishing_ = false;
   std::optional<Channel> channel_, back_channel_;
   std::optional<Message> current_;  // It stays here while it waits for requests to end.
-  std::vector<std::unique_ptr<Lane>> lanes_;
-  std::size_t busy_lanes_ = 0;  // After the connection has ended.
+  std::vector<std::unique_ptr<RingGroup>> groups_;
+  std::size_t busy_groups_ = 0;  // After the connection has ended.
   FdWatcher watcher_;
   Task advance_;
 };

@@ -8,7 +8,7 @@
 
 namespace farblk::cli {
 
-BenchTarget::BenchTarget(UringLoop& loop, const std::string& export_name,
+BenchTarget::BenchTarget(SystemLoop& loop, const std::string& export_name,
                          const ClientOptions& options, const Load& load, std::size_t sessions,
                          const bool& interrupted)
     : loop_(loop) {
@@ -32,7 +32,7 @@ BenchTarget::BenchTarget(UringLoop& loop, const std::string& export_name,
   }
 }
 
-BenchTarget::BenchTarget(UringLoop& loop, const std::string& vhost_socket, const Load& load)
+BenchTarget::BenchTarget(SystemLoop& loop, const std::string& vhost_socket, const Load& load)
     : loop_(loop) {
   other_disks_.push_back(
       vhost::connect_load_client(loop, vhost_socket, load.depth, load.memory_size()));
@@ -44,9 +44,9 @@ void BenchTarget::start_session(const std::string& export_name, ClientOptions op
   if (options.session_name.empty()) options.session_name = default_session_name("bench", owner);
   Session& session = sessions_.emplace_back();
   session.uplink = std::make_unique<Uplink>(loop_, std::move(options), load.memory_size());
-  session.disk = std::make_unique<RemoteDisk>(
+  session.disk = std::make_unique<FirstQueue>(
       session.uplink->block_client(),
-      RemoteDiskOptions{.export_name = export_name,
+      FirstQueueOptions{.export_name = export_name,
                         .mode = load.writes ? AccessMode::read_write : AccessMode::read_only,
                         .evidence = Evidence::for_new_run(std::nullopt, owner)});
 }
@@ -54,12 +54,12 @@ void BenchTarget::start_session(const std::string& export_name, ClientOptions op
 void BenchTarget::wait_until_open(Session& session, const std::string& export_name,
                                   const bool& interrupted) {
   const std::string action = "cannot open " + printable(export_name);
-  const RemoteDisk& disk = *session.disk;
+  const FirstQueue& disk = *session.disk;
   const auto is_settled = [&] {
     return interrupted || !disk.is_waiting() || session.uplink->unreachable(action);
   };
   loop_.run_until(is_settled, std::chrono::seconds(30));
-  if (disk.state() == MappingState::open) return;
+  if (disk.state() == RemoteState::open) return;
   if (disk.problem()) throw Error(*disk.problem());
   if (const auto failure = session.uplink->unreachable(action)) throw Error(*failure);
   throw Error(ETIMEDOUT, action, interrupted ? "interrupted" : "the server does not answer");

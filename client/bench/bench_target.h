@@ -15,9 +15,9 @@ namespace farblk::cli {
 class BenchTarget {
  public:
   // Runs the loop until all are open. Throws, also if `interrupted` turns true.
-  BenchTarget(UringLoop& loop, const std::string& export_name, const ClientOptions& options,
+  BenchTarget(SystemLoop& loop, const std::string& export_name, const ClientOptions& options,
               const Load& load, std::size_t sessions, const bool& interrupted);
-  BenchTarget(UringLoop& loop, const std::string& vhost_socket, const Load& load);
+  BenchTarget(SystemLoop& loop, const std::string& vhost_socket, const Load& load);
 
   std::vector<Disk*> disks() const;
   // With nothing in flight: flushes, and frees the export for the next writer. Throws.
@@ -26,13 +26,13 @@ class BenchTarget {
  private:
   struct Session {
     std::unique_ptr<Uplink> uplink;
-    std::unique_ptr<RemoteDisk> disk;
+    std::unique_ptr<FirstQueue> disk;
   };
 
   void start_session(const std::string& export_name, ClientOptions options, const Load& load);
   void wait_until_open(Session& session, const std::string& export_name, const bool& interrupted);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::size_t closed_ = 0;
   int close_error_ = 0;
   std::deque<Session> sessions_;

@@ -27,7 +27,7 @@ std::string_view frontend_misfit(const MappingOptions& mapping) {
   return {};
 }
 
-std::unique_ptr<Frontend> make_frontend(UringLoop& loop, const MappingOptions& mapping,
+std::unique_ptr<Frontend> make_frontend(SystemLoop& loop, const MappingOptions& mapping,
                                         const Evidence& evidence) {
   const auto at = [&](const std::string& address) {
     return FrontendOptions{.address = address,

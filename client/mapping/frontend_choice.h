@@ -11,7 +11,7 @@ int count_frontends(const MappingOptions& mapping);  // Of those that it asks fo
 std::string_view frontend_misfit(const MappingOptions& mapping);
 
 // The front-end that the options ask for. May block, and throws if they cannot be used.
-std::unique_ptr<Frontend> make_frontend(UringLoop& loop, const MappingOptions& mapping,
+std::unique_ptr<Frontend> make_frontend(SystemLoop& loop, const MappingOptions& mapping,
                                         const Evidence& evidence);
 
 }  // namespace farblk

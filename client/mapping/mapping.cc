@@ -16,7 +16,8 @@ constexpr std::chrono::milliseconds kUserRecheck{20};
 
 }  // namespace
 
-Mapping::Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events)
+Mapping::Mapping(SystemLoop& loop, MappingParts& parts, const Connect& connect,
+                 MappingEvents events)
     : loop_(loop),
       options_(parts.options),
       events_(std::move(events)),
@@ -46,8 +47,8 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
     // Once this has ended, the file may be that of a new mapping with the same name.
     phase_ >= Phase::ending ? stored(nullptr) : evidence_file_->store(latest, std::move(stored));
   };
-  auto disk = std::make_unique<RemoteDisk>(
-      uplink_->block_client(), RemoteDiskOptions{.export_name = options_.export_name,
+  auto disk = std::make_unique<FirstQueue>(
+      uplink_->block_client(), FirstQueueOptions{.export_name = options_.export_name,
                                                  .mode = options_.mode,
                                                  .smallest_request = frontend_->smallest_request(),
                                                  .queues = options_.queues,
@@ -59,7 +60,7 @@ void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
                                                  .changed = watcher_.changed});
   disk_ = disk.get();
   metered_disk_ = std::make_shared<MeteredDisk>(
-      loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_store()), meter_);
+      loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_log()), meter_);
   spares_.emplace(*uplink_, *disk_, options_.export_name, options_.session, path_keys_,
                   watcher_.changed);
 }
@@ -107,7 +108,7 @@ std::string Mapping::problem() const {
 std::vector<QueueThreads::Info> Mapping::queues() const {
   auto infos = further_queues_ ? further_queues_->describe() : std::vector<QueueThreads::Info>();
   infos.insert(infos.begin(), {uplink_->session().session_name(),
-                               disk_->state() == MappingState::open, metered_disk_->requests()});
+                               disk_->state() == RemoteState::open, metered_disk_->requests()});
   return infos;
 }
 
@@ -116,7 +117,7 @@ std::string Mapping::action(std::string_view verb) const {
 }
 
 bool Mapping::is_reachable() const {
-  return disk_->state() == MappingState::open && uplink_->session().is_connected();
+  return disk_->state() == RemoteState::open && uplink_->session().is_connected();
 }
 
 bool Mapping::waits_for_room() const {
@@ -133,7 +134,7 @@ void Mapping::review() {
     frontend_->resized(disk_->geometry());
   }
   // Only the farewell to the server is left, and that is not worth waiting out an outage.
-  if (phase_ == Phase::closing && disk_->state() == MappingState::closed &&
+  if (phase_ == Phase::closing && disk_->state() == RemoteState::closed &&
       !disk_->has_unflushed_writes() && !uplink_->session().is_connected()) {
     give_up();
   }
@@ -145,7 +146,7 @@ void Mapping::review() {
     if (const auto error = uplink_->unreachable(action("map"))) {
       fail_start(*error);
     }
-  } else if (disk_->state() == MappingState::rejected || !disk_->has_geometry()) {
+  } else if (disk_->state() == RemoteState::rejected || !disk_->has_geometry()) {
     fail_start(*disk_->problem());
   } else if (const auto mismatch = is_fresh_ ? spares_->mismatch() : std::nullopt) {
     fail_start(*mismatch);  // Nothing tells which of the two disks was meant.
@@ -156,7 +157,7 @@ void Mapping::review() {
 
 void Mapping::review_queues() {
   if (further_queues_) further_queues_->follow_paths();
-  if (options_.queues == 1 || disk_->state() != MappingState::open) return;
+  if (options_.queues == 1 || disk_->state() != RemoteState::open) return;
   std::string problem;
   if (disk_->round().number == 0) {
     problem = fmt::format("one queue of {} carries all I/O, since {}", options_.queues,
@@ -172,7 +173,7 @@ void Mapping::review_queues() {
 }
 
 void Mapping::start_further_queues() {
-  const bool server_cannot = disk_->state() == MappingState::open && disk_->round().number == 0;
+  const bool server_cannot = disk_->state() == RemoteState::open && disk_->round().number == 0;
   if (options_.queues == 1 || server_cannot) return;
   ClientOptions session = options_.session;
   // Not after the first queue's session, which other mappings may share.
@@ -353,7 +354,7 @@ void Mapping::on_stop_deadline() {
     return report_end(&stuck);
   }
   const bool is_replaying =
-      disk_->state() == MappingState::replaying && uplink_->session().is_connected();
+      disk_->state() == RemoteState::replaying && uplink_->session().is_connected();
   if (ending_ == Ending::forced_unmap || waits_for_room() || !(is_reachable() || is_replaying))
     return give_up();
   // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.

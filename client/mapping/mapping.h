@@ -25,11 +25,11 @@ class Mapping {
   using Connect = std::function<std::shared_ptr<Uplink>(const ClientOptions&)>;
 
   // Throws if something is wrong that can be seen without the server.
-  Mapping(UringLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events);
+  Mapping(SystemLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events);
 
   const MappingOptions& options() const { return options_; }
   const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
-  const RemoteDisk& disk() const { return *disk_; }
+  const FirstQueue& disk() const { return *disk_; }
   DiskMeter& meter() const { return *meter_; }
   std::vector<QueueThreads::Info> queues() const;  // The first too.
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
@@ -77,7 +77,7 @@ class Mapping {
   void report_end(const Error* removal_error);
   void answer_unmaps(const Error* error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   MappingOptions options_;
   MappingEvents events_;
   std::shared_ptr<EvidenceFile> evidence_file_;
@@ -100,7 +100,7 @@ class Mapping {
   std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
   Gate gate_;
   std::shared_ptr<MeteredDisk> metered_disk_;
-  RemoteDisk* disk_ = nullptr;                    // Inside it.
+  FirstQueue* disk_ = nullptr;                    // Inside it.
   std::unique_ptr<QueueThreads> further_queues_;  // Null with one queue.
   std::string queue_problem_;
   std::optional<SpareServers> spares_;

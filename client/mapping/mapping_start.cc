@@ -17,7 +17,7 @@ bool is_tls_path(const std::string& path) { return Uri::parse(path).scheme == "t
 
 }  // namespace
 
-MappingStart::MappingStart(UringLoop& loop, MappingOptions options,
+MappingStart::MappingStart(SystemLoop& loop, MappingOptions options,
                            std::shared_ptr<EvidenceFile> evidence_file,
                            std::function<void(MappingParts&)> build,
                            std::function<void(const Error&)> failed)

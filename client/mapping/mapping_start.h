@@ -22,14 +22,15 @@ class MappingStart {
  public:
   // Calls `build` with the parts. If a step or `build` throws, it cleans up and calls `failed`.
   // Neither may destroy it at once.
-  MappingStart(UringLoop& loop, MappingOptions options, std::shared_ptr<EvidenceFile> evidence_file,
+  MappingStart(SystemLoop& loop, MappingOptions options,
+               std::shared_ptr<EvidenceFile> evidence_file,
                std::function<void(MappingParts&)> build, std::function<void(const Error&)> failed);
 
  private:
   void make_frontend_and_read_keys();
   void fail(const Error& error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   MappingParts parts_;
   std::function<void(MappingParts&)> build_;
   std::function<void(const Error&)> failed_;

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 constexpr Duration kLongestLookInterval = 500ms;  // The queues only count, so we have to look.
 constexpr Duration kPauseAfterFailure = 10s;
 constexpr Duration kPauseAfterOverflow = 10s;
-// At most ten storefuls a second are then copied. With the default size, that is a tenth of a core.
+// At most ten logfuls a second are then copied. With the default size, that is a tenth of a core.
 constexpr Duration kLeastPauseUnderLoad = 100ms;
 constexpr Duration kLongestPauseUnderLoad = 60s;
 constexpr int kPausePerTimeLost = 19;  // So syncs take about a twentieth of the load's time.
@@ -23,12 +23,12 @@ BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, WriteLedger&
       loop_(client.loop()),
       io_(io),
       ledger_(ledger),
-      store_(ledger.copies()),
+      log_(ledger.copies()),
       idle_time_(idle_time),
       ended_(std::move(ended)),
       look_(loop_, [this] { look(); }),
       make_room_(loop_, [this] {
-        if (!store_has_gaps()) flush();
+        if (!log_has_gaps()) flush();
       }) {
   kind = IoKind::flush;
   done = [](Io& self) { static_cast<BackgroundFlush&>(self).on_done(); };
@@ -37,18 +37,18 @@ BackgroundFlush::BackgroundFlush(BlockClient& client, RemoteIo& io, WriteLedger&
 void BackgroundFlush::set_enabled(bool enabled) {
   is_enabled_ = enabled;
   look_.cancel();
-  if (!enabled || (idle_time_ == Duration::zero() && store_.capacity() == 0)) return;
+  if (!enabled || (idle_time_ == Duration::zero() && log_.capacity() == 0)) return;
   enabled_at_ = last_write_ = next_after_failure_ = next_under_load_ = loop_.now();
   undisturbed_since_ = read_meter();
   look();
 }
 
-bool BackgroundFlush::store_has_gaps() const {
-  return store_.mode() == ReplayStore::Mode::keeping && !store_.is_complete();
+bool BackgroundFlush::log_has_gaps() const {
+  return log_.mode() == ReplayLog::Mode::keeping && !log_.is_complete();
 }
 
-void BackgroundFlush::on_store_half_full() {
-  if (const TimePoint since = store_.filling_since(); since > undisturbed_since_.time)
+void BackgroundFlush::on_log_half_full() {
+  if (const TimePoint since = log_.filling_since(); since > undisturbed_since_.time)
     undisturbed_since_ = {since, ledger_.answered_bytes() - ledger_.unflushed_bytes()};
   const TimePoint earliest = undisturbed_since_.time + kLeastPauseUnderLoad;
   make_room_.start(std::max({earliest, next_under_load_, loop_.now()}) - loop_.now());
@@ -63,15 +63,15 @@ void BackgroundFlush::look() {
   if (writes_seen_ != before) last_write_ = now;
   if (now - shrunk_at_ >= ElasticMemory::kShrinkInterval) {
     shrunk_at_ = now;
-    store_.shrink();
+    log_.shrink();
   }
   if (!ledger_.has_unflushed_writes() || now < next_after_failure_) return;
   if (flushes_when_idle && now - last_write_ >= idle_time_) return flush();
-  const bool has_eased = writes_seen_ != before && writes_seen_ - before < store_.capacity() / 4;
+  const bool has_eased = writes_seen_ != before && writes_seen_ - before < log_.capacity() / 4;
   const bool is_worth_a_try =
       writes_seen_ != before &&
       now > std::max(next_under_load_, undisturbed_since_.time + kPauseAfterOverflow);
-  if (store_has_gaps() && (has_eased || is_worth_a_try)) flush();
+  if (log_has_gaps() && (has_eased || is_worth_a_try)) flush();
 }
 
 void BackgroundFlush::flush() {

@@ -1,6 +1,6 @@
 // The flushes that a mapping sends of its own accord: when it is idle, and to make room in its
-// replay store. Speed comes first with the latter. A load for which they would cost too much
-// overflows the store instead.
+// replay log. Speed comes first with the latter. A load for which they would cost too much
+// overflows the log instead.
 #pragma once
 
 #include "client/remote/remote_io.h"
@@ -14,7 +14,7 @@ class BackgroundFlush : Io {
                   std::function<void()> ended);
 
   void set_enabled(bool enabled);
-  void on_store_half_full();
+  void on_log_half_full();
   void flush();
   bool is_idle() const { return !is_flushing_; }
 
@@ -25,7 +25,7 @@ class BackgroundFlush : Io {
   };
 
   Reading read_meter() const { return {loop_.now(), ledger_.answered_bytes()}; }
-  bool store_has_gaps() const;
+  bool log_has_gaps() const;
   void look();
   void on_done();
   Duration time_lost_until(const Reading& end) const;
@@ -34,7 +34,7 @@ class BackgroundFlush : Io {
   EventLoop& loop_;
   RemoteIo& io_;
   const WriteLedger& ledger_;
-  ReplayStore& store_;
+  ReplayLog& log_;
   Duration idle_time_;
   std::function<void()> ended_;
   bool is_enabled_ = false, is_flushing_ = false;

@@ -18,7 +18,7 @@ class BlockClient {
   // A request of the largest size is rare, and has it to itself.
   static constexpr std::size_t kDefaultArenaSize = kMaxTransfer;
 
-  // How a RemoteDisk follows the session.
+  // How a FirstQueue follows the session.
   class Member : public ListNode {
    public:
     virtual void on_connected() = 0;

@@ -4,7 +4,7 @@
 
 namespace farblk {
 
-Detour::Detour(EventLoop& loop, RemoteDisk& first)
+Detour::Detour(EventLoop& loop, FirstQueue& first)
     : first_(first),
       buffers_(first.loop(), &first.detour_arena(),
                [this](Io& io) { on_buffer(static_cast<Trip&>(io)); }),

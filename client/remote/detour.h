@@ -11,7 +11,7 @@ namespace farblk {
 // Belongs to `loop`. Make and destroy it while the first queue's thread stands still.
 class Detour {
  public:
-  Detour(EventLoop& loop, RemoteDisk& first);
+  Detour(EventLoop& loop, FirstQueue& first);
 
   void submit(Io& io, TimePoint deadline);
 
@@ -27,7 +27,7 @@ class Detour {
   void on_done(Trip& trip);
   void on_return(Trip& trip);
 
-  RemoteDisk& first_;
+  FirstQueue& first_;
   Pool<Trip> trips_;
   BufferQueue buffers_;
   Handover<Trip> there_, back_;

@@ -4,11 +4,11 @@
 
 namespace farblk {
 
-std::shared_ptr<StateStore> EvidenceFile::folder_for(const std::string& control_socket) {
+std::shared_ptr<StateFiles> EvidenceFile::folder_for(const std::string& control_socket) {
   return std::make_shared<StateDirectory>(folder_of(control_socket), 1);
 }
 
-EvidenceFile::EvidenceFile(EventLoop& loop, std::shared_ptr<StateStore> folder,
+EvidenceFile::EvidenceFile(EventLoop& loop, std::shared_ptr<StateFiles> folder,
                            const std::string& control_socket, const std::string& mapping_name)
     : folder_(std::move(folder)),
       name_(file_name_of(control_socket) + "." + to_file_name(mapping_name) + ".evidence"),

@@ -11,9 +11,9 @@ class EvidenceFile {
  public:
   // All mappings of a process share the folder and its one thread. So a late write of a mapping
   // that has ended cannot overtake those of a new one with the same name.
-  static std::shared_ptr<StateStore> folder_for(const std::string& control_socket);
+  static std::shared_ptr<StateFiles> folder_for(const std::string& control_socket);
 
-  EvidenceFile(EventLoop& loop, std::shared_ptr<StateStore> folder,
+  EvidenceFile(EventLoop& loop, std::shared_ptr<StateFiles> folder,
                const std::string& control_socket, const std::string& mapping_name);
 
   // Takes over from the last run, if there was one, and records that this one has begun.
@@ -25,7 +25,7 @@ class EvidenceFile {
   void let_go() { writer_.queue_last_write(); }
 
  private:
-  std::shared_ptr<StateStore> folder_;
+  std::shared_ptr<StateFiles> folder_;
   std::string name_;
   Offloader reader_;
   RecordWriter writer_;

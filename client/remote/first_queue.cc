@@ -15,7 +15,7 @@ constexpr Duration kLongestReopenPause = std::chrono::seconds(1);
 
 }  // namespace
 
-RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
+FirstQueue::FirstQueue(BlockClient& client, FirstQueueOptions options)
     : client_(client),
       options_(std::move(options)),
       geometry_{.size = evidence().size,
@@ -29,16 +29,16 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
            .inherits_unflushed_writes = !evidence().clean,
            .inherited_flush_error = evidence().owed_flush_error,
            .on_half_full =
-               [this] { inbox_.post([this] { background_flush_.on_store_half_full(); }); },
+               [this] { inbox_.post([this] { background_flush_.on_log_half_full(); }); },
            .on_owed_error_change = [this] { inbox_.post([this] { store_owed_flush_error(); }); }}),
       own_arena_(client.make_arena(client.has_members() ? client.arena().capacity() : 0)),
       detour_arena_(client.make_arena(options_.queues > 1 ? client.arena().capacity() : 0)),
       io_(client, *this, account_, 0,
-          {.device_closed = [this] { handle(MappingEvent::device_closed); },
+          {.device_closed = [this] { handle(RemoteEvent::device_closed); },
            .outage_expired = [this] { changed_.schedule(); }}),
       replay_(client, *this, account_,
               {.finished = [this] { on_replayed(); },
-               .interrupted = [this] { handle(MappingEvent::put_off); },
+               .interrupted = [this] { handle(RemoteEvent::put_off); },
                .failed = [this](int error) { on_replay_failed(error); },
                .room_changed = [this] { on_replay_room_changed(); },
                .idle = [this] { on_own_request_ended(); }}),
@@ -58,29 +58,29 @@ RemoteDisk::RemoteDisk(BlockClient& client, RemoteDiskOptions options)
   on_connected();
 }
 
-std::string RemoteDisk::action() const {
+std::string FirstQueue::action() const {
   return fmt::format("cannot {} export '{}'", evidence().opened ? "go on with" : "open",
                      printable(options_.export_name));
 }
 
-Error RemoteDisk::danger(int code, std::string_view why) const {
+Error FirstQueue::danger(int code, std::string_view why) const {
   return {code, action(), why,
           "its I/O fails until you have checked the disk and run 'farblk resume'"};
 }
 
-std::string_view RemoteDisk::replay_state() const {
-  const ReplayStore& copies = account_.ledger().copies();
-  if (copies.mode() == ReplayStore::Mode::off) return "off";
+std::string_view FirstQueue::replay_state() const {
+  const ReplayLog& copies = account_.ledger().copies();
+  if (copies.mode() == ReplayLog::Mode::off) return "off";
   if (!copies.is_complete()) return "exposed";
-  return copies.mode() == ReplayStore::Mode::keeping ? "ready" : "needless";
+  return copies.mode() == ReplayLog::Mode::keeping ? "ready" : "needless";
 }
 
 // The state.
 
-void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
+void FirstQueue::handle(RemoteEvent event, std::optional<Error> reason) {
   const auto next = next_state(state_, event);
   if (!next) return;
-  const bool was_replaying = std::exchange(state_, *next) == MappingState::replaying;
+  const bool was_replaying = std::exchange(state_, *next) == RemoteState::replaying;
   has_replay_failed_ = false;
   stay_ = std::make_shared<bool>();
   if (round_.number != 0) set_round({});
@@ -88,12 +88,11 @@ void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   pause_.cancel();
   slow_recording_.cancel();
   // Requests that have waited for the replay beyond their deadline should not fail at its very end.
-  if (was_replaying && state_ == MappingState::recording)
-    slow_recording_.start(kUsualRecordingTime);
+  if (was_replaying && state_ == RemoteState::recording) slow_recording_.start(kUsualRecordingTime);
   replay_.stop();
-  background_flush_.set_enabled(state_ == MappingState::open);
+  background_flush_.set_enabled(state_ == RemoteState::open);
   changed_.schedule();
-  if (state_ == MappingState::blocked && event == MappingEvent::session_lost) {
+  if (state_ == RemoteState::blocked && event == RemoteEvent::session_lost) {
     reason = danger(ENOTCONN, "the connection was lost");
   }
   if (reason) {
@@ -106,33 +105,33 @@ void RemoteDisk::handle(MappingEvent event, std::optional<Error> reason) {
   enter_state(event);
 }
 
-void RemoteDisk::enter_state(MappingEvent event) {
+void FirstQueue::enter_state(RemoteEvent event) {
   switch (state_) {
-    case MappingState::waiting:
+    case RemoteState::waiting:
       io_.hold();
       answer_resume(std::nullopt);
-      if (event == MappingEvent::session_lost) return;
+      if (event == RemoteEvent::session_lost) return;
       // Often the server only wants to change its terms, as at the end of a migration.
-      if (event == MappingEvent::withdrawn) return pause_.start(kPauseAfterWithdrawal);
+      if (event == RemoteEvent::withdrawn) return pause_.start(kPauseAfterWithdrawal);
       if (!first_refusal_) first_refusal_ = client_.loop().now();
       return pause_.start(std::clamp((client_.loop().now() - *first_refusal_) / 4,
                                      kShortestReopenPause, kLongestReopenPause));
-    case MappingState::opening:
+    case RemoteState::opening:
       io_.hold();
       return ask_to_open();
-    case MappingState::overriding:
+    case RemoteState::overriding:
       return ask_to_open();
-    case MappingState::replaying:
+    case RemoteState::replaying:
       io_.hold_for_replay();
       if (device_) replay_.start(*device_);
       return;
-    case MappingState::recording:
-    case MappingState::recording_override:
+    case RemoteState::recording:
+    case RemoteState::recording_override:
       return record_evidence();
-    case MappingState::inquiring:
+    case RemoteState::inquiring:
       io_.hold();
       return query_size();
-    case MappingState::open:
+    case RemoteState::open:
       problem_.reset();
       first_refusal_.reset();
       if (granted_.group != Uuid()) set_round({rounds_asked_for_, granted_.group});
@@ -141,8 +140,8 @@ void RemoteDisk::enter_state(MappingEvent event) {
       if (granted_.writes_are_durable && has_unflushed_writes()) background_flush_.flush();
       if (std::exchange(has_unseen_news_, false)) query_size();
       return answer_resume(std::nullopt);
-    case MappingState::blocked:
-    case MappingState::rejected:
+    case RemoteState::blocked:
+    case RemoteState::rejected:
       close_device(false);  // The session may live on for other disks, and would hold this one.
       io_.refuse();
       if (!resumed_) return;
@@ -151,53 +150,53 @@ void RemoteDisk::enter_state(MappingEvent event) {
                                 error = problem_](const Error*) {
         loop.post([done, error] { done(error ? &*error : nullptr); });
       });
-    case MappingState::closed:
+    case RemoteState::closed:
       io_.refuse();
       return answer_resume(Error(ESHUTDOWN, action(), "the mapping is closing"));
   }
 }
 
-void RemoteDisk::set_round(Round round) {
+void FirstQueue::set_round(Round round) {
   round_ = round;
   account_.begin_round(round.number);
   for (const auto& changed : watchers_) changed();
 }
 
-void RemoteDisk::on_trouble(std::uint64_t round) {
-  if (round == round_.number) handle(MappingEvent::device_closed);
+void FirstQueue::on_trouble(std::uint64_t round) {
+  if (round == round_.number) handle(RemoteEvent::device_closed);
 }
 
-void RemoteDisk::on_connected() {
-  if (client_.has_session()) handle(MappingEvent::may_ask);
+void FirstQueue::on_connected() {
+  if (client_.has_session()) handle(RemoteEvent::may_ask);
 }
 
-void RemoteDisk::on_session_lost() {
+void FirstQueue::on_session_lost() {
   device_.reset();
-  handle(MappingEvent::session_lost);
+  handle(RemoteEvent::session_lost);
 }
 
-void RemoteDisk::on_slot_available() {
+void FirstQueue::on_slot_available() {
   io_.pump();
   replay_.io().pump();
 }
 
-void RemoteDisk::on_news() {
+void FirstQueue::on_news() {
   io_.check_for_outage();
   changed_.schedule();
-  if (state_ == MappingState::replaying || state_ == MappingState::recording ||
-      state_ == MappingState::recording_override) {
+  if (state_ == RemoteState::replaying || state_ == RemoteState::recording ||
+      state_ == RemoteState::recording_override) {
     has_unseen_news_ = true;
   }
   // A notice may have been lost with a path, so we ask at each change.
-  if (state_ == MappingState::open && client_.session().is_connected()) query_size();
+  if (state_ == RemoteState::open && client_.session().is_connected()) query_size();
 }
 
 // The size. The same question tells why the server has closed a device.
 
-void RemoteDisk::query_size() {
+void FirstQueue::query_size() {
   auto question = device_ ? device_->dialect->query_size(device_->id) : std::nullopt;
   if (!question) {
-    if (state_ == MappingState::inquiring) on_size(ENOTCONN, {});
+    if (state_ == RemoteState::inquiring) on_size(ENOTCONN, {});
     return;
   }
   if (size_queries_due_++ != 0) return;
@@ -210,30 +209,30 @@ void RemoteDisk::query_size() {
                });
 }
 
-void RemoteDisk::on_size(int error, ConstBytes reply) {
+void FirstQueue::on_size(int error, ConstBytes reply) {
   std::uint64_t size = 0;
   if (error == ENOENT) {
     device_.reset();
-    handle(MappingEvent::withdrawn);
-  } else if (state_ == MappingState::inquiring && granted_.group != Uuid() &&
+    handle(RemoteEvent::withdrawn);
+  } else if (state_ == RemoteState::inquiring && granted_.group != Uuid() &&
              (error == 0 || error == ETIMEDOUT)) {
-    handle(MappingEvent::round_ended);
-  } else if (error == ENOTCONN || (state_ == MappingState::inquiring && error != ETIMEDOUT)) {
+    handle(RemoteEvent::round_ended);
+  } else if (error == ENOTCONN || (state_ == RemoteState::inquiring && error != ETIMEDOUT)) {
     // An operator has closed it or released its claim, or a later run has taken it over.
     device_.reset();
-    handle(MappingEvent::danger, danger(ENOTCONN, "the server has closed it"));
+    handle(RemoteEvent::danger, danger(ENOTCONN, "the server has closed it"));
   } else if (error != 0) {
-    handle(MappingEvent::put_off);
+    handle(RemoteEvent::put_off);
   } else if (Decoder(reply)(size).ok() && size != geometry_.size) {
     resize(size);
   }
 }
 
-void RemoteDisk::resize(std::uint64_t size) {
+void FirstQueue::resize(std::uint64_t size) {
   if (size < geometry_.size || !is_plausible({.size = size})) {
     close_device(true);
     return handle(
-        MappingEvent::danger,
+        RemoteEvent::danger,
         danger(ESTALE, fmt::format("its size has gone from {} to {} bytes", geometry_.size, size)));
   }
   Evidence fresh = evidence();
@@ -252,14 +251,14 @@ void RemoteDisk::resize(std::uint64_t size) {
 
 // Closing.
 
-void RemoteDisk::close_device(bool keep_claim, BlockClient::Reply done) {
+void FirstQueue::close_device(bool keep_claim, BlockClient::Reply done) {
   const auto device = std::exchange(device_, std::nullopt);
   if (!device) return;
   client_.call(options_.export_name, device->dialect->close(device->id, keep_claim),
                std::move(done));
 }
 
-void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
+void FirstQueue::close(bool keep_claim, std::function<void(int)> done) {
   background_flush_.set_enabled(false);
   closing_.disk = this;
   closing_.keep_claim = keep_claim;
@@ -273,7 +272,7 @@ void RemoteDisk::close(bool keep_claim, std::function<void(int)> done) {
   store_last_evidence(keep_claim ? 0 : account_.ledger().result_of_users_flush(0));
 }
 
-void RemoteDisk::store_last_evidence(int flush_error) {
+void FirstQueue::store_last_evidence(int flush_error) {
   Evidence fresh = evidence();
   fresh.clean = !has_unflushed_writes();
   store(fresh, [this, flush_error](const Error* error) {
@@ -282,11 +281,11 @@ void RemoteDisk::store_last_evidence(int flush_error) {
   });
 }
 
-void RemoteDisk::on_own_request_ended() {
+void FirstQueue::on_own_request_ended() {
   if (const auto flush_error = std::exchange(closing_.deferred, {})) finish_closing(*flush_error);
 }
 
-void RemoteDisk::finish_closing(int flush_error) {
+void FirstQueue::finish_closing(int flush_error) {
   if (!replay_.is_idle() || !background_flush_.is_idle()) {
     closing_.deferred = flush_error;  // The session may outlive us, and must not call back then.
     return;
@@ -296,7 +295,7 @@ void RemoteDisk::finish_closing(int flush_error) {
     loop.post([done, flush_error] { done(flush_error); });
   };
   // In an outage nobody waits for the close, but a session that other disks keep will deliver it.
-  const bool is_awaited = state_ == MappingState::open && client_.session().is_connected();
+  const bool is_awaited = state_ == RemoteState::open && client_.session().is_connected();
   abort();
   close_device(closing_.keep_claim,
                [report, is_awaited, alive = std::weak_ptr(alive_)](int, ConstBytes) {

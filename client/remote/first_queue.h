@@ -17,12 +17,12 @@
 
 namespace farblk {
 
-struct RemoteDiskOptions {
+struct FirstQueueOptions {
   std::string export_name;
   AccessMode mode = AccessMode::read_write;
   std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
   std::size_t queues = 1;
-  // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_store().
+  // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_log().
   std::size_t replay_memory = 0;
   Duration idle_flush{};  // Zero for none.
   // Its users repeat a write that ends with kNoRoom. Otherwise the server makes the write wait.
@@ -38,14 +38,14 @@ struct RemoteDiskOptions {
 };
 
 // The BlockClient must outlive it. If it is not idle, destroy the two together.
-class RemoteDisk final : public Disk, private BlockClient::Member {
+class FirstQueue final : public Disk, private BlockClient::Member {
  public:
-  RemoteDisk(BlockClient& client, RemoteDiskOptions options);
+  FirstQueue(BlockClient& client, FirstQueueOptions options);
 
-  MappingState state() const { return state_; }
-  bool is_waiting() const { return state_ < MappingState::open; }
+  RemoteState state() const { return state_; }
+  bool is_waiting() const { return state_ < RemoteState::open; }
   bool is_blocked() const {
-    return state_ >= MappingState::blocked && state_ < MappingState::rejected;
+    return state_ >= RemoteState::blocked && state_ < RemoteState::rejected;
   }
   bool is_past_outage_limit() const { return io_.is_past_outage_limit(); }
   // Why it is rejected or blocked, or why the server keeps it waiting.
@@ -55,7 +55,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   bool has_geometry() const { return options_.evidence.opened; }
   bool has_unflushed_writes() const { return account_.ledger().has_unflushed_writes(); }
   std::uint64_t unflushed_bytes() const { return account_.ledger().unflushed_bytes(); }
-  ReplayStore& replay_store() { return account_.ledger().copies(); }
+  ReplayLog& replay_log() { return account_.ledger().copies(); }
   std::string_view replay_state() const;  // "off", "ready", "exposed" or "needless".
   std::uint64_t replays() const { return replays_; }
   bool replay_waits_for_room() const { return replay_.waits_for_room(); }
@@ -68,7 +68,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void close(bool keep_claim, std::function<void(int error)> done);
   void forbid_replay() { may_replay_ = false; }  // Once its writes have been reported as lost.
   // Fails all I/O that waits, and all later I/O. What is in flight ends with the session.
-  void abort() { handle(MappingEvent::close); }
+  void abort() { handle(RemoteEvent::close); }
 
   // For further queues. A round is under way while the export is open and the server lets them
   // join.
@@ -96,15 +96,15 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
  private:
   // Derives from Io so that the last flush can find its disk again.
   struct Closing : Io {
-    RemoteDisk* disk = nullptr;
+    FirstQueue* disk = nullptr;
     bool keep_claim = false;
     std::function<void(int)> closed;
     std::optional<int> deferred;  // The flush's result, while another request of ours is out.
   };
 
   // The only way in which the state changes.
-  void handle(MappingEvent event, std::optional<Error> reason = {});
-  void enter_state(MappingEvent event);
+  void handle(RemoteEvent event, std::optional<Error> reason = {});
+  void enter_state(RemoteEvent event);
   void set_round(Round round);
   std::string action() const;
   Error danger(int code, std::string_view why) const;
@@ -134,13 +134,13 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
   bool is_served() const override {
-    return state_ != MappingState::waiting && state_ != MappingState::opening &&
-           state_ < MappingState::rejected;
+    return state_ != RemoteState::waiting && state_ != RemoteState::opening &&
+           state_ < RemoteState::rejected;
   }
 
   BlockClient& client_;
-  RemoteDiskOptions options_;
-  MappingState state_ = MappingState::waiting;
+  FirstQueueOptions options_;
+  RemoteState state_ = RemoteState::waiting;
   // Replaced at each change of state, so that an answer can tell that nobody waits for it any more.
   std::shared_ptr<bool> stay_ = std::make_shared<bool>();
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // For answers that outlive us.
@@ -165,7 +165,7 @@ class RemoteDisk final : public Disk, private BlockClient::Member {
   SessionArena own_arena_, detour_arena_;
   RemoteIo io_;
   Replay replay_;
-  bool may_replay_ = replay_store().capacity() != 0;
+  bool may_replay_ = replay_log().capacity() != 0;
   bool has_replay_failed_ = false;  // And that is why it is blocked.
   std::uint64_t replays_ = 0;
   BackgroundFlush background_flush_;

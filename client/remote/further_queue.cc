@@ -2,7 +2,7 @@
 
 namespace farblk {
 
-FurtherQueue::FurtherQueue(BlockClient& client, RemoteDisk& first, std::size_t index)
+FurtherQueue::FurtherQueue(BlockClient& client, FirstQueue& first, std::size_t index)
     : client_(client),
       first_(first),
       detour_(client.loop(), first),
@@ -43,7 +43,7 @@ void FurtherQueue::on_news() {
   io_.check_for_outage();
 }
 
-void FurtherQueue::on_round(RemoteDisk::Round round, const Geometry& geometry) {
+void FurtherQueue::on_round(FirstQueue::Round round, const Geometry& geometry) {
   geometry_ = geometry;
   leave();
   round_ = round;

@@ -10,7 +10,7 @@ namespace farblk {
 // Make and destroy it while the first queue's thread stands still. `client` must outlive it.
 class FurtherQueue final : public Disk, private BlockClient::Member {
  public:
-  FurtherQueue(BlockClient& client, RemoteDisk& first, std::size_t index);
+  FurtherQueue(BlockClient& client, FirstQueue& first, std::size_t index);
 
   bool is_joined() const { return is_joined_; }  // Any thread.
 
@@ -21,7 +21,7 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
 
  private:
   void follow_first_queue();
-  void on_round(RemoteDisk::Round round, const Geometry& geometry);
+  void on_round(FirstQueue::Round round, const Geometry& geometry);
   void ask_to_join();
   void on_join_answer(const OpenAnswer& answer);
   void leave();
@@ -34,10 +34,10 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
   void on_news() override;
 
   BlockClient& client_;
-  RemoteDisk& first_;
+  FirstQueue& first_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();
   Geometry geometry_;
-  RemoteDisk::Round round_;
+  FirstQueue::Round round_;
   std::atomic<bool> is_joined_ = false;
   bool is_asking_ = false;
   Detour detour_;

@@ -9,7 +9,7 @@
 
 namespace farblk {
 
-QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions options,
+QueueThreads::QueueThreads(FirstQueue& first, Uplink& uplink, ClientOptions options,
                            const std::shared_ptr<const TlsCredentials>& keys,
                            const std::shared_ptr<DiskMeter>& meter)
     : uplink_(uplink), policy_(uplink.session().policy()) {
@@ -17,11 +17,11 @@ QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions opti
   if (!paths_.empty()) options.paths = paths_;
   options.policy = policy_;
   const std::string stem = options.session_name;
-  const Duration poll_limit = UringLoop::of(first.loop()).poll_limit();
+  const Duration poll_limit = SystemLoop::of(first.loop()).poll_limit();
   for (std::size_t index = 1; index < first.account().queues(); ++index) {
     Queue& queue = *queues_.emplace_back(std::make_unique<Queue>(fmt::format("farblk-q{}", index)));
     queue.session_name = options.session_name = fmt::format("{}-q{}", stem, index);
-    UringLoop& loop = UringLoop::of(queue.worker.loop());
+    SystemLoop& loop = SystemLoop::of(queue.worker.loop());
     run_on(loop, [&] {
       loop.set_poll_limit(poll_limit);
       const PreloadedCredentials preloaded(keys);
@@ -30,7 +30,7 @@ QueueThreads::QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions opti
       auto disk = std::make_unique<FurtherQueue>(queue.uplink->block_client(), first, index);
       queue.disk = disk.get();
       queue.metered_disk = std::make_shared<MeteredDisk>(
-          loop, std::make_unique<ReplayDisk>(loop, std::move(disk), first.replay_store()), meter);
+          loop, std::make_unique<ReplayDisk>(loop, std::move(disk), first.replay_log()), meter);
     });
   }
   paths_ = options.paths;

@@ -20,7 +20,7 @@ class QueueThreads {
 
   // Each gets a session like `options`, with a suffix to its name and the paths of `uplink`.
   // Throws.
-  QueueThreads(RemoteDisk& first, Uplink& uplink, ClientOptions options,
+  QueueThreads(FirstQueue& first, Uplink& uplink, ClientOptions options,
                const std::shared_ptr<const TlsCredentials>& keys,
                const std::shared_ptr<DiskMeter>& meter);
   ~QueueThreads();

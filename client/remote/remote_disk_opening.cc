@@ -1,4 +1,4 @@
-// The part of RemoteDisk that opens the export, and decides whether the mapping may resume.
+// The part of FirstQueue that opens the export, and decides whether the mapping may resume.
 #include <algorithm>
 
 #include "client/remote/first_queue.h"
@@ -24,14 +24,14 @@ bool is_evidence_of_danger(int open_error) {
 
 }  // namespace
 
-void RemoteDisk::ask_to_open() {
+void FirstQueue::ask_to_open() {
   OpenRequest request{.mode = promised_mode_.value_or(options_.mode),
                       .name = options_.export_name,
                       .owner = evidence().owner,
                       .run = evidence().run,
-                      .resumes = evidence().opened && state_ != MappingState::overriding,
+                      .resumes = evidence().opened && state_ != RemoteState::overriding,
                       .round = options_.queues > 1 ? ++rounds_asked_for_ : 0};
-  request.can_replay = may_replay_ && replay_store().is_complete();
+  request.can_replay = may_replay_ && replay_log().is_complete();
   request.waits_for_room = options_.waits_for_room;
   request.expected = {.disk_id = evidence().disk_id,
                       .size = evidence().size,
@@ -52,7 +52,7 @@ void RemoteDisk::ask_to_open() {
                });
 }
 
-void RemoteDisk::on_open_answer(OpenAnswer answer) {
+void FirstQueue::on_open_answer(OpenAnswer answer) {
   if (answer.device) device_ = answer.device;
   if (answer.reply.error != 0) return on_open_failed(answer.reply);
   const Geometry& offered = answer.reply.geometry;
@@ -64,7 +64,7 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
   const std::uint32_t told = std::max(evidence().block_size, options_.smallest_request);
   if (evidence().opened && offered.block_size > told) {
     return handle(
-        MappingEvent::danger,
+        RemoteEvent::danger,
         Error(ESTALE, action(),
               fmt::format(
                   "its sectors have grown from {} to {} bytes, so smaller requests would fail",
@@ -74,20 +74,20 @@ void RemoteDisk::on_open_answer(OpenAnswer answer) {
   }
   granted_ = std::move(answer.reply);
   if (options_.queues == 1) granted_.group = {};  // We have not asked for one.
-  const bool has_lost_writes = state_ == MappingState::opening && evidence().opened &&
+  const bool has_lost_writes = state_ == RemoteState::opening && evidence().opened &&
                                has_unflushed_writes() &&
                                granted_.cache_epoch != evidence().cache_epoch;
-  if (!has_lost_writes) return handle(MappingEvent::granted);
-  // The store may have overflowed since we asked.
-  if (!granted_.allows_replay || !may_replay_ || !replay_store().begin_replay())
-    return handle(MappingEvent::danger, danger(ESTALE, kWritesMayBeLost));
+  if (!has_lost_writes) return handle(RemoteEvent::granted);
+  // The log may have overflowed since we asked.
+  if (!granted_.allows_replay || !may_replay_ || !replay_log().begin_replay())
+    return handle(RemoteEvent::danger, danger(ESTALE, kWritesMayBeLost));
   log::warning("export {}: the server has lost its cache, so the unflushed writes are sent again",
                options_.export_name);
-  handle(MappingEvent::cache_lost);
+  handle(RemoteEvent::cache_lost);
 }
 
 // Without room, the replay may take for ever, so the other requests wait as in an outage.
-void RemoteDisk::on_replay_room_changed() {
+void FirstQueue::on_replay_room_changed() {
   changed_.schedule();
   problem_.reset();
   if (!replay_.waits_for_room()) return io_.hold_for_replay();
@@ -100,17 +100,17 @@ void RemoteDisk::on_replay_room_changed() {
 }
 
 // Only now may the evidence get the new epoch. With it, a successor would resume over lost writes.
-void RemoteDisk::on_replayed() {
+void FirstQueue::on_replayed() {
   ++replays_;
   account_.failures().clear();
   log::info("export {}: replayed and flushed {}", options_.export_name,
             format_size(replay_.bytes_sent()));
-  handle(MappingEvent::granted);
+  handle(RemoteEvent::granted);
 }
 
 // These writes have been answered, so nobody is left to get the error.
-void RemoteDisk::on_replay_failed(int error) {
-  handle(MappingEvent::danger,
+void FirstQueue::on_replay_failed(int error) {
+  handle(RemoteEvent::danger,
          Error(error, action(),
                "the server has lost unflushed writes, and sending them again has failed: " +
                    errno_text(error),
@@ -119,25 +119,25 @@ void RemoteDisk::on_replay_failed(int error) {
   has_replay_failed_ = true;
 }
 
-void RemoteDisk::on_open_failed(const OpenReply& refusal) {
+void FirstQueue::on_open_failed(const OpenReply& refusal) {
   const int code = refusal.error == EAGAIN && refusal.is_unavailable ? ENOMEDIUM : refusal.error;
   const std::string why = printable(refusal.reason);
-  if (state_ == MappingState::overriding || (evidence().opened && is_evidence_of_danger(code))) {
-    return handle(MappingEvent::danger, danger(code, why));
+  if (state_ == RemoteState::overriding || (evidence().opened && is_evidence_of_danger(code))) {
+    return handle(RemoteEvent::danger, danger(code, why));
   }
   const bool is_impatient =
       first_refusal_ && client_.loop().has_passed(kPatienceAtFirst, *first_refusal_);
   const bool may_pass = code == ENOMEDIUM || (code == EAGAIN && !is_impatient);
   if (evidence().opened || !client_.session().is_connected() || may_pass) {
-    handle(MappingEvent::put_off, Error(code, action(), why));
+    handle(RemoteEvent::put_off, Error(code, action(), why));
     // Any other server has other claims, and would only block us.
     if (evidence().has_gateways || !evidence().opened) client_.try_another_server();
     return;
   }
-  handle(MappingEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
+  handle(RemoteEvent::turned_down, Error(code, action(), why, fix_for_first_open(code)));
 }
 
-void RemoteDisk::record_evidence() {
+void FirstQueue::record_evidence() {
   Evidence fresh = evidence();
   fresh.opened = true;
   fresh.disk_id = granted_.disk_id;
@@ -154,20 +154,20 @@ void RemoteDisk::record_evidence() {
   store(fresh, [this, fresh, stay = std::weak_ptr(stay_)](const Error* error) {
     if (stay.expired()) return;
     if (error == nullptr) return adopt(fresh);
-    handle(evidence().opened ? MappingEvent::put_off : MappingEvent::turned_down, *error);
+    handle(evidence().opened ? RemoteEvent::put_off : RemoteEvent::turned_down, *error);
   });
 }
 
-void RemoteDisk::adopt(const Evidence& fresh) {
+void FirstQueue::adopt(const Evidence& fresh) {
   options_.evidence = fresh;
   account_.failures().forget_passing_ones();
-  if (state_ == MappingState::recording_override) {
+  if (state_ == RemoteState::recording_override) {
     account_.ledger().forget();
     account_.failures().clear();
   }
-  replay_store().set_mode(granted_.writes_are_durable ? ReplayStore::Mode::needless
-                          : granted_.allows_replay    ? ReplayStore::Mode::keeping
-                                                      : ReplayStore::Mode::off);
+  replay_log().set_mode(granted_.writes_are_durable ? ReplayLog::Mode::needless
+                        : granted_.allows_replay    ? ReplayLog::Mode::keeping
+                                                    : ReplayLog::Mode::off);
   geometry_ = granted_.geometry;
   geometry_.block_size = fresh.block_size;
   geometry_.preferred_block_size = std::max(geometry_.preferred_block_size, fresh.block_size);
@@ -179,10 +179,10 @@ void RemoteDisk::adopt(const Evidence& fresh) {
     log::warning("export {}: the server offers it read-only", options_.export_name);
   }
   promised_mode_ = geometry_.read_only ? AccessMode::read_only : options_.mode;
-  handle(MappingEvent::recorded);
+  handle(RemoteEvent::recorded);
 }
 
-void RemoteDisk::store(const Evidence& fresh, const Done& done) {
+void FirstQueue::store(const Evidence& fresh, const Done& done) {
   if (!options_.store_evidence) return done(nullptr);
   last_stored_ = fresh;
   last_stored_.owed_flush_error = account_.ledger().owed_flush_error();
@@ -191,7 +191,7 @@ void RemoteDisk::store(const Evidence& fresh, const Done& done) {
   });
 }
 
-void RemoteDisk::store_owed_flush_error() {
+void FirstQueue::store_owed_flush_error() {
   if (last_stored_.owed_flush_error == account_.ledger().owed_flush_error()) return;
   store(last_stored_, [this](const Error* error) {
     if (error == nullptr) return;
@@ -200,9 +200,9 @@ void RemoteDisk::store_owed_flush_error() {
   });
 }
 
-void RemoteDisk::resume(Done done) {
+void FirstQueue::resume(Done done) {
   std::optional<Error> obstacle;
-  if (state_ != MappingState::blocked) {
+  if (state_ != RemoteState::blocked) {
     obstacle.emplace(EALREADY, "nothing to resume",
                      is_blocked()   ? "the mapping is resuming already"
                      : is_waiting() ? "the mapping is waiting for its server"
@@ -215,10 +215,10 @@ void RemoteDisk::resume(Done done) {
     return;
   }
   resumed_ = std::move(done);
-  handle(has_replay_failed_ ? MappingEvent::retried : MappingEvent::overridden);
+  handle(has_replay_failed_ ? RemoteEvent::retried : RemoteEvent::overridden);
 }
 
-void RemoteDisk::answer_resume(const std::optional<Error>& error) {
+void FirstQueue::answer_resume(const std::optional<Error>& error) {
   if (!resumed_) return;
   client_.loop().post(
       [done = std::exchange(resumed_, nullptr), error] { done(error ? &*error : nullptr); });

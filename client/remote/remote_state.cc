@@ -2,9 +2,9 @@
 
 namespace farblk {
 
-std::optional<MappingState> next_state(MappingState state, MappingEvent event) {
-  using enum MappingState;
-  using enum MappingEvent;
+std::optional<RemoteState> next_state(RemoteState state, RemoteEvent event) {
+  using enum RemoteState;
+  using enum RemoteEvent;
   if (event == close && state != closed) return closed;
   const bool was_interrupted = event == put_off || event == session_lost;
   switch (state) {  // No default, so that the compiler reports a forgotten state.

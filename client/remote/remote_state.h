@@ -6,7 +6,7 @@
 
 namespace farblk {
 
-enum class MappingState : std::uint8_t {
+enum class RemoteState : std::uint8_t {
   // In these five, I/O waits. They are for all that may heal by itself.
   waiting,    // For a session, or to ask the server again.
   opening,    // For the server's answer.
@@ -22,7 +22,7 @@ enum class MappingState : std::uint8_t {
   closed,
 };
 
-enum class MappingEvent : std::uint8_t {
+enum class RemoteEvent : std::uint8_t {
   may_ask,      // There is a session, and any pause is over.
   granted,      // The server has opened the export, and has all our writes.
   cache_lost,   // It has opened the export, and lacks writes that we have kept.
@@ -40,6 +40,6 @@ enum class MappingEvent : std::uint8_t {
 };
 
 // Empty if the event changes nothing in that state.
-std::optional<MappingState> next_state(MappingState state, MappingEvent event);
+std::optional<RemoteState> next_state(RemoteState state, RemoteEvent event);
 
 }  // namespace farblk

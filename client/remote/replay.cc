@@ -16,9 +16,9 @@ bool has_found_no_room(const Io& io, int error) {
 
 Replay::Replay(BlockClient& client, BlockClient::Member& member, QueueAccount& account,
                Events events)
-    : store_(account.ledger().copies()),
+    : log_(account.ledger().copies()),
       events_(std::move(events)),
-      buffers_(store_.capacity() != 0 ? client.session().allocate(kDepth * kBufferSize) : Buffer()),
+      buffers_(log_.capacity() != 0 ? client.session().allocate(kDepth * kBufferSize) : Buffer()),
       send_again_(client.loop(), [this] { send_again(); }),
       io_(client, member, account, 0,
           {.device_closed = events_.interrupted,
@@ -60,7 +60,7 @@ void Replay::send_all() {
 void Replay::send_next(Request& request) {
   const std::size_t index = &request - requests_.data();
   request.lacks_room = false;
-  if (!store_.next_to_replay(request, buffers_.bytes().subspan(index * kBufferSize, kBufferSize)))
+  if (!log_.next_to_replay(request, buffers_.bytes().subspan(index * kBufferSize, kBufferSize)))
     return;
   bytes_sent_ += request.length;
   send(request);

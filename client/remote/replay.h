@@ -18,7 +18,7 @@ class Replay {
   };
   Replay(BlockClient& client, BlockClient::Member& member, QueueAccount& account, Events events);
 
-  void start(const RemoteDevice& device);  // After ReplayStore::begin_replay().
+  void start(const RemoteDevice& device);  // After ReplayLog::begin_replay().
   void stop();
   bool is_idle() const { return in_flight_ == 0; }
   // The cut may have undone the allocation of blocks, which others have taken since.
@@ -43,7 +43,7 @@ class Replay {
   void flush_after_last();
   void on_done(Request& request);
 
-  ReplayStore& store_;
+  ReplayLog& log_;
   Events events_;
   Buffer buffers_;
   std::array<Request, kDepth> requests_;

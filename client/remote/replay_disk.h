@@ -1,4 +1,4 @@
-// Tells a ReplayStore of one queue's writes.
+// Tells a ReplayLog of one queue's writes.
 #pragma once
 
 #include "client/remote/replay_log.h"
@@ -8,8 +8,8 @@ namespace farblk {
 
 class ReplayDisk final : public Disk {
  public:
-  ReplayDisk(EventLoop& loop, std::shared_ptr<Disk> disk, ReplayStore& store)
-      : loop_(loop), store_(store), disk_(std::move(disk)) {}
+  ReplayDisk(EventLoop& loop, std::shared_ptr<Disk> disk, ReplayLog& log)
+      : loop_(loop), log_(log), disk_(std::move(disk)) {}
 
   Geometry geometry() const override { return disk_->geometry(); }
   Arena* arena() override { return disk_->arena(); }
@@ -33,7 +33,7 @@ class ReplayDisk final : public Disk {
   void on_done(Watched& request);
 
   EventLoop& loop_;
-  ReplayStore& store_;
+  ReplayLog& log_;
   Pool<Watched> requests_;
   std::shared_ptr<Disk> disk_;
 };

@@ -9,8 +9,8 @@ constexpr std::size_t kBytesPerEntry = 2048;  // So writes of this size fill dat
 
 }  // namespace
 
-ReplayStore::ReplayStore(std::size_t memory, bool lacks_earlier_writes,
-                         std::function<void()> on_half_full)
+ReplayLog::ReplayLog(std::size_t memory, bool lacks_earlier_writes,
+                     std::function<void()> on_half_full)
     : capacity_(memory),
       on_half_full_(std::move(on_half_full)),
       gaps_(lacks_earlier_writes ? 1 : 0) {
@@ -25,44 +25,44 @@ ReplayStore::ReplayStore(std::size_t memory, bool lacks_earlier_writes,
   beneath_.reserve(count);
 }
 
-void ReplayStore::set_mode(Mode mode) {
+void ReplayLog::set_mode(Mode mode) {
   if (mode == Mode::keeping && capacity_ == 0) mode = Mode::off;
   const std::lock_guard lock(mutex_);
   // In this order, since a writer reads the era first and the mode second.
   if (mode_.exchange(mode) != mode) ++era_;
 }
 
-bool ReplayStore::is_complete() const {
+bool ReplayLog::is_complete() const {
   const std::lock_guard lock(mutex_);
   return gaps_ == flushed_gaps_;
 }
 
-bool ReplayStore::has_unflushed_writes() const {
+bool ReplayLog::has_unflushed_writes() const {
   const std::lock_guard lock(mutex_);
   return first_unflushed_ != next_ || gaps_ != flushed_gaps_;
 }
 
-TimePoint ReplayStore::filling_since() const {
+TimePoint ReplayLog::filling_since() const {
   const std::lock_guard lock(mutex_);
   return filling_since_;
 }
 
-std::uint64_t ReplayStore::bytes_from(std::uint64_t number) const {
+std::uint64_t ReplayLog::bytes_from(std::uint64_t number) const {
   return number == next_ ? 0 : next_position_ - entry(number).position;
 }
 
-std::pair<Bytes, Bytes> ReplayStore::ring_at(std::uint64_t position, std::size_t length) const {
+std::pair<Bytes, Bytes> ReplayLog::ring_at(std::uint64_t position, std::size_t length) const {
   const Bytes ring = data_->bytes();
   const std::size_t start = position % capacity_;
   const std::size_t before_end = std::min(length, capacity_ - start);
   return {ring.subspan(start, before_end), ring.first(length - before_end)};
 }
 
-void ReplayStore::drop_flushed() {
+void ReplayLog::drop_flushed() {
   while (first_ < first_unflushed_ && entry(first_).state != Entry::State::being_copied) ++first_;
 }
 
-void ReplayStore::shrink() {
+void ReplayLog::shrink() {
   if (!resident_data_) return;
   const std::lock_guard lock(mutex_);
   drop_flushed();
@@ -70,7 +70,7 @@ void ReplayStore::shrink() {
 }
 
 // Null if there is no room.
-ReplayStore::Entry* ReplayStore::append(const Io& write, bool is_durable) {
+ReplayLog::Entry* ReplayLog::append(const Io& write, bool is_durable) {
   drop_flushed();
   if (first_ == next_) {
     next_position_ = 0;  // A light load then stays within a few warm pages.
@@ -90,13 +90,13 @@ ReplayStore::Entry* ReplayStore::append(const Io& write, bool is_durable) {
   return &added;
 }
 
-void ReplayStore::give_up_keeping() {
+void ReplayLog::give_up_keeping() {
   ++gaps_;
   awaits_flush_ = true;
   first_unflushed_ = next_;
 }
 
-bool ReplayStore::keep(const Io& write, std::uint64_t era) {
+bool ReplayLog::keep(const Io& write, std::uint64_t era) {
   std::unique_lock lock(mutex_);
   if (era != era_) return false;
   const bool is_durable = write.fua || mode_ == Mode::needless;
@@ -129,13 +129,13 @@ bool ReplayStore::keep(const Io& write, std::uint64_t era) {
   return true;
 }
 
-ReplayStore::FlushMark ReplayStore::before_flush() {
+ReplayLog::FlushMark ReplayLog::before_flush() {
   const std::lock_guard lock(mutex_);
   awaits_flush_ = false;
   return {.entries = next_, .gaps = gaps_};
 }
 
-void ReplayStore::after_flush(FlushMark mark) {
+void ReplayLog::after_flush(FlushMark mark) {
   const std::lock_guard lock(mutex_);
   first_unflushed_ = std::max(first_unflushed_, mark.entries);
   if (first_unflushed_ >= first_only_hiding_) first_unflushed_ = next_;
@@ -143,7 +143,7 @@ void ReplayStore::after_flush(FlushMark mark) {
   has_reported_half_full_ = false;
 }
 
-bool ReplayStore::begin_replay() {
+bool ReplayLog::begin_replay() {
   const std::lock_guard lock(mutex_);
   ++era_;
   ahead_.clear();
@@ -159,7 +159,7 @@ bool ReplayStore::begin_replay() {
 }
 
 // It needs no lock: nothing is appended meanwhile, so the entries and their data stay as they are.
-bool ReplayStore::next_to_replay(Io& io, Bytes buffer) {
+bool ReplayLog::next_to_replay(Io& io, Bytes buffer) {
   while (true) {
     while (!ahead_.empty() && entry(ahead_.back()).offset <= sweep_) {
       beneath_.push_back(ahead_.back());

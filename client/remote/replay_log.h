@@ -15,7 +15,7 @@
 
 namespace farblk {
 
-class ReplayStore {
+class ReplayLog {
  public:
   enum class Mode : std::uint8_t {
     off,
@@ -28,7 +28,7 @@ class ReplayStore {
   };
 
   // `on_half_full` is called on any queue's thread, and then not again before a flush succeeds.
-  ReplayStore(std::size_t memory, bool lacks_earlier_writes, std::function<void()> on_half_full);
+  ReplayLog(std::size_t memory, bool lacks_earlier_writes, std::function<void()> on_half_full);
 
   std::size_t capacity() const { return capacity_; }
   Mode mode() const { return mode_; }
@@ -49,7 +49,7 @@ class ReplayStore {
   void shrink();  // Gives back the memory that it has not needed since the last call.
 
   // These two belong to one thread, and no other write may be sent until the replay has ended.
-  [[nodiscard]] bool begin_replay();  // False if the store is not complete.
+  [[nodiscard]] bool begin_replay();  // False if the log is not complete.
   // Makes `io` the next request of the replay, with its data in `buffer`. False after the last.
   bool next_to_replay(Io& io, Bytes buffer);
 

@@ -52,7 +52,7 @@ class SpareServers::Inquiry final : BlockClient::Member {
   BlockClient client_;
 };
 
-SpareServers::SpareServers(Uplink& uplink, const RemoteDisk& disk, std::string export_name,
+SpareServers::SpareServers(Uplink& uplink, const FirstQueue& disk, std::string export_name,
                            ClientOptions session, std::shared_ptr<const TlsCredentials> keys,
                            std::function<void()> changed)
     : uplink_(uplink),

@@ -12,7 +12,7 @@ namespace farblk {
 class SpareServers {
  public:
   // `session` is a pattern for the short sessions in which it asks.
-  SpareServers(Uplink& uplink, const RemoteDisk& disk, std::string export_name,
+  SpareServers(Uplink& uplink, const FirstQueue& disk, std::string export_name,
                ClientOptions session, std::shared_ptr<const TlsCredentials> keys,
                std::function<void()> changed);
   ~SpareServers();
@@ -37,7 +37,7 @@ class SpareServers {
   void on_answer(std::uint32_t path, const OpenReply& reply);
 
   Uplink& uplink_;
-  const RemoteDisk& disk_;
+  const FirstQueue& disk_;
   EventLoop& loop_;
   std::string export_name_;
   ClientOptions session_;

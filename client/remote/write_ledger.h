@@ -17,20 +17,20 @@ class WriteLedger {
     std::size_t queues = 1, replay_memory = 0;
     bool inherits_unflushed_writes = false;
     int inherited_flush_error = 0;
-    std::function<void()> on_half_full;          // See ReplayStore.
+    std::function<void()> on_half_full;          // See ReplayLog.
     std::function<void()> on_owed_error_change;  // So that it can be stored.
   };
   // What a flush covers: all that was answered before it was sent.
   struct FlushMark {
     std::uint64_t bytes = 0;
-    ReplayStore::FlushMark copies;
+    ReplayLog::FlushMark copies;
   };
 
   explicit WriteLedger(Setup setup);
 
   std::size_t queues() const { return answered_.size(); }
-  ReplayStore& copies() { return copies_; }
-  const ReplayStore& copies() const { return copies_; }
+  ReplayLog& copies() { return copies_; }
+  const ReplayLog& copies() const { return copies_; }
 
   void count_write(std::size_t queue, std::uint64_t bytes) { answered_[queue].value += bytes; }
   std::uint64_t answered_bytes() const;
@@ -59,7 +59,7 @@ class WriteLedger {
 
   Counter flushed_;
   std::vector<Counter> answered_;
-  ReplayStore copies_;
+  ReplayLog copies_;
   std::atomic<int> owed_flush_error_;
   const std::function<void()> on_owed_error_change_;
 };

@@ -10,7 +10,7 @@ void Operation::cancel() {
 }
 
 // The first setup spares an interrupt per completion, and needs Linux 5.19.
-OperationRing::OperationRing(UringLoop& loop)
+OperationRing::OperationRing(SystemLoop& loop)
     : ring_({IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG, 0}),
       watcher_(loop, [](int) {}) {
   watcher_.watch(ring_.fd(), POLLIN);

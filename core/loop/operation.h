@@ -17,7 +17,7 @@ class Operation;
 // A loop's io_uring, and the operations in it.
 class OperationRing {
  public:
-  explicit OperationRing(UringLoop& loop);
+  explicit OperationRing(SystemLoop& loop);
   ~OperationRing();
 
   void submit_now();  // What was started, which would otherwise wait for the end of the turn.

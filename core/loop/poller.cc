@@ -9,7 +9,7 @@
 
 namespace farblk {
 
-Watcher::Watcher(UringLoop& loop, std::function<void(int)> ready)
+Watcher::Watcher(SystemLoop& loop, std::function<void(int)> ready)
     : poller_(loop.poller()), ready_(std::move(ready)) {}
 
 void FdWatcher::watch(int fd, unsigned events) {

@@ -11,13 +11,13 @@
 namespace farblk {
 
 class Poller;
-class UringLoop;
+class SystemLoop;
 
 // What both kinds of watcher share. `ready` gets poll events, from the loop. End the watch before
 // closing the descriptor.
 class Watcher : public ListNode {
  protected:
-  Watcher(UringLoop& loop, std::function<void(int events)> ready);
+  Watcher(SystemLoop& loop, std::function<void(int events)> ready);
   ~Watcher() = default;
 
   friend Poller;
@@ -30,7 +30,7 @@ class Watcher : public ListNode {
 // Reports once per watch() that a descriptor is ready. Several may watch the same one.
 class FdWatcher : public Watcher {
  public:
-  FdWatcher(UringLoop& loop, std::function<void(int events)> ready)
+  FdWatcher(SystemLoop& loop, std::function<void(int events)> ready)
       : Watcher(loop, std::move(ready)) {}
   ~FdWatcher() { cancel(); }
 
@@ -42,7 +42,7 @@ class FdWatcher : public Watcher {
 // what was left unread. It must be the descriptor's only watcher.
 class EdgeWatcher : public Watcher {
  public:
-  EdgeWatcher(UringLoop& loop, std::function<void(int events)> ready)
+  EdgeWatcher(SystemLoop& loop, std::function<void(int events)> ready)
       : Watcher(loop, std::move(ready)) {}
   ~EdgeWatcher() { cancel(); }
 

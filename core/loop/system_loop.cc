@@ -13,9 +13,9 @@
 
 namespace farblk {
 
-std::unique_ptr<Loop> Loop::create() { return std::make_unique<UringLoop>(); }
+std::unique_ptr<Loop> Loop::create() { return std::make_unique<SystemLoop>(); }
 
-UringLoop::UringLoop()
+SystemLoop::SystemLoop()
     : alarm_watcher_(*this, [this](int) { alarm_at_ = TimePoint::max(); }),
       bell_watcher_(*this,
                     [this](int) {
@@ -30,14 +30,14 @@ UringLoop::UringLoop()
   wakeup_watcher_.watch(wakeup_.get(), POLLIN);
 }
 
-UringLoop::~UringLoop() {
+SystemLoop::~SystemLoop() {
   do {
     std::exchange(posted_, {}).clear();
     drop_pending_work();
   } while (!posted_.empty());
 }
 
-bool UringLoop::run_while_ours() {
+bool SystemLoop::run_while_ours() {
   thread_ = std::this_thread::get_id();
   forget_tie();  // Those requests have stayed with the last thread.
   bell_watcher_.cancel();
@@ -48,7 +48,7 @@ bool UringLoop::run_while_ours() {
   return true;
 }
 
-bool UringLoop::run_until(const std::function<bool()>& condition, Duration limit) {
+bool SystemLoop::run_until(const std::function<bool()>& condition, Duration limit) {
   thread_ = std::this_thread::get_id();
   const TimePoint end = std::chrono::steady_clock::now() + limit;
   // A condition may depend on another thread or process, which does not wake this loop.
@@ -60,11 +60,11 @@ bool UringLoop::run_until(const std::function<bool()>& condition, Duration limit
   return true;
 }
 
-void UringLoop::stop() {
+void SystemLoop::stop() {
   post([this] { stopping_ = true; });
 }
 
-void UringLoop::post(std::function<void()> work) {
+void SystemLoop::post(std::function<void()> work) {
   // Only then, since it allocates.
   if (log::Transcript::is_kept()) work = log::carry(std::move(work));
   // All under the lock, so that the loop cannot run the work and be destroyed before we are done.
@@ -73,13 +73,13 @@ void UringLoop::post(std::function<void()> work) {
   if (!has_posts_.exchange(true) && is_asleep_) eventfd_write(wakeup_.get(), 1);
 }
 
-bool UringLoop::is_this_thread() const {
+bool SystemLoop::is_this_thread() const {
   return thread_.load(std::memory_order_relaxed) == std::this_thread::get_id();
 }
 
-Uuid UringLoop::random_uuid() { return farblk::random_uuid(); }
+Uuid SystemLoop::random_uuid() { return farblk::random_uuid(); }
 
-void UringLoop::run_posted() {
+void SystemLoop::run_posted() {
   running_.clear();  // Not empty if one of them threw.
   {
     const std::lock_guard lock(posted_mutex_);
@@ -90,14 +90,14 @@ void UringLoop::run_posted() {
   running_.clear();
 }
 
-void UringLoop::schedule(DiskCaller& caller) {
+void SystemLoop::schedule(DiskCaller& caller) {
   constexpr std::chrono::seconds kMemory{1};
   if (last_disk_ != caller.disk_ && last_disk_ != nullptr) shared_until_ = now() + kMemory;
   last_disk_ = caller.disk_;
   if (!caller.is_linked()) callers_.push_back(caller);
 }
 
-bool UringLoop::tie(DiskCaller& caller, int bell) {
+bool SystemLoop::tie(DiskCaller& caller, int bell) {
   try {
     if (!bell_watcher_.is_watching(bell)) bell_watcher_.watch(bell, POLLIN);
   } catch (const Error& error) {
@@ -108,7 +108,7 @@ bool UringLoop::tie(DiskCaller& caller, int bell) {
   return true;
 }
 
-bool UringLoop::turn(TimePoint latest) {
+bool SystemLoop::turn(TimePoint latest) {
   if (ring_.is_in_use()) ring_.submit_and_report();
   if (is_busy()) {
     // The time first: all that had arrived by then is seen before a timer gives up on it.
@@ -128,11 +128,11 @@ bool UringLoop::turn(TimePoint latest) {
   return true;
 }
 
-bool UringLoop::is_busy() {
+bool SystemLoop::is_busy() {
   return has_tasks() || poller_.has_reports() || !callers_.empty() || ring_.has_work();
 }
 
-bool UringLoop::run_disk_callers() {
+bool SystemLoop::run_disk_callers() {
   // After this long, the answers leave and new requests are taken. The other callers keep their
   // place.
   constexpr std::chrono::milliseconds kShareOfTurn{1};
@@ -149,7 +149,7 @@ bool UringLoop::run_disk_callers() {
 }
 
 // A loop must never wait for anything but events. This shows an operator or a test where one does.
-void UringLoop::report_slow_turn() {
+void SystemLoop::report_slow_turn() {
   constexpr std::chrono::milliseconds kLongestTurn{100};
   const auto time =
       std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - now());
@@ -158,7 +158,7 @@ void UringLoop::report_slow_turn() {
              time.count());
 }
 
-void UringLoop::wait(TimePoint deadline) {
+void SystemLoop::wait(TimePoint deadline) {
   const TimePoint began = std::chrono::steady_clock::now();
   const TimePoint poll_until = std::min(deadline, polling_.poll_until(began));
   if (began < deadline && (poll_until <= began || !poll(poll_until))) sleep(deadline);
@@ -168,7 +168,7 @@ void UringLoop::wait(TimePoint deadline) {
   if (now() >= deadline) poller_.collect(false);
 }
 
-void UringLoop::sleep(TimePoint deadline) {
+void SystemLoop::sleep(TimePoint deadline) {
   // An alarm that is too early stays. Most timers are cancelled, and setting one is dear.
   if (deadline < alarm_at_) alarm_.set(alarm_at_ = deadline);
   // In this order, and post() in the other: so at least one of the two sees the other's flag.
@@ -178,7 +178,7 @@ void UringLoop::sleep(TimePoint deadline) {
 }
 
 // Returns whether something has happened.
-bool UringLoop::poll(TimePoint until) {
+bool SystemLoop::poll(TimePoint until) {
   TimePoint next_yield;
   for (TimePoint time = std::chrono::steady_clock::now(); time < until;
        time = std::chrono::steady_clock::now()) {

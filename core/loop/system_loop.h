@@ -21,22 +21,22 @@ class DiskCaller : public ListNode {
  public:
   // Both return false if the thread has lost the loop, and must then leave it untouched.
   [[nodiscard]] virtual bool call() = 0;
-  [[nodiscard]] virtual bool untie() { return true; }  // See UringLoop::tie().
+  [[nodiscard]] virtual bool untie() { return true; }  // See SystemLoop::tie().
 
  protected:
   explicit DiskCaller(const void* disk) : disk_(disk) {}  // It is only compared.
   ~DiskCaller() = default;
 
  private:
-  friend UringLoop;
+  friend SystemLoop;
   const void* disk_;
 };
 
-class UringLoop final : public EventLoop {
+class SystemLoop final : public EventLoop {
  public:
-  UringLoop();
-  ~UringLoop() override;
-  static UringLoop& of(Loop& loop) { return dynamic_cast<UringLoop&>(loop); }
+  SystemLoop();
+  ~SystemLoop() override;
+  static SystemLoop& of(Loop& loop) { return dynamic_cast<SystemLoop&>(loop); }
 
   void run() override { static_cast<void>(run_while_ours()); }
   void stop() override;

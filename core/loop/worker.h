@@ -27,7 +27,7 @@ class Worker {
  private:
   void run();
 
-  UringLoop loop_;
+  SystemLoop loop_;
   std::function<void()> prepare_thread_;
   std::shared_ptr<Standby> standby_;
   std::promise<void> stopped_;

@@ -9,7 +9,7 @@
 
 namespace farblk {
 
-Acceptor::Acceptor(UringLoop& loop, Fd listener, std::function<void(Fd)> accepted)
+Acceptor::Acceptor(SystemLoop& loop, Fd listener, std::function<void(Fd)> accepted)
     : listener_(std::move(listener)),
       accepted_(std::move(accepted)),
       watcher_(loop, [this](int) { accept_some(); }),

@@ -7,7 +7,7 @@ namespace farblk {
 // Accepts connections from a listening socket. Do not destroy it from `accepted`.
 class Acceptor {
  public:
-  Acceptor(UringLoop& loop, Fd listener, std::function<void(Fd)> accepted);
+  Acceptor(SystemLoop& loop, Fd listener, std::function<void(Fd)> accepted);
 
   int socket() const { return listener_.get(); }
 

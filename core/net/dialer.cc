@@ -12,7 +12,7 @@ Dialer::Attempt::Attempt(Dialer& dialer, Fd connecting)
   watcher.watch(socket.get(), POLLOUT);
 }
 
-Dialer::Dialer(UringLoop& loop, Uri uri, Done done, std::size_t first_address)
+Dialer::Dialer(SystemLoop& loop, Uri uri, Done done, std::size_t first_address)
     : loop_(loop),
       uri_(std::move(uri)),
       done_(std::move(done)),

@@ -15,7 +15,7 @@ class Dialer {
   // Gets the socket, or none and the reason.
   using Done = std::function<void(Fd, const Error*)>;
   // `first_address` counts round and round the host's addresses.
-  Dialer(UringLoop& loop, Uri uri, Done done, std::size_t first_address = 0);
+  Dialer(SystemLoop& loop, Uri uri, Done done, std::size_t first_address = 0);
 
   std::size_t address_count() const { return addresses_.size(); }
 
@@ -31,7 +31,7 @@ class Dialer {
   void on_writable(Attempt& attempt);
   void finish(Fd socket, const Error* error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   Uri uri_;
   Done done_;
   std::vector<SocketAddress> addresses_;

@@ -25,7 +25,7 @@ constexpr unsigned kInputOrEnd = POLLIN | kEnd;
 
 }  // namespace
 
-Stream::Stream(UringLoop& loop, Connection connection, Handler& handler)
+Stream::Stream(SystemLoop& loop, Connection connection, Handler& handler)
     : handler_(handler),
       socket_(std::move(connection.socket)),
       end_(connection.unread.size()),

@@ -53,7 +53,7 @@ class Stream {
     ~Handler() = default;
   };
 
-  Stream(UringLoop& loop, Connection connection, Handler& handler);
+  Stream(SystemLoop& loop, Connection connection, Handler& handler);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream() { close(); }

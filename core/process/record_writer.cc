@@ -2,8 +2,8 @@
 
 namespace farblk {
 
-RecordWriter::RecordWriter(EventLoop& loop, std::shared_ptr<StateStore> store, std::string name)
-    : store_(std::move(store)), name_(std::move(name)), offloader_(loop, store_->helpers()) {}
+RecordWriter::RecordWriter(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string name)
+    : files_(std::move(files)), name_(std::move(name)), offloader_(loop, files_->helpers()) {}
 
 bool RecordWriter::holds(const StateRecord& record) const {
   return is_idle() && record.serialize() == stored_text_;
@@ -18,8 +18,8 @@ void RecordWriter::request(std::optional<StateRecord> record, Done done) {
 void RecordWriter::start_next() {
   stored_text_.clear();  // Even a write that fails may take effect.
   offloader_.offload(
-      [store = store_, name = name_, record = next_] {
-        record ? store->save(name, *record) : store->remove(name);
+      [files = files_, name = name_, record = next_] {
+        record ? files->save(name, *record) : files->remove(name);
       },
       [this, text = next_ ? next_->serialize() : "",
        waiters = std::exchange(awaiting_next_, {})](const Error* error) {

@@ -5,11 +5,11 @@
 
 namespace farblk {
 
-// Keeps one record of a StateStore up to date from a loop, which it never blocks. One write runs at
+// Keeps one record of a StateFiles up to date from a loop, which it never blocks. One write runs at
 // a time. Of the changes that are made meanwhile, only the newest is written after it.
 class RecordWriter {
  public:
-  RecordWriter(EventLoop& loop, std::shared_ptr<StateStore> store, std::string name);
+  RecordWriter(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string name);
 
   // Says what the store is known to hold, so that writing the same again can be skipped.
   void assume_stored(const StateRecord& record) { stored_text_ = record.serialize(); }
@@ -31,7 +31,7 @@ class RecordWriter {
   void request(std::optional<StateRecord> record, Done done);
   void start_next();
 
-  std::shared_ptr<StateStore> store_;
+  std::shared_ptr<StateFiles> files_;
   std::string name_;
   std::string stored_text_;          // Empty if that is unknown.
   std::optional<StateRecord> next_;  // Empty to remove the record.

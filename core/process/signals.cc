@@ -7,7 +7,7 @@
 
 namespace farblk {
 
-SignalWatcher::SignalWatcher(UringLoop& loop, std::initializer_list<int> signals,
+SignalWatcher::SignalWatcher(SystemLoop& loop, std::initializer_list<int> signals,
                              std::function<void(int)> received)
     : received_(std::move(received)), watcher_(loop, [this](int) { take_one(); }) {
   sigset_t set;

@@ -10,7 +10,7 @@ namespace farblk {
 // stay blocked afterwards, so that a repeated one cannot cut a shutdown short. Ignores SIGPIPE.
 class SignalWatcher {
  public:
-  SignalWatcher(UringLoop& loop, std::initializer_list<int> signals,
+  SignalWatcher(SystemLoop& loop, std::initializer_list<int> signals,
                 std::function<void(int signal)> received);
 
  private:

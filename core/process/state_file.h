@@ -33,11 +33,11 @@ class StateRecord {
 };
 
 // Any thread, but one at a time for each name. Every call may block, and throws on failure.
-class StateStore {
+class StateFiles {
  public:
-  explicit StateStore(std::size_t most_threads = 1)
+  explicit StateFiles(std::size_t most_threads = 1)
       : helpers_(std::make_shared<Helpers>(most_threads)) {}
-  virtual ~StateStore() = default;
+  virtual ~StateFiles() = default;
   virtual std::optional<StateRecord> load(const std::string& name) = 0;
   // Atomic and durable when it returns.
   virtual void save(const std::string& name, const StateRecord& record) = 0;
@@ -51,10 +51,10 @@ class StateStore {
 };
 
 // One file per record, in a folder that must exist.
-class StateDirectory final : public StateStore {
+class StateDirectory final : public StateFiles {
  public:
   explicit StateDirectory(std::string path, std::size_t most_threads = 1)
-      : StateStore(most_threads), path_(std::move(path)) {}
+      : StateFiles(most_threads), path_(std::move(path)) {}
 
   std::optional<StateRecord> load(const std::string& name) override;
   void save(const std::string& name, const StateRecord& record) override;

@@ -37,7 +37,7 @@ struct ExportDefinition {
   std::optional<SnapshotFacts> snapshot;
   std::string made_inode;  // If the daemon made it: see inode_id() and OwnSnapshots.
   DiskPast past;
-  std::uint64_t rewrites = 0;  // Those of its disk when it was added. See DiskNotes.
+  std::uint64_t rewrites = 0;  // Those of its disk when it was added. See VolumeNotes.
 };
 
 struct ExportEntry : ExportDefinition {

@@ -8,7 +8,7 @@ namespace farblk {
 
 class ExportRetries {
  public:
-  ExportRetries(UringLoop& control, ExportTable& table) : control_(control), table_(table) {}
+  ExportRetries(SystemLoop& control, ExportTable& table) : control_(control), table_(table) {}
 
   // Runs the loop until each export is open, has failed, or is taking long. Throws if the settings
   // contradict each other, or if all exports are from the command line and none can be opened.
@@ -26,7 +26,7 @@ class ExportRetries {
   void attempt(const ExportDefinition& definition, Duration patience, const Done& done);
   void record(const ExportEntry& result, const Error* error);
 
-  UringLoop& control_;
+  SystemLoop& control_;
   ExportTable& table_;
   std::map<std::string, Attempts> attempts_;
   std::size_t running_ = 0;

@@ -23,7 +23,7 @@ bool is_one_path_component(std::string_view name) {
 }  // namespace
 
 void check_search_path(const ExportSpec& search_path) {
-  Target::check_can_search();
+  PinnedFile::check_can_search();
   const std::string base = split_search_path(search_path.target).base;
   if (access((base + "/").c_str(), X_OK) != 0) {
     throw Error(errno, "cannot use the search path " + printable(base));
@@ -51,7 +51,7 @@ std::string SearchedPlace::export_name() const {
 }
 
 std::shared_ptr<Source> SearchedPlace::find() const {
-  return local_source(Target::beneath(base, of_session, relative));
+  return local_source(PinnedFile::beneath(base, of_session, relative));
 }
 
 }  // namespace farblk

@@ -8,7 +8,7 @@
 
 namespace farblk {
 
-Claims::Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string disk_id,
+Claims::Claims(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string disk_id,
                std::string cache_id, Duration grace, const std::optional<StateRecord>& stored)
     : loop_(loop),
       disk_id_(std::move(disk_id)),
@@ -16,7 +16,7 @@ Claims::Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string d
       cache_epoch_(loop.random_uuid()),
       empty_book_(loop, grace),
       book_(empty_book_),
-      record_(loop, std::move(store), record_name(disk_id_)),
+      record_(loop, std::move(files), record_name(disk_id_)),
       // The end of a grace period is stored too, or a restart would bring the claim back to life.
       grace_ends_(loop, [this] { note_change(); }),
       review_again_(loop, [this] { review_write_through(); }) {

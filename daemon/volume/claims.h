@@ -24,7 +24,7 @@ class Claims {
   using Answer = std::function<void(const ClaimResult&)>;
 
   // Both take the stored record, if there is one, and throw if it is damaged.
-  Claims(EventLoop& loop, std::shared_ptr<StateStore> store, std::string disk_id,
+  Claims(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string disk_id,
          std::string cache_id, Duration grace, const std::optional<StateRecord>& stored);
   // For when the disk's write lock is ours. Until then another daemon may be keeping the record.
   // The stored claims were last known to be in use at `heard_at`.
@@ -68,7 +68,7 @@ class Claims {
   void note_standstill();  // No write is under way, and all is flushed.
   void note_rewrite();     // By another program. No earlier writer resumes over that.
   // They are stored with the claims, and so before anyone can have written.
-  DiskNotes& notes() { return notes_; }
+  VolumeNotes& notes() { return notes_; }
   bool lacks_fingerprint() const { return has_record_ && !has_gateways_ && !notes_.fingerprint; }
   // Brings the record up to date. Destroy the claims only when they are not storing, or a late
   // write could replace the record of their successor.
@@ -108,7 +108,7 @@ class Claims {
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
   bool is_clean_ = false;    // No answered write is unflushed, and none can come to be.
   std::atomic<bool> writes_through_ = false;
-  DiskNotes notes_;
+  VolumeNotes notes_;
   std::list<Waiter> waiters_;
   std::optional<std::list<Waiter>::iterator> being_served_;  // The other waiters wait for it.
   RecordWriter record_;

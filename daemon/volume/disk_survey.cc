@@ -49,7 +49,7 @@ bool has_changed(const ManagedStorage& storage, const Fingerprint& left, const F
          (found.stamp_scope == left.stamp_scope && found.stamp != left.stamp);
 }
 
-bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, DiskNotes& notes) try {
+bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, VolumeNotes& notes) try {
   const auto left = std::exchange(notes.fingerprint, std::nullopt);
   if (!left) return false;
   const Fingerprint found = present_fingerprint(storage);
@@ -116,7 +116,7 @@ void warn_of_hidden_partitions(const ManagedStorage& storage, const ExportSpec& 
 }
 
 // Someone may have just made it or grown it. A failure here is that of the first flush too.
-void settle_size(ManagedStorage& storage, DiskNotes& notes) try {
+void settle_size(ManagedStorage& storage, VolumeNotes& notes) try {
   storage.settle();
   notes.settled_size = storage.geometry().size;
 } catch (const Error& error) {
@@ -126,11 +126,11 @@ void settle_size(ManagedStorage& storage, DiskNotes& notes) try {
 }  // namespace
 
 DiskSurvey DiskSurvey::of(ManagedStorage& storage, const ExportSpec& spec, DiskPast past,
-                          const std::optional<StateRecord>& record, bool is_rehearsal) {
+                          const std::optional<StateRecord>& record, bool is_dry_run) {
   if (!past.disk_id.empty() && past.disk_id != storage.id()) past = {};
-  DiskSurvey survey{.notes = record ? DiskNotes::from(*record) : DiskNotes()};
-  DiskNotes& notes = survey.notes;
-  const bool is_ours = !storage.geometry().read_only && !is_rehearsal;
+  DiskSurvey survey{.notes = record ? VolumeNotes::from(*record) : VolumeNotes()};
+  VolumeNotes& notes = survey.notes;
+  const bool is_ours = !storage.geometry().read_only && !is_dry_run;
   survey.was_rewritten = is_ours && notice_rewrite(storage, spec, notes);
 
   const bool was_in_use = (record || past.was_exported) && !survey.was_rewritten;

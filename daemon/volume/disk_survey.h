@@ -12,9 +12,9 @@ namespace farblk {
 struct DiskSurvey {
   // Throws if the disk must not be served. `record` is that of its claims.
   static DiskSurvey of(ManagedStorage& storage, const ExportSpec& spec, DiskPast past,
-                       const std::optional<StateRecord>& record, bool is_rehearsal);
+                       const std::optional<StateRecord>& record, bool is_dry_run);
 
-  DiskNotes notes;
+  VolumeNotes notes;
   bool was_rewritten = false;
   std::uint32_t imposed_sector_size = 0;  // 0 if that of the storage will do.
   std::optional<Space> space;

@@ -10,7 +10,7 @@
 namespace farblk {
 
 // The shared record, as a store for Claims. Its one thread makes all calls to the arbiter.
-class SharedRecord final : public StateStore {
+class SharedRecord final : public StateFiles {
  public:
   explicit SharedRecord(std::shared_ptr<Arbiter> shared) : arbiter(std::move(shared)) {}
 

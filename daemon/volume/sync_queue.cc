@@ -91,10 +91,10 @@ class SyncQueue::DurableDisk final : public Disk {
   std::unique_ptr<Disk> view_;
 };
 
-SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id)
+SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateFiles> files, std::string disk_id)
     : control_(control),
       disk_id_(std::move(disk_id)),
-      record_(control, std::move(store), record_name(disk_id_)),
+      record_(control, std::move(files), record_name(disk_id_)),
       store_again_(control, [this] { store_error([] {}); }) {}
 
 void SyncQueue::load_error(const std::optional<StateRecord>& stored) {

@@ -16,7 +16,7 @@ namespace farblk {
 // One per volume, shared by all threads. It outlives its disks.
 class SyncQueue {
  public:
-  SyncQueue(EventLoop& control, std::shared_ptr<StateStore> store, std::string disk_id);
+  SyncQueue(EventLoop& control, std::shared_ptr<StateFiles> files, std::string disk_id);
   // On the control loop. Takes the stored record of a failure, and throws if it is damaged.
   void load_error(const std::optional<StateRecord>& stored);
 

@@ -6,20 +6,20 @@
 namespace farblk {
 namespace {
 
-std::optional<StateRecord> load_record(StateStore& store, const VolumeRecords::Names& names,
+std::optional<StateRecord> load_record(StateFiles& files, const VolumeRecords::Names& names,
                                        std::string (*name_of)(const std::string& disk_id)) {
-  auto record = store.load(name_of(names.id));
+  auto record = files.load(name_of(names.id));
   if (record) return record;
   for (const std::string& former_id : names.former_ids) {
-    record = store.load(name_of(former_id));
+    record = files.load(name_of(former_id));
     if (!record) continue;
     if (record->text("disk") != former_id) record->reject("it belongs to another disk");
     record->set("disk", names.id);
-    store.save(name_of(names.id), *record);
+    files.save(name_of(names.id), *record);
     // The old record goes, since a former id may also fit a copy of this disk.
-    store.remove(name_of(former_id));
+    files.remove(name_of(former_id));
     log::debug("disk {}: took over the state file {}", names.id, name_of(former_id));
-    return store.load(name_of(names.id));
+    return files.load(name_of(names.id));
   }
   return std::nullopt;
 }
@@ -37,21 +37,21 @@ VolumeRecords::Names::Names(const Storage& storage) : id(storage.id()) {
   if (!storage.geometry().read_only) former_ids = storage.former_ids();
 }
 
-VolumeRecords VolumeRecords::load(StateStore& store, const Names& names) {
+VolumeRecords VolumeRecords::load(StateFiles& files, const Names& names) {
   VolumeRecords records;
-  records.claims = load_record(store, names, Claims::record_name);
-  records.sync_error = load_record(store, names, SyncQueue::record_name);
+  records.claims = load_record(files, names, Claims::record_name);
+  records.sync_error = load_record(files, names, SyncQueue::record_name);
   return records;
 }
 
-Volume::Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
+Volume::Volume(EventLoop& control, const std::shared_ptr<StateFiles>& files,
                std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
                std::uint32_t sector_size, std::function<void()> on_cut_off)
     : storage_(std::move(storage)),
       sector_size_(sector_size),
-      syncs_(control, store, storage_->id()),
+      syncs_(control, files, storage_->id()),
       shared_record_(shared_record_of(storage_)),
-      claims_(control, shared_record_ ? shared_record_ : store, storage_->id(),
+      claims_(control, shared_record_ ? shared_record_ : files, storage_->id(),
               storage_->cache_id(), grace, records.claims) {
   syncs_.load_error(records.sync_error);
   if (shared_record_) {

@@ -20,7 +20,7 @@ struct VolumeRecords {
     std::string id;
     std::vector<std::string> former_ids;  // Records under these are renamed.
   };
-  static VolumeRecords load(StateStore& store, const Names& names);  // May block, and throws.
+  static VolumeRecords load(StateFiles& files, const Names& names);  // May block, and throws.
 
   std::optional<StateRecord> claims, sync_error;
 };
@@ -36,7 +36,7 @@ class Volume {
  public:
   // `control` is the loop that owns the claims. A `sector_size` of 0 leaves that to the storage.
   // `on_cut_off` is for a Gateway. Throws if a record is damaged.
-  Volume(EventLoop& control, const std::shared_ptr<StateStore>& store,
+  Volume(EventLoop& control, const std::shared_ptr<StateFiles>& files,
          std::shared_ptr<Storage> storage, const VolumeRecords& records, Duration grace,
          std::uint32_t sector_size = 0, std::function<void()> on_cut_off = {});
 

@@ -20,7 +20,7 @@ struct VolumeSet::Member : Io, std::enable_shared_from_this<Member> {
         disk_calls(owner.control_, owner.helpers_),
         growth_calls(owner.control_, owner.helpers_),
         last_calls(owner.control_, owner.helpers_),
-        state_calls(owner.control_, owner.store_->helpers()) {}
+        state_calls(owner.control_, owner.files_->helpers()) {}
 
   // Only the control thread hands out new references, so the answer cannot go stale.
   bool is_unused() const { return volume.use_count() == 1; }

@@ -21,10 +21,10 @@ std::uint32_t stored_sector_size(const StateRecord& record) {
   return size;
 }
 
-DiskNotes DiskNotes::from(const StateRecord& record) {
-  DiskNotes notes{.sector_size = stored_sector_size(record),
-                  .settled_size = number_or_zero(record, "settled-size"),
-                  .rewrites = number_or_zero(record, "rewrites")};
+VolumeNotes VolumeNotes::from(const StateRecord& record) {
+  VolumeNotes notes{.sector_size = stored_sector_size(record),
+                    .settled_size = number_or_zero(record, "settled-size"),
+                    .rewrites = number_or_zero(record, "rewrites")};
   if (record.has("left.size")) {
     notes.fingerprint = {record.number("left.size"), record.number("left.samples"),
                          record.text("left.scope"), record.text("left.stamp")};
@@ -32,7 +32,7 @@ DiskNotes DiskNotes::from(const StateRecord& record) {
   return notes;
 }
 
-void DiskNotes::store_in(StateRecord& record) const {
+void VolumeNotes::store_in(StateRecord& record) const {
   if (sector_size != 0) record.set("sector-size", sector_size);
   if (settled_size != 0) record.set("settled-size", settled_size);
   if (rewrites != 0) record.set("rewrites", rewrites);

@@ -13,8 +13,8 @@ struct Fingerprint {
   std::string stamp_scope, stamp;
 };
 
-struct DiskNotes {
-  static DiskNotes from(const StateRecord& record);  // Throws if it is damaged.
+struct VolumeNotes {
+  static VolumeNotes from(const StateRecord& record);  // Throws if it is damaged.
   void store_in(StateRecord& record) const;
 
   std::uint32_t sector_size = 0;  // 0 until it has been decided.

@@ -33,9 +33,9 @@ void warn_of_partial_sector(const std::string& target, Volume& volume) {
 
 }  // namespace
 
-VolumeSet::VolumeSet(EventLoop& control, std::shared_ptr<StateStore> store, VolumeOptions options)
+VolumeSet::VolumeSet(EventLoop& control, std::shared_ptr<StateFiles> files, VolumeOptions options)
     : control_(control),
-      store_(std::move(store)),
+      files_(std::move(files)),
       options_(std::move(options)),
       helpers_(std::make_shared<Helpers>(kMostVolumeHelpers)),
       watch_(control, helpers_),
@@ -99,7 +99,7 @@ void VolumeSet::open_storage(Member& member, const std::shared_ptr<Source>& sour
                                .id = spec.id,
                                .patience = patience,
                                .sector_size = spec.sector_size,
-                               .is_rehearsal = options_.is_rehearsal,
+                               .is_dry_run = options_.is_dry_run,
                                .outage_limit = options_.upstream_outage_limit};
   member.disk_calls.fetch(
       [source, options] { return source->open(options); },
@@ -130,8 +130,8 @@ void VolumeSet::claim_id(Member& member) {
 
 void VolumeSet::load_state(Member& member, const Opened& done) {
   member.state_calls.fetch(
-      [store = store_, names = VolumeRecords::Names(*member.storage)] {
-        return VolumeRecords::load(*store, names);
+      [files = files_, names = VolumeRecords::Names(*member.storage)] {
+        return VolumeRecords::load(*files, names);
       },
       [this, &member, done](const VolumeRecords& records, const Error* error) {
         if (error != nullptr) return finish_opening(member, done, error);
@@ -142,8 +142,8 @@ void VolumeSet::load_state(Member& member, const Opened& done) {
 void VolumeSet::survey(Member& member, const VolumeRecords& records, const Opened& done) {
   member.disk_calls.fetch(
       [storage = member.storage, spec = member.opened_as, past = member.past,
-       record = records.claims, is_rehearsal = options_.is_rehearsal] {
-        return DiskSurvey::of(*storage, spec, past, record, is_rehearsal);
+       record = records.claims, is_dry_run = options_.is_dry_run] {
+        return DiskSurvey::of(*storage, spec, past, record, is_dry_run);
       },
       [this, &member, records, done](const DiskSurvey& survey, const Error* error) {
         if (error != nullptr) return finish_opening(member, done, error);
@@ -163,13 +163,13 @@ void VolumeSet::make_volume(Member& member, const VolumeRecords& records,
     member.volume->take_over_state(records);
   } else {
     member.volume =
-        std::make_shared<Volume>(control_, store_, member.storage, records, options_.claim_grace,
+        std::make_shared<Volume>(control_, files_, member.storage, records, options_.claim_grace,
                                  survey.imposed_sector_size, options_.on_cut_off);
     member.volume->vitals.space = survey.space;
     member.known_size = member.storage->geometry().size;
     member.past = {true, member.id, survey.notes.sector_size};
     warn_of_partial_sector(member.opened_as.target, *member.volume);
-    if (!options_.is_rehearsal) watch_.add(member.volume, member.storage, member.opened_as.name);
+    if (!options_.is_dry_run) watch_.add(member.volume, member.storage, member.opened_as.name);
   }
   Claims& claims = member.volume->claims();
   claims.notes() = survey.notes;

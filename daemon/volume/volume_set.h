@@ -17,7 +17,7 @@ struct VolumeOptions {
   Duration claim_grace{};
   Duration upstream_outage_limit{};
   std::vector<EventLoop*> workers;   // Storages that need a loop are spread over these. Not empty.
-  bool is_rehearsal = false;         // See StorageOptions. The volumes are then not for I/O.
+  bool is_dry_run = false;           // See StorageOptions. The volumes are then not for I/O.
   std::function<void()> on_cut_off;  // A Gateway can no longer reach its disk.
   std::function<void()> on_growth;   // refresh_sizes() has news.
 };
@@ -27,7 +27,7 @@ class VolumeSet {
   // Gets the volume, or null and the reason. It may run inside the call.
   using Opened = std::function<void(std::shared_ptr<Volume>, const Error*)>;
 
-  VolumeSet(EventLoop& control, std::shared_ptr<StateStore> store, VolumeOptions options);
+  VolumeSet(EventLoop& control, std::shared_ptr<StateFiles> files, VolumeOptions options);
   ~VolumeSet();
 
   // The error is EEXIST if the spec contradicts that of an open volume. `patience` is for the lock
@@ -81,7 +81,7 @@ class VolumeSet {
   void forget(Member& member);
 
   EventLoop& control_;
-  std::shared_ptr<StateStore> store_;
+  std::shared_ptr<StateFiles> files_;
   VolumeOptions options_;
   std::shared_ptr<Helpers> helpers_;
   VolumeWatch watch_;

@@ -50,7 +50,7 @@ std::string mount_id(int file) {
 
 }  // namespace
 
-std::string identify_cache(const Target& target, int file) {
+std::string identify_cache(const PinnedFile& target, int file) {
   std::string id = target.is_device() ? attachment_id(target.status().st_rdev)
                    // There, the cache is the file.
                    : is_in_tmpfs(target) ? inode_id(target.pinned_path())

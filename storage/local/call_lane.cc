@@ -56,7 +56,7 @@ class CallLane::Line final : public JobLine {
   BlockingFile::Patience patience_;
 };
 
-CallLane::CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
+CallLane::CallLane(SystemLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
                    Judge suits_loop)
     : DiskCaller(&file),
       loop_(loop),

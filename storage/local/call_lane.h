@@ -13,7 +13,7 @@ class CallLane final : DiskCaller {
  public:
   // Gets the number of calls that are due, and says no if a helper should make them.
   using Judge = std::function<bool(std::size_t count, const Pace&)>;
-  CallLane(UringLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
+  CallLane(SystemLoop& loop, const BlockingFile& file, BlockingFile::Patience patience,
            Judge suits_loop);
 
   void submit(FileJob& job);
@@ -24,7 +24,7 @@ class CallLane final : DiskCaller {
   bool call() override;
   Standby* standby();
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   Judge suits_loop_;
   List<FileJob> due_;
   std::size_t due_count_ = 0;

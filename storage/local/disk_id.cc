@@ -63,7 +63,7 @@ std::string lasting_id(const std::string& path, int file, int depth) {
 // NOLINTEND(misc-no-recursion)
 
 // For one boot, and one mount or medium.
-std::string passing_id(const Target& target) {
+std::string passing_id(const PinnedFile& target) {
   if (target.is_device()) {
     // The kernel counts diskseq up whenever a device number gets another medium.
     return fmt::format("boot:{}:{}:{}{}", boot_id(), target.key(),
@@ -81,7 +81,7 @@ std::string passing_id(const Target& target) {
 }
 
 // As release 0.1.0 had it, without the filesystem.
-std::string first_release_id(const Target& target) {
+std::string first_release_id(const PinnedFile& target) {
   std::string id = target.is_device() ? device_id(target.status().st_rdev, inode_id)
                                       : inode_id(target.pinned_path());
   if (!id.empty()) return id;
@@ -102,7 +102,7 @@ std::string inode_id(const std::string& path) {
   return handle.empty() ? "" : fmt::format("file:{}:{}", status.stx_ino, handle);
 }
 
-DiskIds identify_disk(const Target& target, int file, const std::string& given_id) {
+DiskIds identify_disk(const PinnedFile& target, int file, const std::string& given_id) {
   constexpr int kDeepestStack = 3;
   const std::string lasting = lasting_id(target.pinned_path(), file, kDeepestStack);
   if (lasting.empty() && given_id.empty()) {

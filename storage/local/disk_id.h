@@ -17,7 +17,7 @@ struct DiskIds {
 
 // `file` is the target, opened. Without a `given_id`, it warns if it has to settle for an id that a
 // reboot or a remount changes.
-DiskIds identify_disk(const Target& target, int file, const std::string& given_id);
+DiskIds identify_disk(const PinnedFile& target, int file, const std::string& given_id);
 // See ManagedStorage::may_replace(). `has_stable_name`: it was not found by a name that the kernel
 // deals out, as /dev/sdb is.
 bool may_replace_disk(const DiskIds& ids, const std::string& earlier_id, bool has_stable_name);

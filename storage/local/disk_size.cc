@@ -8,7 +8,7 @@
 
 namespace farblk {
 
-DiskSize::DiskSize(const Target& target, int file, std::uint32_t block_size)
+DiskSize::DiskSize(const PinnedFile& target, int file, std::uint32_t block_size)
     : target_(target), file_(file), block_size_(block_size), known_(measure()) {}
 
 std::optional<std::uint64_t> DiskSize::try_to_measure() const {

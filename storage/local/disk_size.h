@@ -11,7 +11,7 @@ namespace farblk {
 class DiskSize {
  public:
   // Throws if it cannot be measured. The target and the file must outlive it.
-  DiskSize(const Target& target, int file, std::uint32_t block_size);
+  DiskSize(const PinnedFile& target, int file, std::uint32_t block_size);
 
   std::uint64_t known() const { return known_.load(std::memory_order_relaxed); }
   std::uint64_t measure() const;  // Throws.
@@ -27,7 +27,7 @@ class DiskSize {
  private:
   std::optional<std::uint64_t> try_to_measure() const;
 
-  const Target& target_;
+  const PinnedFile& target_;
   int file_;
   std::uint32_t block_size_;
   std::atomic<std::uint64_t> known_;

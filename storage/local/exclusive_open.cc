@@ -36,11 +36,11 @@ std::optional<pid_t> holder_of(int file, off_t byte) {
   return lock.l_pid;
 }
 
-Error cannot_write(const Target& target, std::string_view why, std::string_view fix) {
+Error cannot_write(const PinnedFile& target, std::string_view why, std::string_view fix) {
   return {EBUSY, fmt::format("cannot open {} for writing", printable(target.path())), why, fix};
 }
 
-Error open_error(const Target& target, int flags, int code) {
+Error open_error(const PinnedFile& target, int flags, int code) {
   std::string_view fix;
   if (code == EINVAL && (flags & O_DIRECT) != 0) {
     fix = "its filesystem has no direct I/O, so leave out 'direct'";
@@ -57,7 +57,7 @@ struct Obstacle {
   bool may_be_ghost = false;  // Writes of a killed daemon, which are worth a long wait.
 };
 
-Obstacle lock_obstacle(const Target& target, int file) {
+Obstacle lock_obstacle(const PinnedFile& target, int file) {
   if (const auto pid = holder_of(file, kPresenceByte); pid && !is_dying(*pid)) {
     const std::string process = *pid > 0 ? fmt::format(" (process {})", *pid) : "";
     return {cannot_write(target, fmt::format("it is locked by another farblkd{}", process),
@@ -68,7 +68,7 @@ Obstacle lock_obstacle(const Target& target, int file) {
           true};
 }
 
-Obstacle busy_device_obstacle(const Target& target) {
+Obstacle busy_device_obstacle(const PinnedFile& target) {
   const Fd probe = target.open(O_RDONLY);
   // A daemon's locks on single bytes last as long as its hold on the device.
   if (probe && holder_of(probe.get(), kQemuForbidsWritesByte))
@@ -77,7 +77,7 @@ Obstacle busy_device_obstacle(const Target& target) {
                        "unmount it ('lsblk' shows its users), or export it with 'ro'")};
 }
 
-std::optional<Obstacle> try_to_lock(const Target& target, int flags, Fd& file) {
+std::optional<Obstacle> try_to_lock(const PinnedFile& target, int flags, Fd& file) {
   if (!file) file = target.open(O_RDWR | flags | (target.is_device() ? O_EXCL : 0));
   if (!file && errno == EBUSY) return busy_device_obstacle(target);
   if (!file) throw open_error(target, flags, errno);
@@ -89,7 +89,7 @@ std::optional<Obstacle> try_to_lock(const Target& target, int flags, Fd& file) {
   return lock_obstacle(target, file.get());
 }
 
-void keep_qemu_out(const Target& target, int file) {
+void keep_qemu_out(const PinnedFile& target, int file) {
   // Ours first, so that of two programs that start together at least one sees the other.
   for (const off_t byte : {kQemuReadsByte, kQemuWritesByte, kQemuForbidsWritesByte}) {
     struct flock lock = byte_lock(F_RDLCK, byte);
@@ -101,7 +101,7 @@ void keep_qemu_out(const Target& target, int file) {
   }
 }
 
-void refuse_loop_users(const Target& target) {
+void refuse_loop_users(const PinnedFile& target) {
   if (const auto loop = find_loop_user(target)) {
     throw cannot_write(
         target, "it is in use by " + loop->describe(),
@@ -120,7 +120,7 @@ void refuse_loop_users(const Target& target) {
 
 }  // namespace
 
-Fd open_for_reading(const Target& target, int flags) {
+Fd open_for_reading(const PinnedFile& target, int flags) {
   Fd file = target.open(O_RDONLY | flags);
   if (!file) throw open_error(target, flags, errno);
   if (holder_of(file.get(), kQemuWritesByte)) {
@@ -131,7 +131,7 @@ Fd open_for_reading(const Target& target, int flags) {
   return file;
 }
 
-Fd open_for_writing(const Target& target, int flags, Duration patience) {
+Fd open_for_writing(const PinnedFile& target, int flags, Duration patience) {
   const TimePoint start = std::chrono::steady_clock::now();
   TimePoint last_ghost = start;
   bool announced = false;
@@ -152,7 +152,7 @@ Fd open_for_writing(const Target& target, int flags, Duration patience) {
   return file;
 }
 
-Fd rehearse_writing(const Target& target, int flags) {
+Fd try_writing(const PinnedFile& target, int flags) {
   Fd file = target.open(O_RDWR | flags);
   if (!file) throw open_error(target, flags, errno);
   if (!holder_of(file.get(), kPresenceByte)) open_for_writing(target, flags, Duration::zero());

@@ -13,13 +13,13 @@ namespace farblk {
 // One per file, shared by all threads. The file is mapped only while some loop uses that.
 class FileMapper {
  public:
-  explicit FileMapper(const Target& target) : target_(target) {}
+  explicit FileMapper(const PinnedFile& target) : target_(target) {}
 
   // A mapping of at least `size` bytes from the start, or null if there is no room for one.
   std::shared_ptr<const MappedBytes> map(std::uint64_t size);
 
  private:
-  const Target& target_;
+  const PinnedFile& target_;
   std::mutex mutex_;
   // An open of its own, since a mapping keeps the locks of its descriptor alive. It stays open,
   // since a close would undo show_presence().

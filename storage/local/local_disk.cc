@@ -13,7 +13,7 @@ constexpr std::chrono::milliseconds kMemoryOfCrowd{100};
 
 }  // namespace
 
-LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
+LoopLanes::LoopLanes(SystemLoop& home, LocalStorage& storage)
     : loop(home),
       cached_reads(loop, storage.blocking_file(),
                    storage.is_in_memory() ? Patience::waits : Patience::none,
@@ -32,7 +32,7 @@ LoopLanes::LoopLanes(UringLoop& home, LocalStorage& storage)
       cache(loop, storage.file()),
       mapping(loop, storage.mapper()) {}
 
-LocalDisk::LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes)
+LocalDisk::LocalDisk(SystemLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes)
     : loop_(loop), storage_(storage), completer_(loop), lanes_(std::move(lanes)) {}
 
 void LocalDisk::submit(Io& io) {

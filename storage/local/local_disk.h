@@ -11,7 +11,7 @@ namespace farblk {
 
 // What all views of one volume on one loop share. Each lane can get stuck without the others.
 struct LoopLanes {
-  LoopLanes(UringLoop& home, LocalStorage& storage);
+  LoopLanes(SystemLoop& home, LocalStorage& storage);
 
   // Whether nobody would notice if the loop waited for the device: lately it has served only this
   // volume, and only one request at a time.
@@ -20,7 +20,7 @@ struct LoopLanes {
     return is_lonely() ? !pace.gets_stuck(loop.now()) : !pace.is_slow(loop.now());
   }
 
-  UringLoop& loop;
+  SystemLoop& loop;
   CallLane cached_reads, writes;
   CallLane waits;  // For the device: syncs, and lone reads that miss the cache.
   RingLane ring;
@@ -36,7 +36,7 @@ struct LoopLanes {
 // One loop's view of a file or block device. It chooses the lane for each request.
 class LocalDisk final : public Disk {
  public:
-  LocalDisk(UringLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes);
+  LocalDisk(SystemLoop& loop, LocalStorage& storage, std::shared_ptr<LoopLanes> lanes);
 
   Geometry geometry() const override { return storage_.geometry(); }
   void submit(Io& io) override;
@@ -62,7 +62,7 @@ class LocalDisk final : public Disk {
   bool lend_pages(Io& read);
   bool is_past_the_end(const Io& io);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   LocalStorage& storage_;
   Completer completer_;
   Pool<Job> jobs_;

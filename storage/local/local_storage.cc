@@ -23,7 +23,7 @@ namespace {
 
 class LocalSource final : public Source {
  public:
-  explicit LocalSource(Target target) : target_(std::move(target)) {}
+  explicit LocalSource(PinnedFile target) : target_(std::move(target)) {}
 
   std::string key() const override { return target_.key(); }
   std::string location() const override { return target_.path(); }
@@ -32,23 +32,23 @@ class LocalSource final : public Source {
   }
 
  private:
-  Target target_;
+  PinnedFile target_;
 };
 
 }  // namespace
 
-std::shared_ptr<Source> local_source(Target target) {
+std::shared_ptr<Source> local_source(PinnedFile target) {
   return std::make_shared<LocalSource>(std::move(target));
 }
 
 std::shared_ptr<Source> find_local(const std::string& path) {
-  return local_source(Target::at(path));
+  return local_source(PinnedFile::at(path));
 }
 
-LocalStorage::LocalStorage(Target target, const StorageOptions& options)
+LocalStorage::LocalStorage(PinnedFile target, const StorageOptions& options)
     : target_(std::move(target)),
       first_path_(target_.current_path()),
-      is_rehearsal_(options.is_rehearsal),
+      is_dry_run_(options.is_dry_run),
       in_memory_(is_in_tmpfs(target_)),
       direct_(options.direct && !in_memory_),  // There, the cache is all there is.
       file_(target_.hold_open(open_file(options.read_only, options.patience))),
@@ -78,9 +78,9 @@ Fd LocalStorage::open_file(bool read_only, Duration patience) const {
     throw Error(EROFS, fmt::format("cannot open {} for writing", printable(target_.path())),
                 "the device is read-only", "export it with 'ro'");
   }
-  Fd file = read_only       ? open_for_reading(target_, flags)
-            : is_rehearsal_ ? rehearse_writing(target_, flags)
-                            : open_for_writing(target_, flags, patience);
+  Fd file = read_only     ? open_for_reading(target_, flags)
+            : is_dry_run_ ? try_writing(target_, flags)
+                          : open_for_writing(target_, flags, patience);
   // Recording the time of a read could make even a cached one wait for the filesystem's journal.
   // Only the file's owner may turn that off, so a refusal is no error.
   fcntl(file.get(), F_SETFL, flags | O_NOATIME);
@@ -97,8 +97,8 @@ Geometry LocalStorage::geometry() const {
 std::unique_ptr<Disk> LocalStorage::open(EventLoop& loop) {
   const std::lock_guard lock(lanes_mutex_);
   auto lanes = lanes_[&loop].lock();
-  if (!lanes) lanes_[&loop] = lanes = std::make_shared<LoopLanes>(UringLoop::of(loop), *this);
-  return std::make_unique<LocalDisk>(UringLoop::of(loop), *this, std::move(lanes));
+  if (!lanes) lanes_[&loop] = lanes = std::make_shared<LoopLanes>(SystemLoop::of(loop), *this);
+  return std::make_unique<LocalDisk>(SystemLoop::of(loop), *this, std::move(lanes));
 }
 
 void LocalStorage::check_size(std::uint64_t size) const {
@@ -124,7 +124,7 @@ void LocalStorage::settle() {
   Fd own = target_.open(O_RDONLY);
   const int error = own && fsync(own.get()) == 0 ? 0 : errno;
   own.reset();
-  if (!read_only_ && !is_rehearsal_) show_presence(file());
+  if (!read_only_ && !is_dry_run_) show_presence(file());
   if (error != 0 && error != EINVAL && error != EROFS)  // With those, there is nothing to sync.
     throw Error(error, "cannot sync the size of " + printable(target_.path()));
   settled_size_ = size;

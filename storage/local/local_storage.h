@@ -14,11 +14,11 @@ namespace farblk {
 
 struct LoopLanes;
 
-// A regular file or a block device. It outlives its views, which need a UringLoop.
+// A regular file or a block device. It outlives its views, which need a SystemLoop.
 class LocalStorage final : public ManagedStorage {
  public:
   // Throws if it cannot be served as asked.
-  LocalStorage(Target target, const StorageOptions& options);
+  LocalStorage(PinnedFile target, const StorageOptions& options);
 
   const std::string& id() const override { return ids_.current; }
   std::vector<std::string> former_ids() const override { return ids_.former; }
@@ -56,9 +56,9 @@ class LocalStorage final : public ManagedStorage {
   void check_size(std::uint64_t size) const;
   std::string how_it_has_vanished() const;
 
-  Target target_;
+  PinnedFile target_;
   std::string first_path_;  // Without links, to notice when it is moved or deleted.
-  bool is_rehearsal_;
+  bool is_dry_run_;
   bool in_memory_;
   bool direct_;
   int file_;  // The target owns it.
@@ -77,7 +77,7 @@ class LocalStorage final : public ManagedStorage {
   std::map<const EventLoop*, std::weak_ptr<LoopLanes>> lanes_;
 };
 
-std::shared_ptr<Source> local_source(Target target);
+std::shared_ptr<Source> local_source(PinnedFile target);
 std::shared_ptr<Source> find_local(const std::string& path);
 
 }  // namespace farblk

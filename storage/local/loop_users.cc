@@ -34,7 +34,7 @@ std::optional<Identity> backing_of(const LoopDevice& loop) {
 }
 
 // The target as a loop device, cut down to the partition if it is one.
-std::optional<LoopDevice> as_loop(const Target& target, const std::vector<LoopDevice>& loops) {
+std::optional<LoopDevice> as_loop(const PinnedFile& target, const std::vector<LoopDevice>& loops) {
   constexpr std::uint64_t kSysfsSector = 512;
   if (!target.is_device()) return std::nullopt;
   const std::string number = read_attribute(whole_disk_folder(target.status().st_rdev) + "dev");
@@ -50,7 +50,7 @@ std::optional<LoopDevice> as_loop(const Target& target, const std::vector<LoopDe
 
 }  // namespace
 
-std::optional<LoopDevice> find_loop_user(const Target& target) {
+std::optional<LoopDevice> find_loop_user(const PinnedFile& target) {
   const struct stat& status = target.status();
   const Identity own =
       target.is_device() ? Identity(status.st_rdev, 0) : Identity(status.st_dev, status.st_ino);
@@ -65,7 +65,7 @@ std::optional<LoopDevice> find_loop_user(const Target& target) {
   return std::nullopt;
 }
 
-std::optional<LoopDevice> find_loop_user_by_name(const Target& target,
+std::optional<LoopDevice> find_loop_user_by_name(const PinnedFile& target,
                                                  const std::vector<LoopDevice>& loops) {
   if (loops.empty()) return std::nullopt;
   const auto found = std::ranges::find(loops, target.current_path(), &LoopDevice::backing_path);

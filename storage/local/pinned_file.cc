@@ -20,13 +20,14 @@ Fd open_beneath(int folder, const std::string& name) {
 
 }  // namespace
 
-void Target::check_can_search() {
+void PinnedFile::check_can_search() {
   if (open_beneath(AT_FDCWD, ".") || (errno != ENOSYS && errno != EPERM)) return;
   throw Error(errno, "cannot use a search path", "the system call openat2 is turned off",
               "allow it; in a systemd unit, RestrictSUIDSGID= turns it off");
 }
 
-Target::Target(std::string path, Fd handle) : path_(std::move(path)), handle_(std::move(handle)) {
+PinnedFile::PinnedFile(std::string path, Fd handle)
+    : path_(std::move(path)), handle_(std::move(handle)) {
   if (!handle_ || fstat(handle_.get(), &status_) != 0) {
     const int code = errno;
     throw Error(code, "cannot open " + printable(path_), {},
@@ -38,12 +39,12 @@ Target::Target(std::string path, Fd handle) : path_(std::move(path)), handle_(st
   }
 }
 
-Target Target::at(const std::string& path) {
+PinnedFile PinnedFile::at(const std::string& path) {
   return {path, Fd(::open(path.c_str(), O_PATH | O_CLOEXEC))};
 }
 
-Target Target::beneath(const std::string& folder, const std::string& subfolder,
-                       const std::string& name) {
+PinnedFile PinnedFile::beneath(const std::string& folder, const std::string& subfolder,
+                               const std::string& name) {
   std::string path = folder;
   Fd handle(::open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   for (const std::string& step : {subfolder, name}) {
@@ -57,20 +58,24 @@ Target Target::beneath(const std::string& folder, const std::string& subfolder,
   return {std::move(path), std::move(handle)};
 }
 
-Target Target::copy() const { return {path_, Fd(fcntl(handle_.get(), F_DUPFD_CLOEXEC, 0))}; }
+PinnedFile PinnedFile::copy() const {
+  return {path_, Fd(fcntl(handle_.get(), F_DUPFD_CLOEXEC, 0))};
+}
 
-std::string Target::key() const {
+std::string PinnedFile::key() const {
   return is_device() ? fmt::format("device:{}", status_.st_rdev)
                      : fmt::format("file:{}:{}", status_.st_dev, status_.st_ino);
 }
 
-Fd Target::open(int flags) const { return Fd(::open(pinned_path().c_str(), flags | O_CLOEXEC)); }
+Fd PinnedFile::open(int flags) const {
+  return Fd(::open(pinned_path().c_str(), flags | O_CLOEXEC));
+}
 
-std::string Target::device_attribute(const std::string& name) const {
+std::string PinnedFile::device_attribute(const std::string& name) const {
   return is_device() ? read_attribute(sysfs_folder(status_.st_rdev) + name) : "";
 }
 
-std::string Target::current_path() const { return read_link(pinned_path()); }
+std::string PinnedFile::current_path() const { return read_link(pinned_path()); }
 
 std::string sysfs_folder(dev_t device) {
   return fmt::format("/sys/dev/block/{}:{}/", major(device), minor(device));
@@ -81,7 +86,7 @@ std::string whole_disk_folder(dev_t device) {
   return read_attribute(folder + "partition").empty() ? folder : folder + "../";
 }
 
-std::uint64_t Target::queue_attribute(const std::string& name) const {
+std::uint64_t PinnedFile::queue_attribute(const std::string& name) const {
   if (!is_device()) return 0;
   return parse_number(read_attribute(whole_disk_folder(status_.st_rdev) + "queue/" + name))
       .value_or(0);

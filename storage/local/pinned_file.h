@@ -10,16 +10,16 @@
 namespace farblk {
 
 // Pins the inode, so that what was checked is what gets opened.
-class Target {
+class PinnedFile {
  public:
   // Both throw unless it is a regular file or a block device.
-  static Target at(const std::string& path);
+  static PinnedFile at(const std::string& path);
   // `name` within `subfolder`, if any, within `folder`. No symbolic link or ".." leads out of
   // either.
-  static Target beneath(const std::string& folder, const std::string& subfolder,
-                        const std::string& name);
+  static PinnedFile beneath(const std::string& folder, const std::string& subfolder,
+                            const std::string& name);
   static void check_can_search();  // Throws if beneath() can never work in this process.
-  Target copy() const;
+  PinnedFile copy() const;
   // Lets `file`, which is this target opened, pin the inode, so that a disk takes one descriptor
   // and not two. Returns its number.
   int hold_open(Fd file) { return (handle_ = std::move(file)).get(); }
@@ -41,7 +41,7 @@ class Target {
   std::uint64_t queue_attribute(const std::string& name) const;
 
  private:
-  Target(std::string path, Fd handle);
+  PinnedFile(std::string path, Fd handle);
 
   std::string path_;
   Fd handle_;

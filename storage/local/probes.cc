@@ -32,14 +32,14 @@ std::optional<std::uint32_t> stated_alignment(int file) {
   return status.stx_dio_offset_align;
 }
 
-std::uint32_t direct_alignment(const Target& target, int file) {
+std::uint32_t direct_alignment(const PinnedFile& target, int file) {
   // Before Linux 6.1 nothing tells, and a trial read of a hole succeeds at any alignment.
   return target.is_device() ? sector_size(file) : stated_alignment(file).value_or(kPageSize);
 }
 
 }  // namespace
 
-bool is_in_tmpfs(const Target& target) {
+bool is_in_tmpfs(const PinnedFile& target) {
   struct statfs status{};
   return !target.is_device() && statfs(target.pinned_path().c_str(), &status) == 0 &&
          status.f_type == TMPFS_MAGIC;
@@ -52,7 +52,7 @@ bool has_reads_that_do_not_wait(int file) {
   return preadv2(file, &buffer, 1, INT64_MAX - 1, RWF_NOWAIT) >= 0 || errno != EOPNOTSUPP;
 }
 
-Geometry probe_geometry(const Target& target, int file, bool direct) {
+Geometry probe_geometry(const PinnedFile& target, int file, bool direct) {
   Geometry geometry;
   geometry.block_size = direct ? direct_alignment(target, file) : 1;
   if (geometry.block_size > kLargestBlock) {
@@ -68,7 +68,8 @@ Geometry probe_geometry(const Target& target, int file, bool direct) {
   return geometry;
 }
 
-std::uint32_t probe_unshared_block_size(const Target& target, int file, const Geometry& geometry) {
+std::uint32_t probe_unshared_block_size(const PinnedFile& target, int file,
+                                        const Geometry& geometry) {
   if (target.is_device() || !filesystem_id(file).starts_with("xfs:") || !stated_alignment(file))
     return geometry.block_size;
   const auto of_device = parse_number(
@@ -76,7 +77,7 @@ std::uint32_t probe_unshared_block_size(const Target& target, int file, const Ge
   return std::min<std::uint64_t>(geometry.block_size, of_device.value_or(geometry.block_size));
 }
 
-FileTraits probe_traits(const Target& target, const Geometry& geometry) {
+FileTraits probe_traits(const PinnedFile& target, const Geometry& geometry) {
   const auto sector = static_cast<std::uint32_t>(target.queue_attribute("logical_block_size"));
   const auto page = static_cast<std::uint32_t>(sysconf(_SC_PAGESIZE));
   return {.is_device = target.is_device(),

@@ -40,7 +40,7 @@ class RingLane::Line final : public JobLine {
   bool has_started_jobs_ = false;
 };
 
-RingLane::RingLane(UringLoop& loop, const BlockingFile& file, bool may_use_loop)
+RingLane::RingLane(SystemLoop& loop, const BlockingFile& file, bool may_use_loop)
     : DiskCaller(&file),
       loop_(loop),
       may_use_loop_(may_use_loop),

@@ -13,7 +13,7 @@ class RingLane final : DiskCaller {
  public:
   // `may_use_loop` must be false if the loop's thread makes other calls to this volume meanwhile.
   // It might get stuck in one, and so might the requests in its ring.
-  RingLane(UringLoop& loop, const BlockingFile& file, bool may_use_loop);
+  RingLane(SystemLoop& loop, const BlockingFile& file, bool may_use_loop);
 
   // A job that finishes with EAGAIN needs a plain system call for the rest.
   void submit(FileJob& job);
@@ -24,7 +24,7 @@ class RingLane final : DiskCaller {
   bool untie() override;
   bool advance_in_place(bool until_idle);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   const bool may_use_loop_;
   List<FileJob> due_;
   std::shared_ptr<Line> line_;

@@ -21,7 +21,7 @@ bool means_lost(int error) { return error == ENOTCONN || error == ESHUTDOWN; }
 
 }  // namespace
 
-UpstreamLink::UpstreamLink(UringLoop& loop, std::string uri,
+UpstreamLink::UpstreamLink(SystemLoop& loop, std::string uri,
                            std::shared_ptr<UpstreamConnection> connection, Duration outage_limit)
     : loop_(loop),
       uri_(std::move(uri)),

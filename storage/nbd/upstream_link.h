@@ -31,7 +31,7 @@ class UpstreamLink {
   };
 
   // Any thread; then call start().
-  UpstreamLink(UringLoop& loop, std::string uri, std::shared_ptr<UpstreamConnection> connection,
+  UpstreamLink(SystemLoop& loop, std::string uri, std::shared_ptr<UpstreamConnection> connection,
                Duration outage_limit);
   void start() { pump_.schedule(); }
 
@@ -39,7 +39,7 @@ class UpstreamLink {
   void clear_fault();  // Throws if requests could only fail.
 
   // These three on any thread.
-  UringLoop& loop() const { return loop_; }
+  SystemLoop& loop() const { return loop_; }
   Geometry geometry() const;
   std::string fault() const;
 
@@ -68,7 +68,7 @@ class UpstreamLink {
   static int on_extents(void* context, const char* name, std::uint64_t offset,
                         std::uint32_t* entries, std::size_t count, int* error);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::string uri_;
   Duration outage_limit_;
   Geometry geometry_;  // But for the size.

@@ -68,7 +68,7 @@ class UpstreamStorage final : public ManagedStorage {
   }
 
   void start(EventLoop& home) override {
-    link_ = std::make_shared<UpstreamLink>(UringLoop::of(home), uri_, std::move(first_connection_),
+    link_ = std::make_shared<UpstreamLink>(SystemLoop::of(home), uri_, std::move(first_connection_),
                                            outage_limit_);
     home.post([started = link_] { started->start(); });
   }
@@ -101,7 +101,7 @@ class UpstreamStorage final : public ManagedStorage {
   std::shared_ptr<UpstreamLink> link_;
 };
 
-// All that a rehearsal needs of an upstream is its id.
+// All that a dry run needs of an upstream is its id.
 class StandIn final : public ManagedStorage {
  public:
   explicit StandIn(std::string id) : id_(std::move(id)) {}
@@ -152,7 +152,7 @@ class UpstreamSource final : public Source {
 
   std::shared_ptr<ManagedStorage> open(const StorageOptions& options) const override {
     std::string id = options.id.empty() ? fit_disk_id(key_) : options.id;
-    if (options.is_rehearsal) return std::make_shared<StandIn>(std::move(id));
+    if (options.is_dry_run) return std::make_shared<StandIn>(std::move(id));
     auto connection = std::make_shared<UpstreamConnection>(uri_);
     warn_about_upstream(uri_, *connection);
     return std::make_shared<UpstreamStorage>(uri_, std::move(connection), std::move(id),

@@ -8,13 +8,13 @@
 namespace farblk {
 namespace {
 
-using State = MappingState;
-using Event = MappingEvent;
+using State = RemoteState;
+using Event = RemoteEvent;
 
 // Any pair that is not listed changes nothing, but for `close`.
 const std::map<std::pair<State, Event>, State>& transitions() {
-  using enum MappingState;
-  using enum MappingEvent;
+  using enum RemoteState;
+  using enum RemoteEvent;
   static const std::map<std::pair<State, Event>, State> table{
       {{waiting, may_ask}, opening},
       {{opening, granted}, recording},

@@ -119,7 +119,7 @@ class ControlSocket : public testing::Test {
     out.slow_action("slow", "",
                     [this](const std::string&, tree::Done done) { slow_ = std::move(done); });
   };
-  UringLoop loop_;
+  SystemLoop loop_;
   std::optional<ControlServer> server_;
 };
 

@@ -152,7 +152,7 @@ class DiskContract : public testing::TestWithParam<SubjectKind> {
  private:
   ImageFile image_;
   std::string folder_;
-  UringLoop loop_;
+  SystemLoop loop_;
   Region memory_{2 * std::size_t{kMaxTransfer}};
   Arena own_arena_{memory_.bytes()};
   std::deque<Call> calls_;

@@ -78,7 +78,7 @@ class RbdSubject final : public Subject, Backing {
     if (process.wait() != 0) throw std::runtime_error(process.transcript());
   }
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::string folder_, name_, uri_;
   Export export_;
   std::unique_ptr<Disk> disk_;

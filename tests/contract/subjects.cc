@@ -42,13 +42,13 @@ template <bool kDirect>
 std::unique_ptr<Subject> make_local(const Setting& setting) {
   const StorageOptions options{.read_only = setting.read_only, .direct = kDirect};
   return std::make_unique<ExportSubject>(
-      setting, std::make_shared<LocalStorage>(Target::at(setting.image), options));
+      setting, std::make_shared<LocalStorage>(PinnedFile::at(setting.image), options));
 }
 
 // Tight enough that requests queue up, and with every trim ignored.
 std::unique_ptr<Subject> make_limited(const Setting& setting) {
   auto subject = std::make_unique<ExportSubject>(
-      setting, std::make_shared<LocalStorage>(Target::at(setting.image),
+      setting, std::make_shared<LocalStorage>(PinnedFile::at(setting.image),
                                               StorageOptions{.read_only = setting.read_only}));
   subject->offer().throttle->set({.requests_per_second = 20'000, .burst = {}});
   *subject->offer().no_trim = true;
@@ -118,12 +118,12 @@ class RemoteSubject : public Subject {
                .queues = queues,
                .replay_memory = replay_memory,
                .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}) {
-    const auto is_open = [this] { return disk_.state() == MappingState::open; };
+    const auto is_open = [this] { return disk_.state() == RemoteState::open; };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
       throw std::runtime_error(daemon_.transcript());
     }
   }
-  RemoteDisk& disk() override { return disk_; }
+  FirstQueue& disk() override { return disk_; }
   std::string uri() { return daemon_.first_line(); }
 
  private:
@@ -137,7 +137,7 @@ class RemoteSubject : public Subject {
 
   e2e::Process daemon_;
   BlockClient client_;
-  RemoteDisk disk_;
+  FirstQueue disk_;
 };
 
 std::unique_ptr<Subject> make_remote(const Setting& setting) {
@@ -157,7 +157,7 @@ class ReplaySubject : public Subject {
  public:
   explicit ReplaySubject(const Setting& setting)
       : remote_(std::make_shared<RemoteSubject>(setting, "", 1, 256 << 10)),
-        disk_(setting.loop, {remote_, &remote_->disk()}, remote_->disk().replay_store()) {}
+        disk_(setting.loop, {remote_, &remote_->disk()}, remote_->disk().replay_log()) {}
   Disk& disk() override { return disk_; }
 
  private:

@@ -31,7 +31,7 @@ class Subject {
 };
 
 struct Setting {
-  UringLoop& loop;
+  SystemLoop& loop;
   std::string folder, image;
   bool read_only = false;
 };

@@ -60,7 +60,7 @@ TEST(Arena, SmallRequestsWaitBehindALargeOne) {
 
 // Takes its input in random amounts, now from the buffer and now directly.
 struct Reader final : Stream::Handler {
-  Reader(UringLoop& loop, int socket, std::size_t total)
+  Reader(SystemLoop& loop, int socket, std::size_t total)
       : received(total), stream(loop, {.socket = Fd(socket)}, *this) {}
 
   void on_input() override {
@@ -82,7 +82,7 @@ struct Reader final : Stream::Handler {
 
 TEST(Stream, CarriesEveryByteInOrder) {
   SCOPED_TRACE("seed " + std::to_string(kSeed));
-  UringLoop loop;
+  SystemLoop loop;
   std::array<int, 2> sockets{};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets.data()), 0);
   std::vector<std::byte> sent(4 << 20);
@@ -107,7 +107,7 @@ TEST(Stream, CarriesEveryByteInOrder) {
 }
 
 TEST(Loop, ATaskThatYieldsRunsAfterTheNextTurnsOtherWork) {
-  UringLoop loop;
+  SystemLoop loop;
   std::string order;
   Task other(loop, [&] { order += 'o'; });
   Timer next_turn(loop, [&] { other.schedule(); });
@@ -147,7 +147,7 @@ TEST(PollingPolicy, PollsOnlyWhileWaitsAreShortAndTheCpuIsSpare) {
 }
 
 TEST(Loop, WorkRunsOnceAndCancelledWorkNever) {
-  UringLoop loop;
+  SystemLoop loop;
   std::string order;
   Timer late(loop, [&] { order += 'c'; });
   Timer cancelled(loop, [&] { order += 'x'; });

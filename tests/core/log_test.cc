@@ -94,7 +94,7 @@ class Audiences : public testing::Test {
 };
 
 TEST_F(Audiences, EachHearsItsOwnWorkOnOtherThreadsAndLaterTurns) {
-  UringLoop loop;
+  SystemLoop loop;
   Offloader offloader(loop, 1);
   int finished = 0;
   const auto command = [&](log::Audience audience, char name) {

@@ -21,7 +21,7 @@ class Offloading : public testing::Test {
     ASSERT_TRUE(loop_.run_until(condition, std::chrono::seconds(60)));
   }
 
-  UringLoop loop_;
+  SystemLoop loop_;
   std::promise<void> let_go_;
   std::shared_future<void> hang_ = let_go_.get_future();
 };
@@ -86,7 +86,7 @@ TEST_F(Offloading, CancellingWaitsForNothingAndStartsNothing) {
 }
 
 TEST_F(Offloading, ARecordThatChangesWhileItIsWrittenEndsUpAsTheNewest) {
-  struct SlowStore final : StateStore {
+  struct SlowStore final : StateFiles {
     std::optional<StateRecord> load(const std::string& /*name*/) override { return {}; }
     void save(const std::string& /*name*/, const StateRecord& record) override {
       hang.wait();

@@ -17,7 +17,7 @@ struct Caller final : DiskCaller {
   enum class Outcome : std::uint8_t { refused, kept_the_loop, lost_the_loop };
 
   Caller(Worker& worker, std::function<void()> what)
-      : DiskCaller(this), loop(UringLoop::of(worker.loop())), work(std::move(what)) {
+      : DiskCaller(this), loop(SystemLoop::of(worker.loop())), work(std::move(what)) {
     loop.post([this] { loop.schedule(*this); });
   }
 
@@ -31,7 +31,7 @@ struct Caller final : DiskCaller {
     return result != Outcome::lost_the_loop;
   }
 
-  UringLoop& loop;
+  SystemLoop& loop;
   std::function<void()> work;
   std::promise<Outcome> report;
   std::future<Outcome> outcome = report.get_future();
@@ -62,7 +62,7 @@ TEST_F(StandingBy, WhatWasArmedBeforeTheCallStillFires) {
   std::promise<void> rung;
   std::optional<FdWatcher> watcher;
   run_on(worker_.loop(), [&] {
-    watcher.emplace(UringLoop::of(worker_.loop()), [&](int) { rung.set_value(); });
+    watcher.emplace(SystemLoop::of(worker_.loop()), [&](int) { rung.set_value(); });
     watcher->watch(bell.get(), POLLIN);
   });
   Caller& caller = get_stuck();
@@ -109,7 +109,7 @@ TEST_F(StandingBy, OnlyOneThreadEverHasTheLoop) {
 }
 
 TEST(Poller, SeveralWatchOneDescriptor) {
-  UringLoop loop;
+  SystemLoop loop;
   const Fd bell(eventfd(0, 0));
   std::string fired;
   FdWatcher reader(loop, [&](int) { fired += 'r'; });

@@ -20,8 +20,8 @@ std::vector<Target> wire_targets();
 std::vector<Target> text_targets();
 std::vector<Target> vhost_targets();
 
-inline UringLoop& fuzz_loop() {
-  static UringLoop loop;
+inline SystemLoop& fuzz_loop() {
+  static SystemLoop loop;
   return loop;
 }
 

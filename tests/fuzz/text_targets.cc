@@ -109,7 +109,7 @@ bool run_disk_contents(ConstBytes input) {
 
 // The input lacks the checksum line, which would keep the fuzzer away from the fields.
 bool run_state_files(ConstBytes input) {
-  static UringLoop loop;
+  static SystemLoop loop;
   accepts([&] { StateRecord::parse(text_of(input), "file"); });
   const std::string text = fmt::format("{}crc32c {:08x}\n", text_of(input), crc32c(input));
   const auto record = [&] { return StateRecord::parse(text, "file"); };
@@ -124,7 +124,7 @@ bool run_state_files(ConstBytes input) {
     book.load(record(), loop.now());
     ClaimBook::lists_others_as_attached(record(), {});
     if (!book.objection({})) book.grant({}, false);
-    DiskNotes::from(record()).store_in(again);
+    VolumeNotes::from(record()).store_in(again);
     book.store_in(again);
   });
   return accepted > 0;

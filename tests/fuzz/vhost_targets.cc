@@ -86,7 +86,7 @@ void send_messages(int socket, ConstBytes messages, const Fd& memory) {
 bool run_vhost(ConstBytes messages, ConstBytes guest) {
   static std::array<std::byte, kGuestsDisk.size> contents;
   static Gate gate;
-  UringLoop& loop = fuzz_loop();
+  SystemLoop& loop = fuzz_loop();
   const Fd memory = vhost::make_memory_file("guest", kGuestSize);
   FARBLK_CHECK(write(memory.get(), guest.data(), std::min<std::size_t>(guest.size(), kGuestSize)) >=
                0);

@@ -22,7 +22,7 @@ class RawClient {
   };
 
   // It runs `loop` whenever it waits.
-  RawClient(UringLoop& loop, Fd connected) : socket(std::move(connected)), loop_(loop) {}
+  RawClient(SystemLoop& loop, Fd connected) : socket(std::move(connected)), loop_(loop) {}
 
   // False if the server closed the connection.
   bool send(ConstBytes bytes) {
@@ -136,7 +136,7 @@ class RawClient {
   Fd socket;
 
  private:
-  UringLoop& loop_;
+  SystemLoop& loop_;
   std::uint64_t cookie_ = 0;
 };
 
@@ -201,7 +201,7 @@ class ServerFixture : public testing::Test, public Catalog {
   }
 
   Gate gate;
-  UringLoop loop;
+  SystemLoop loop;
   Region contents{kDiskSize};
   std::shared_ptr<test::MemoryDisk> disk =
       std::make_shared<test::MemoryDisk>(loop, contents.bytes());

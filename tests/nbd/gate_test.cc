@@ -34,7 +34,7 @@ class Gating : public testing::Test {
   }
 
   Gate gate_;
-  UringLoop loop_;
+  SystemLoop loop_;
   Worker worker_{"other"};
   Region contents_{kPageSize};
   std::shared_ptr<test::MemoryDisk> near_disk_ =

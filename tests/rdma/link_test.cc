@@ -86,7 +86,7 @@ class RdmaLink : public testing::TestWithParam<std::string> {
   Endpoint& server_endpoint() { return dynamic_cast<RdmaServerLink&>(*server_).endpoint(); }
 
   std::uint8_t version_ = kProtocolVersion;  // With 0, each end takes the other for a kernel.
-  UringLoop loop_;
+  SystemLoop loop_;
   std::shared_ptr<const Region> memory_ =
       std::make_shared<Region>(std::size_t{kLinkLimits.queue_depth} * kLinkLimits.max_io_size);
   ListenParameters listening_{.server = {.limits = kLinkLimits},

@@ -62,7 +62,7 @@ class MisbehavingClient : public testing::Test {
     return bytes;
   }
 
-  UringLoop loop_;
+  SystemLoop loop_;
   Uri server_;
   std::mt19937 random_{kGarbageSeed};
   std::list<RawClient> clients_;

@@ -12,7 +12,7 @@ constexpr int kRawResolveMilliseconds = 30'000;
 
 }  // namespace
 
-RawClient::RawClient(UringLoop& loop, const Uri& server)
+RawClient::RawClient(SystemLoop& loop, const Uri& server)
     : loop_(loop),
       server_(resolve(server.host, server.port).front()),
       hello_{.version = 0,

@@ -10,7 +10,7 @@ namespace farblk::rdma {
 
 class RawClient final : private Endpoint::Handler {
  public:
-  RawClient(UringLoop& loop, const Uri& server);
+  RawClient(SystemLoop& loop, const Uri& server);
 
   // Opens one more connection, and says whether the server accepted it.
   bool connect(ConstBytes private_data);
@@ -42,7 +42,7 @@ class RawClient final : private Endpoint::Handler {
   void on_immediate(QueuePair& from, std::uint32_t value, ConstBytes note) override;
   void on_failed(const Error& /*error*/) override {}
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   SocketAddress server_;
   Hello hello_;
   std::shared_ptr<const Region> memory_ =

@@ -23,8 +23,8 @@ enum class ReplayMistake : std::uint8_t {
 
 class CarelessReplayDisk final : public Disk {
  public:
-  CarelessReplayDisk(std::shared_ptr<Disk> disk, ReplayStore& store, ReplayMistake mistake)
-      : store_(store), mistake_(mistake), disk_(std::move(disk)) {}
+  CarelessReplayDisk(std::shared_ptr<Disk> disk, ReplayLog& log, ReplayMistake mistake)
+      : log_(log), mistake_(mistake), disk_(std::move(disk)) {}
 
   Geometry geometry() const override { return disk_->geometry(); }
   Arena* arena() override { return disk_->arena(); }
@@ -33,9 +33,9 @@ class CarelessReplayDisk final : public Disk {
   void submit(Io& io) override {
     Watched& request = requests_.emplace_back();
     request.stand_in_for<Watched>(io, *this);
-    request.era = store_.era();
+    request.era = log_.era();
     if (modifies(io.kind) && mistake_ == keeps_before_the_answer)
-      std::ignore = store_.keep(request, request.era);
+      std::ignore = log_.keep(request, request.era);
     disk_->submit(request);
   }
 
@@ -70,37 +70,36 @@ class CarelessReplayDisk final : public Disk {
   }
 
   void restore_copies() {
-    if (store_.mode() != ReplayStore::Mode::keeping || store_.has_unflushed_writes()) return;
-    for (const Copy& copy : own_ledger_) std::ignore = store_.keep(copy, store_.era());
+    if (log_.mode() != ReplayLog::Mode::keeping || log_.has_unflushed_writes()) return;
+    for (const Copy& copy : own_ledger_) std::ignore = log_.keep(copy, log_.era());
   }
 
   void on_done(Watched& request) {
     if (request.kind == IoKind::flush && request.error == 0 && mistake_ == retires_too_much)
-      store_.after_flush(store_.before_flush());
+      log_.after_flush(log_.before_flush());
     if (mistake_ == trusts_pieces_from_before) {
       // As if the replay had dealt with it.
-      request.fua |= std::exchange(request.era, store_.era()) != store_.era();
+      request.fua |= std::exchange(request.era, log_.era()) != log_.era();
     }
     if (modifies(request.kind) && request.error != 0 && mistake_ == cuts_beneath_failed_writes) {
       request.fua = true;
-      std::ignore = store_.keep(request, store_.era());
+      std::ignore = log_.keep(request, log_.era());
     }
     if (mistake_ == keeps_its_own_ledger) restore_copies();
     if (modifies(request.kind) && request.error == 0 &&
-        (request.era != store_.era() ||
-         (!overlooks(request) && !store_.keep(request, request.era)))) {
-      request.era = store_.era();
+        (request.era != log_.era() || (!overlooks(request) && !log_.keep(request, request.era)))) {
+      request.era = log_.era();
       return disk_->submit(request);
     }
     if (mistake_ == keeps_its_own_ledger && request.error == 0) enter_in_own_ledger(request);
-    if (mistake_ == denies_gaps && !store_.is_complete()) store_.after_flush(store_.before_flush());
+    if (mistake_ == denies_gaps && !log_.is_complete()) log_.after_flush(log_.before_flush());
     Io& original = *request.original;
     const int error = request.error;
     requests_.remove_if([&](const Watched& other) { return &other == &request; });
     original.finish(error);
   }
 
-  ReplayStore& store_;
+  ReplayLog& log_;
   ReplayMistake mistake_;
   std::list<Watched> requests_;
   std::list<Copy> own_ledger_;

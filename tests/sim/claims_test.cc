@@ -26,8 +26,8 @@ class ClaimRules : public testing::Test {
   }
   void restart() {
     let_store_finish();
-    const auto stored = store_->load("disk.claims");
-    claims_.emplace(loop_, store_, "disk", "boot", kGrace, stored).take_over(stored, world_.now());
+    const auto stored = files_->load("disk.claims");
+    claims_.emplace(loop_, files_, "disk", "boot", kGrace, stored).take_over(stored, world_.now());
   }
   void let_grace_pass() {
     world_.run_until([] { return false; }, 2 * kGrace);
@@ -70,7 +70,7 @@ class ClaimRules : public testing::Test {
 
   World world_{1};
   SimLoop loop_{world_};
-  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
+  std::shared_ptr<MemoryFiles> files_ = std::make_shared<MemoryFiles>();
   std::optional<Claims> claims_;
 };
 
@@ -107,7 +107,7 @@ TEST_F(ClaimRules, WhoMayFollowWhom) {
     SCOPED_TRACE(testing::Message() << "row " << &row - table.data() << ", newcomer " << kind
                                     << ", restart " << restarts);
     let_store_finish();
-    store_->remove("disk.claims");
+    files_->remove("disk.claims");
     restart();
     Mapping first = writer(*row.first), newcomer = writer(*kinds[kind]);
     ASSERT_EQ(open(first), 0);
@@ -129,17 +129,17 @@ TEST_F(ClaimRules, AClaimThatCannotBeStoredCostsNobodyTheirPlace) {
   ASSERT_EQ(open(owner), 0);
   lose(owner);
   let_grace_pass();
-  store_->is_full = true;
+  files_->is_full = true;
   EXPECT_EQ(open(rival), EAGAIN);
   EXPECT_EQ(open(owner), EAGAIN);
-  store_->is_full = false;
+  files_->is_full = false;
   EXPECT_EQ(open(owner), 0);
 }
 
 TEST_F(ClaimRules, AReconnectThatChangesNothingNeedsNoStore) {
   Mapping owner = writer();
   ASSERT_EQ(open(owner), 0);
-  store_->is_full = true;
+  files_->is_full = true;
   lose(owner);
   EXPECT_EQ(open(owner), 0);
   restart();
@@ -271,11 +271,11 @@ TEST_F(ClaimRules, AKernelClientsOwnerIsTheSameInEveryBuild) {
 TEST_F(ClaimRules, AKernelClientKeepsAClaimThatTheFirstReleaseStored) {
   Mapping mapping = kernel(), other = writer();
   ASSERT_EQ(open(mapping), 0);
-  StateRecord record = store_->load("disk.claims").value();
+  StateRecord record = files_->load("disk.claims").value();
   // Whatever std::hash gave, and then the checksum.
   record.set("writer.0.owner", "0123456789abcdef" + record.text("writer.0.owner").substr(16));
   record.set("writer.0.mapping", 0);
-  store_->save("disk.claims", record);
+  files_->save("disk.claims", record);
   restart();
   EXPECT_EQ(open(other), EBUSY);
   EXPECT_EQ(open(mapping), 0);

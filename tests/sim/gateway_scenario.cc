@@ -66,7 +66,7 @@ class GatewayScenario {
     site.server.reset();
     site.image = std::make_shared<ClusterImage>(world_, cluster_);
     site.server = std::make_unique<SimServer>(
-        world_, network_, std::make_shared<MemoryStore>(), site.image,
+        world_, network_, std::make_shared<MemoryFiles>(), site.image,
         SimServer::Options{.queue_depth = 8, .host = fmt::format("gateway{}", index)});
   }
 
@@ -78,7 +78,7 @@ class GatewayScenario {
     last_writes_.emplace_back();
     return users_.emplace_back(
         world_, network_, ledger_, users_.size(), options,
-        RemoteDiskOptions{.export_name = "disk", .queues = 1 + world_.below(2)});
+        FirstQueueOptions{.export_name = "disk", .queues = 1 + world_.below(2)});
   }
 
   void check_write(Stamp stamp) {
@@ -109,7 +109,7 @@ class GatewayScenario {
   void await_service(Duration limit) {
     const TimePoint since = world_.now();
     const auto is_over = [&] {
-      return owner().has_had_an_answer_since(since) || owner().state() == MappingState::blocked;
+      return owner().has_had_an_answer_since(since) || owner().state() == RemoteState::blocked;
     };
     if (!world_.run_until(is_over, limit)) world_.report("the mapping was not served in time");
   }
@@ -119,7 +119,7 @@ class GatewayScenario {
     pass(std::max(healed_at_, world_.now()) - world_.now() + 5s);
     for (int attempt = 0; attempt < 10; ++attempt) {
       await_service(kPatience);
-      if (owner().state() != MappingState::blocked) return;
+      if (owner().state() != RemoteState::blocked) return;
       owner().paused = true;
       world_.run_until([&] { return owner().is_idle(); }, kPatience);
       owner().resume();

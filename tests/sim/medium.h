@@ -64,7 +64,7 @@ struct Hardware {
 std::shared_ptr<Storage> make_storage(World& world, Hardware& hardware, Medium& medium,
                                       std::string reported_id);
 
-class MemoryStore final : public StateStore {
+class MemoryFiles final : public StateFiles {
  public:
   std::optional<StateRecord> load(const std::string& name) override {
     const auto found = files_.find(name);

@@ -333,7 +333,7 @@ class SimClientLink final : public SimLink<ClientLink, kClient> {
   void on_packet(Packet& packet) override {
     if (packet.kind == Packet::Kind::welcome) {
       Welcome welcome = decode<Welcome>(packet.body).value_or(Welcome());
-      welcome.epoch = network_.epoch_shown(session_, welcome.epoch);
+      welcome.instance = network_.instance_shown(session_, welcome.instance);
       client_events_.on_connected(welcome);
     } else if (packet.kind == Packet::Kind::refusal) {
       close();
@@ -398,10 +398,10 @@ void SimNetwork::land_late_data() {
   }
 }
 
-Uuid SimNetwork::epoch_shown(const Uuid& session, const Uuid& epoch) {
-  if (!disguises_servers) return epoch;
+Uuid SimNetwork::instance_shown(const Uuid& session, const Uuid& instance) {
+  if (!disguises_servers) return instance;
   Disguise& disguise = disguises_[session];
-  if (disguise.real != epoch) disguise = {epoch, world_.uuid()};
+  if (disguise.real != instance) disguise = {instance, world_.uuid()};
   return disguise.shown;
 }
 

@@ -40,7 +40,7 @@ class SimNetwork final : public Network {
   // Takes the fence out: the client hears at once that it is done, and the server nothing.
   bool fakes_fences = false;
   // Makes a client forget the fences that a server owes once it has heard from another: a server
-  // that it meets again is shown to it under a new epoch.
+  // that it meets again is shown to it under a new instance.
   bool disguises_servers = false;
   // Exempts a mapping from the check for other writers: each of its opens looks like its first.
   bool hides_earlier_writes = false;
@@ -63,7 +63,7 @@ class SimNetwork final : public Network {
   std::vector<std::shared_ptr<Wire>> wires();
   std::shared_ptr<Wire> random_wire();
   class SimListener* listener_for(const std::string& route);  // Or null.
-  Uuid epoch_shown(const Uuid& session, const Uuid& epoch);
+  Uuid instance_shown(const Uuid& session, const Uuid& instance);
 
   void land_late_data();
 

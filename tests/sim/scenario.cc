@@ -144,7 +144,7 @@ class Scenario {
     if (has_limit) ledger_.errors_are_justified = true;
     if (has_limit && sabotage_ != Sabotage::deadline) options.outage_limit = limit;
     last_writes_.emplace_back();
-    RemoteDiskOptions wanted{
+    FirstQueueOptions wanted{
         .export_name = role == Role::shares ? "alias" : "disk",
         .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
         .queues = has_queues ? 2 + world_.below(2) : 1};
@@ -264,13 +264,13 @@ class Scenario {
     ledger_.disk_may_be_slow = true;
     hardware_.stalled_until = world_.now() + world_.up_to(12s);
   }
-  MemoryStore& either_store() { return world_.one_in(3) ? owner().store() : *store_; }
+  MemoryFiles& either_store() { return world_.one_in(3) ? owner().store() : *store_; }
   void stall_store() {
     world_.stall(*either_store().helpers(), world_.up_to(12s));
     if (world_.one_in(2)) kill_daemon();
   }
   void fill_store() {
-    MemoryStore& store = either_store();
+    MemoryFiles& store = either_store();
     store.is_full = true;
     if (world_.one_in(2)) isolate_owner();
     world_.after(world_.up_to(15s), nullptr, life_, [&store] { store.is_full = false; });
@@ -295,7 +295,7 @@ class Scenario {
 
   // Otherwise the mapping may not yet have found out that its disk is another, or another's.
   bool is_owner_served() {
-    return owner().state() == MappingState::open && owner().has_had_an_answer_since(last_upheaval_);
+    return owner().state() == RemoteState::open && owner().has_had_an_answer_since(last_upheaval_);
   }
 
   void take_snapshot() {
@@ -370,7 +370,7 @@ class Scenario {
 
   void cut_power_until_mid_replay() {
     cut_power();
-    world_.run_until([&] { return owner().state() == MappingState::replaying; }, 5s);
+    world_.run_until([&] { return owner().state() == RemoteState::replaying; }, 5s);
     pass(world_.up_to(4ms));
   }
   void cut_power_twice() {
@@ -542,12 +542,12 @@ class Scenario {
   // What an operator does about failing I/O. Either step gives up what was promised before.
   void repair() {
     const bool has_sync_error = server_->volume().syncs().error() != 0;
-    const MappingState state = owner().state();
-    if (state == MappingState::rejected) {
+    const RemoteState state = owner().state();
+    if (state == RemoteState::rejected) {
       owner().crash();
       owner().start();
     }
-    if (!has_sync_error && state != MappingState::blocked) return;
+    if (!has_sync_error && state != RemoteState::blocked) return;
     if (sabotage_ == Sabotage::sticky_sync_error && has_sync_error) return;
     owner().paused = true;
     await("the owner's I/O", [&] { return owner().is_idle(); });
@@ -559,7 +559,7 @@ class Scenario {
       media_[mounted_].drop_clean_pages();
       if (owner().medium() == &media_[mounted_]) owner().forgive();
     }
-    if (owner().state() == MappingState::blocked) owner().resume();
+    if (owner().state() == RemoteState::blocked) owner().resume();
     owner().paused = false;
   }
 
@@ -572,7 +572,7 @@ class Scenario {
       owner().paused = true;
       await("the owner's I/O", [&] { return owner().is_idle(); });
       const std::uint64_t flushes = ledger_.flushes;
-      if (owner().state() == MappingState::open) owner().flush();
+      if (owner().state() == RemoteState::open) owner().flush();
       await("the last flush", [&] { return owner().is_idle(); });
       if (ledger_.flushes != flushes) break;
       if (attempt == 100) world_.report("the mapping never worked again");
@@ -592,7 +592,7 @@ class Scenario {
   Hardware hardware_;
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
   std::size_t mounted_ = 0;
-  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
+  std::shared_ptr<MemoryFiles> store_ = std::make_shared<MemoryFiles>();
   std::optional<SimServer> server_;
   Ledger ledger_;
   std::deque<User> users_;

@@ -19,7 +19,7 @@ class SimServer final : ExportCatalog {
     std::string host = "server";
   };
 
-  SimServer(World& world, SimNetwork& network, const std::shared_ptr<MemoryStore>& store,
+  SimServer(World& world, SimNetwork& network, const std::shared_ptr<MemoryFiles>& store,
             const std::shared_ptr<Storage>& storage, const Options& options)
       : control_(world),
         first_worker_(world),
@@ -29,7 +29,7 @@ class SimServer final : ExportCatalog {
         alias_(std::make_shared<Export>(Export{
             .name = "alias",
             .shared = true,
-            .volume = options.claims_by_name ? open_volume(std::make_shared<MemoryStore>(), storage)
+            .volume = options.claims_by_name ? open_volume(std::make_shared<MemoryFiles>(), storage)
                                              : offer_->volume})),
         service_(control_, *this),
         server_(control_, {.limits = {options.queue_depth, 4096},
@@ -84,7 +84,7 @@ class SimServer final : ExportCatalog {
       session.loop().post([session, act] { act(session); });
   }
 
-  std::shared_ptr<Volume> open_volume(const std::shared_ptr<MemoryStore>& store,
+  std::shared_ptr<Volume> open_volume(const std::shared_ptr<MemoryFiles>& store,
                                       const std::shared_ptr<Storage>& storage) {
     return std::make_shared<Volume>(
         control_, store, storage, VolumeRecords::load(*store, VolumeRecords::Names(*storage)),

@@ -10,7 +10,7 @@
 namespace farblk::sim {
 
 User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-           ClientOptions options, RemoteDiskOptions wanted)
+           ClientOptions options, FirstQueueOptions wanted)
     : world_(world),
       ledger_(ledger),
       number_(number),
@@ -31,7 +31,7 @@ void User::start() {
   store_->is_full = false;  // A client does not start without room for its evidence.
   store_->save("evidence", record_of(evidence));
   options_.owner = evidence.owner;
-  RemoteDiskOptions wanted = wanted_;
+  FirstQueueOptions wanted = wanted_;
   wanted.evidence = evidence;
   wanted.store_evidence = std::bind_front(&User::store_evidence, this);
   wanted.changed = [this] { on_disk_changed(); };
@@ -48,7 +48,7 @@ void User::start() {
 
 void User::add_filter(EventLoop& loop, Disk& disk) {
   const std::shared_ptr<Disk> unowned(std::shared_ptr<Disk>(), &disk);
-  ReplayStore& store = process_->disk.replay_store();
+  ReplayLog& store = process_->disk.replay_log();
   if (replay_mistake == ReplayMistake::none) {
     process_->filters.push_back(std::make_unique<ReplayDisk>(loop, unowned, store));
   } else {
@@ -79,7 +79,7 @@ void User::store_evidence(const Evidence& evidence, Done stored) {
           owed_error_since_ = world_.now();
         }
         stored(error);
-        if (!accepting_ || state() != MappingState::open) return;
+        if (!accepting_ || state() != RemoteState::open) return;
         accept(ledger_.medium_of(process_->disk.evidence().disk_id), offered_at_);
       });
 }
@@ -92,12 +92,12 @@ bool User::may_block() const {
 void User::on_disk_changed() {
   const std::uint64_t replays = process_->disk.replays();
   ledger_.replays += replays - std::exchange(process_->replays_counted, replays);
-  if (state() == MappingState::replaying && early_epoch) {
+  if (state() == RemoteState::replaying && early_epoch) {
     Evidence hasty = process_->disk.evidence();
     hasty.cache_epoch = early_epoch();
     store_->save("evidence", record_of(hasty));
   }
-  if (state() != MappingState::blocked) return;
+  if (state() != RemoteState::blocked) return;
   ++ledger_.blocks;
   if (!may_block())
     world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
@@ -125,7 +125,7 @@ void User::accept(const Medium& medium, TimePoint time) {
 void User::resume() {
   accepting_ = true;
   process_->disk.resume([this](const Error* error) {
-    if (error != nullptr && state() == MappingState::blocked) accepting_ = false;
+    if (error != nullptr && state() == RemoteState::blocked) accepting_ = false;
   });
 }
 

@@ -32,13 +32,13 @@ struct Ledger {
 class User {
  public:
   User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-       ClientOptions options, RemoteDiskOptions wanted);
+       ClientOptions options, FirstQueueOptions wanted);
 
   void start();  // The client process.
   void crash();
   bool is_running() const { return process_ != nullptr; }
-  MappingState state() const { return process_->disk.state(); }
-  MemoryStore& store() { return *store_; }
+  RemoteState state() const { return process_->disk.state(); }
+  MemoryFiles& store() { return *store_; }
   bool may_replay() const { return process_->disk.replay_state() == "ready"; }
   bool is_idle() const { return requests_.empty(); }
   // To a request that it made after that time.
@@ -85,7 +85,7 @@ class User {
     Serials floor_at_start{};
   };
   struct QueueThread {
-    QueueThread(World& world, ClientOptions options, RemoteDisk& first, std::size_t index)
+    QueueThread(World& world, ClientOptions options, FirstQueue& first, std::size_t index)
         : loop(world),
           client(loop, std::move(options), nullptr, 1 << 20),
           disk(client, first, index) {}
@@ -94,8 +94,8 @@ class User {
     FurtherQueue disk;
   };
   struct Process {
-    Process(World& world, const std::shared_ptr<MemoryStore>& store, ClientOptions options,
-            RemoteDiskOptions disk_options)
+    Process(World& world, const std::shared_ptr<MemoryFiles>& store, ClientOptions options,
+            FirstQueueOptions disk_options)
         : loop(world),
           evidence_file(loop, store, "evidence"),
           client(loop, std::move(options), nullptr, 1 << 20),
@@ -103,7 +103,7 @@ class User {
     SimLoop loop;
     RecordWriter evidence_file;
     BlockClient client;
-    RemoteDisk disk;
+    FirstQueue disk;
     std::deque<QueueThread> further;
     Gate gate;
     std::vector<std::shared_ptr<Disk>> filters;  // One for each queue.
@@ -132,8 +132,8 @@ class User {
   Ledger& ledger_;
   std::uint16_t number_;
   ClientOptions options_;
-  RemoteDiskOptions wanted_;  // The export, the mode and the number of queues.
-  std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
+  FirstQueueOptions wanted_;  // The export, the mode and the number of queues.
+  std::shared_ptr<MemoryFiles> store_ = std::make_shared<MemoryFiles>();
   const Medium* medium_ = nullptr;
   TimePoint accepted_at_, latest_served_;
   bool accepting_ = true;

@@ -136,7 +136,7 @@ class Transport : public testing::Test {
     return status;
   }
 
-  UringLoop loop;
+  SystemLoop loop;
   Recorder service;
   std::optional<Server> server;
   std::optional<Listener> listener;

@@ -71,7 +71,7 @@ class StrandedRequest : public testing::Test, public Network {
   Attempt& failed() { return attempts_[0]; }
   Attempt& healthy() { return attempts_[1]; }
 
-  UringLoop loop_;
+  SystemLoop loop_;
   std::deque<Attempt> attempts_;
   ClientLinkEvents* retry_ = nullptr;
   std::optional<Slot> slot_;

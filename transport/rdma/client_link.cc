@@ -26,7 +26,7 @@ class AdapterStop final : public PendingStop {
 
 }  // namespace
 
-RdmaClientLink::RdmaClientLink(UringLoop& loop, ClientLinkEvents& events)
+RdmaClientLink::RdmaClientLink(SystemLoop& loop, ClientLinkEvents& events)
     : loop_(loop),
       events_(events),
       endpoint_(loop, Path::create(), {}, *this),

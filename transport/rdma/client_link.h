@@ -19,9 +19,9 @@ class RdmaClientLink : public ClientLink, protected Endpoint::Handler {
   std::unique_ptr<PendingStop> pending_stop(const std::function<void()>& stopped) override;
 
  protected:
-  RdmaClientLink(UringLoop& loop, ClientLinkEvents& events);
+  RdmaClientLink(SystemLoop& loop, ClientLinkEvents& events);
 
-  UringLoop& loop() const { return loop_; }
+  SystemLoop& loop() const { return loop_; }
   Endpoint& endpoint() { return endpoint_; }
   ClientLinkEvents& events() const { return events_; }
   bool is_connected() const { return is_connected_; }
@@ -42,7 +42,7 @@ class RdmaClientLink : public ClientLink, protected Endpoint::Handler {
  private:
   void deregister_removed_buffers();
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   ClientLinkEvents& events_;
   Endpoint endpoint_;
   std::shared_future<void> stopped_;

@@ -29,7 +29,7 @@ std::optional<SocketAddress> source_address(const Uri& uri) {
 // Opens the connections one after another, then asks for the server's slots.
 class CmClientLink final : public DialingLink {
  public:
-  CmClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+  CmClientLink(SystemLoop& loop, const Uri& uri, const DialParameters& parameters,
                ClientLinkEvents& events)
       : DialingLink(loop, uri, parameters, events),
         hello_(parameters.hello),
@@ -305,7 +305,7 @@ void check_cm_uri(const Uri& uri) {
   if (uri.query.contains("gid")) gid_address(uri.host, uri.port);
 }
 
-std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri,
+std::unique_ptr<ClientLink> dial_cm(SystemLoop& loop, const Uri& uri,
                                     const DialParameters& parameters, ClientLinkEvents& events) {
   return std::make_unique<CmClientLink>(loop, uri, parameters, events);
 }

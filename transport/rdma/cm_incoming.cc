@@ -6,7 +6,7 @@ namespace {
 // Keeps a refused path up until the client, having read why, hangs up.
 class Farewell final : private Endpoint::Handler {
  public:
-  Farewell(UringLoop& loop, Path::Pointer path, const Refusal& refusal)
+  Farewell(SystemLoop& loop, Path::Pointer path, const Refusal& refusal)
       : endpoint_(loop, std::move(path), {}, *this) {
     endpoint_.send_message(rtrs::message(rtrs::MessageType::refusal, encode_refusal(refusal)));
   }
@@ -20,7 +20,7 @@ class Farewell final : private Endpoint::Handler {
 void refuse_path(EventLoop& loop, Path::Pointer path, const Refusal& refusal, bool is_farblk) {
   constexpr std::chrono::seconds kLongestFarewell{2};
   if (!is_farblk) return;  // At this point, RTRS can only hang up.
-  auto farewell = std::make_shared<Farewell>(UringLoop::of(loop), std::move(path), refusal);
+  auto farewell = std::make_shared<Farewell>(SystemLoop::of(loop), std::move(path), refusal);
   loop.after(kLongestFarewell, [farewell] {});
 }
 
@@ -43,8 +43,8 @@ class CmIncoming final : public Incoming {
     const auto refuse = [&loop, plan](Path::Pointer path, const Refusal& refusal) {
       refuse_path(loop, std::move(path), refusal, plan.is_for_farblk);
     };
-    auto link = std::make_unique<RdmaServerLink>(UringLoop::of(loop), std::move(path_), info_, plan,
-                                                 refuse, events, Chore::build);
+    auto link = std::make_unique<RdmaServerLink>(SystemLoop::of(loop), std::move(path_), info_,
+                                                 plan, refuse, events, Chore::build);
     if (client_invalidates_) link->leave_invalidation_to_client();
     link->endpoint().build([plan](Path& path) { return plan.open_slots(path); },
                            [&self = *link, plan, welcome](const BufferDescriptor& slots) {

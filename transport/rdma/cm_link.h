@@ -7,9 +7,9 @@
 namespace farblk::rdma {
 
 void check_cm_uri(const Uri& uri);
-std::unique_ptr<ClientLink> dial_cm(UringLoop& loop, const Uri& uri,
+std::unique_ptr<ClientLink> dial_cm(SystemLoop& loop, const Uri& uri,
                                     const DialParameters& parameters, ClientLinkEvents& events);
-std::unique_ptr<LinkListener> listen_cm(UringLoop& loop, const Uri& uri,
+std::unique_ptr<LinkListener> listen_cm(SystemLoop& loop, const Uri& uri,
                                         const ListenParameters& parameters);
 
 }  // namespace farblk::rdma

@@ -52,7 +52,7 @@ std::shared_ptr<BoundId> bind_and_listen(std::shared_ptr<rdma_event_channel> cha
 
 class CmListener final : public LinkListener {
  public:
-  CmListener(UringLoop& loop, Uri uri, const ListenParameters& parameters);
+  CmListener(SystemLoop& loop, Uri uri, const ListenParameters& parameters);
 
   // The fabric's options are this end's own, and would mislead a client.
   Uri uri() const override {
@@ -76,7 +76,7 @@ class CmListener final : public LinkListener {
   void make_room_for(const Key& key);
   void forget(const Key& key);
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   Uri uri_;
   ListenParameters parameters_;
   MemoryBudget budget_;
@@ -160,7 +160,7 @@ class CmListener::Handshake final : private Endpoint::Handler {
   Timer deadline_;
 };
 
-CmListener::CmListener(UringLoop& loop, Uri uri, const ListenParameters& parameters)
+CmListener::CmListener(SystemLoop& loop, Uri uri, const ListenParameters& parameters)
     : loop_(loop),
       uri_(std::move(uri)),
       parameters_(parameters),
@@ -290,7 +290,7 @@ void CmListener::forget(const Key& key) {
 
 }  // namespace
 
-std::unique_ptr<LinkListener> listen_cm(UringLoop& loop, const Uri& uri,
+std::unique_ptr<LinkListener> listen_cm(SystemLoop& loop, const Uri& uri,
                                         const ListenParameters& parameters) {
   uri.allow_only({"gid", "tos", "ack-timeout", "client-invalidates"});
   return std::make_unique<CmListener>(loop, uri, parameters);

@@ -18,7 +18,7 @@ constexpr std::uint32_t kRoceHeaderBytes = 96;  // What Linux takes off an inter
 
 }  // namespace
 
-DialingLink::DialingLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+DialingLink::DialingLink(SystemLoop& loop, const Uri& uri, const DialParameters& parameters,
                          ClientLinkEvents& events)
     : RdmaClientLink(loop, events),
       action_("cannot connect to " + uri.to_string()),

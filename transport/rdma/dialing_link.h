@@ -13,7 +13,7 @@ class DialingLink : public RdmaClientLink {
   bool has_own_deadlines() const override { return true; }
 
  protected:
-  DialingLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+  DialingLink(SystemLoop& loop, const Uri& uri, const DialParameters& parameters,
               ClientLinkEvents& events);
 
   const std::string& action() const { return action_; }

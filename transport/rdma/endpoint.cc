@@ -38,7 +38,7 @@ void Endpoint::Handler::on_cm_event(const CmEvent& event) {
   if (event.type != RDMA_CM_EVENT_ESTABLISHED) throw error_of(event);
 }
 
-Endpoint::Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler,
+Endpoint::Endpoint(SystemLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler,
                    Chore steps)
     : path_(std::move(path)),
       info_(std::move(info)),

@@ -30,7 +30,7 @@ class Endpoint {
     ~Handler() = default;
   };
 
-  Endpoint(UringLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler,
+  Endpoint(SystemLoop& loop, Path::Pointer path, LinkInfo info, Handler& handler,
            Chore steps = Chore::build);
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;

@@ -17,7 +17,7 @@ void send_frame(int socket, ConstBytes frame) {
   if (sent != std::ssize(frame)) throw Error(sent < 0 ? errno : ENOBUFS, kExchangeFailed);
 }
 
-FrameReader::FrameReader(UringLoop& loop, Done done)
+FrameReader::FrameReader(SystemLoop& loop, Done done)
     : done_(std::move(done)),
       frame_(verbs_exchange::kFrameHeaderSize),
       watcher_(loop, [this](int) { on_readable(); }) {}

@@ -12,7 +12,7 @@ class FrameReader {
  public:
   // Gets the frame, or none and the reason. Do not destroy the reader from it.
   using Done = std::function<void(ConstBytes, const Error*)>;
-  FrameReader(UringLoop& loop, Done done);
+  FrameReader(SystemLoop& loop, Done done);
 
   void start(int socket);
   void cancel() { watcher_.cancel(); }

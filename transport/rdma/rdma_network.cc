@@ -15,13 +15,13 @@ class RdmaNetwork final : public Network {
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,
                                    ClientLinkEvents& events) override {
-    return (is_by_hand(uri) ? rdma::dial_verbs : rdma::dial_cm)(UringLoop::of(loop), uri,
+    return (is_by_hand(uri) ? rdma::dial_verbs : rdma::dial_cm)(SystemLoop::of(loop), uri,
                                                                 parameters, events);
   }
 
   std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
                                        const ListenParameters& parameters) override {
-    return (is_by_hand(uri) ? rdma::listen_verbs : rdma::listen_cm)(UringLoop::of(loop), uri,
+    return (is_by_hand(uri) ? rdma::listen_verbs : rdma::listen_cm)(SystemLoop::of(loop), uri,
                                                                     parameters);
   }
 

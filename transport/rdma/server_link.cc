@@ -52,7 +52,7 @@ BufferDescriptor SlotPlan::open_slots(Path& path) const {
   return {address_of(memory), static_cast<std::uint32_t>(memory.size()), slots.registration->rkey};
 }
 
-RdmaServerLink::RdmaServerLink(UringLoop& loop, Path::Pointer path, LinkInfo info, SlotPlan plan,
+RdmaServerLink::RdmaServerLink(SystemLoop& loop, Path::Pointer path, LinkInfo info, SlotPlan plan,
                                Refuse refuse, ServerLinkEvents& events, Chore steps)
     : events_(events),
       plan_(std::move(plan)),

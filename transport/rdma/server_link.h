@@ -31,7 +31,7 @@ class RdmaServerLink final : public ServerLink, private Endpoint::Handler {
  public:
   // Tells the client that its path could not be built.
   using Refuse = std::function<void(Path::Pointer, const Refusal&)>;
-  RdmaServerLink(UringLoop& loop, Path::Pointer path, LinkInfo info, SlotPlan plan, Refuse refuse,
+  RdmaServerLink(SystemLoop& loop, Path::Pointer path, LinkInfo info, SlotPlan plan, Refuse refuse,
                  ServerLinkEvents& events, Chore steps);
 
   Endpoint& endpoint() { return endpoint_; }

@@ -6,7 +6,7 @@
 
 namespace farblk::rdma {
 
-UnfinishedPath::UnfinishedPath(UringLoop& loop, Path::Pointer path)
+UnfinishedPath::UnfinishedPath(SystemLoop& loop, Path::Pointer path)
     : path_(std::move(path)),
       reader_(loop, helpers_for(Chore::build)),
       watcher_(loop, [this](int) { read_event(); }) {

@@ -12,7 +12,7 @@ namespace farblk::rdma {
 // once the server has been heard from.
 class UnfinishedPath {
  public:
-  UnfinishedPath(UringLoop& loop, Path::Pointer path);
+  UnfinishedPath(SystemLoop& loop, Path::Pointer path);
 
  private:
   void read_event();

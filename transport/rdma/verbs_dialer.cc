@@ -12,7 +12,7 @@ constexpr std::uint32_t kAssumedQueueDepth = 512;
 
 class VerbsClientLink final : public DialingLink {
  public:
-  VerbsClientLink(UringLoop& loop, const Uri& uri, const DialParameters& parameters,
+  VerbsClientLink(SystemLoop& loop, const Uri& uri, const DialParameters& parameters,
                   ClientLinkEvents& events)
       : DialingLink(loop, uri, parameters, events),
         uri_(uri),
@@ -113,7 +113,7 @@ void check_verbs_uri(const Uri& uri) {
   check_port_options(uri);
 }
 
-std::unique_ptr<ClientLink> dial_verbs(UringLoop& loop, const Uri& uri,
+std::unique_ptr<ClientLink> dial_verbs(SystemLoop& loop, const Uri& uri,
                                        const DialParameters& parameters, ClientLinkEvents& events) {
   return std::make_unique<VerbsClientLink>(loop, uri, parameters, events);
 }

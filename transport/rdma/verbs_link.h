@@ -7,9 +7,9 @@
 namespace farblk::rdma {
 
 void check_verbs_uri(const Uri& uri);
-std::unique_ptr<ClientLink> dial_verbs(UringLoop& loop, const Uri& uri,
+std::unique_ptr<ClientLink> dial_verbs(SystemLoop& loop, const Uri& uri,
                                        const DialParameters& parameters, ClientLinkEvents& events);
-std::unique_ptr<LinkListener> listen_verbs(UringLoop& loop, const Uri& uri,
+std::unique_ptr<LinkListener> listen_verbs(SystemLoop& loop, const Uri& uri,
                                            const ListenParameters& parameters);
 
 }  // namespace farblk::rdma

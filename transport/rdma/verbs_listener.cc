@@ -50,8 +50,8 @@ class VerbsIncoming final : public Incoming {
     const auto refuse = [](const Path::Pointer& path, const Refusal& refusal) {
       refuse_over_tcp(path->socket, refusal);
     };
-    auto link = std::make_unique<RdmaServerLink>(UringLoop::of(loop), std::move(fresh), info_, plan,
-                                                 refuse, events, Chore::answer_offer);
+    auto link = std::make_unique<RdmaServerLink>(SystemLoop::of(loop), std::move(fresh), info_,
+                                                 plan, refuse, events, Chore::answer_offer);
     link->endpoint().hold_sends_until_first_arrival();
     link->endpoint().build(
         [uri = uri_, address = info_.local_address, offer = offer_, plan, welcome](Path& path) {
@@ -87,7 +87,7 @@ class VerbsIncoming final : public Incoming {
 
 class VerbsListener final : public LinkListener {
  public:
-  VerbsListener(UringLoop& loop, const Uri& uri, const ListenParameters& parameters)
+  VerbsListener(SystemLoop& loop, const Uri& uri, const ListenParameters& parameters)
       : loop_(loop),
         parameters_(parameters),
         budget_(MemoryBudget::of(parameters)),
@@ -157,7 +157,7 @@ class VerbsListener final : public LinkListener {
     refuse_over_tcp(socket, refusal);
   }
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   ListenParameters parameters_;
   MemoryBudget budget_;
   Exchanges exchanges_;
@@ -167,7 +167,7 @@ class VerbsListener final : public LinkListener {
 
 }  // namespace
 
-std::unique_ptr<LinkListener> listen_verbs(UringLoop& loop, const Uri& uri,
+std::unique_ptr<LinkListener> listen_verbs(SystemLoop& loop, const Uri& uri,
                                            const ListenParameters& parameters) {
   uri.allow_only({"dev", "port", "gid", "tos", "ack-timeout", "mtu", "sl", "pkey"});
   check_port_options(uri);

@@ -4,7 +4,7 @@
 
 namespace farblk {
 
-TcpClientLink::TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
+TcpClientLink::TcpClientLink(SystemLoop& loop, const Uri& uri, DialParameters parameters,
                              ClientLinkEvents& events)
     : TcpLink(loop, events), parameters_(std::move(parameters)), client_events_(events) {
   if (uri.scheme != "tls") {

@@ -7,7 +7,7 @@ namespace farblk {
 
 class TcpClientLink final : public TcpLink<ClientLink> {
  public:
-  TcpClientLink(UringLoop& loop, const Uri& uri, DialParameters parameters,
+  TcpClientLink(SystemLoop& loop, const Uri& uri, DialParameters parameters,
                 ClientLinkEvents& events);
   ~TcpClientLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
 

@@ -62,7 +62,7 @@ class TcpLink : public Interface, protected Stream::Handler {
   }
 
  protected:
-  TcpLink(UringLoop& loop, LinkEvents& events)
+  TcpLink(SystemLoop& loop, LinkEvents& events)
       : loop_(loop), last_sign_of_life_(loop.now()), events_(events) {}
 
   bool is_open() const { return stream_ && stream_->is_open(); }
@@ -128,7 +128,7 @@ class TcpLink : public Interface, protected Stream::Handler {
                     : Error(error, "connection lost"));
   }
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   TimePoint last_sign_of_life_;  // That we gave.
   LinkInfo info_;
   std::optional<Stream> stream_;

@@ -11,7 +11,7 @@ namespace {
 // Sends a refusal and hangs up.
 class TcpFarewell final : Stream::Handler {
  public:
-  TcpFarewell(UringLoop& loop, Connection connection, const Refusal& refusal)
+  TcpFarewell(SystemLoop& loop, Connection connection, const Refusal& refusal)
       : stream_(std::in_place, loop, std::move(connection), static_cast<Handler&>(*this)) {
     write_greeting(*stream_, FrameType::refusal, encode_refusal(refusal));
   }
@@ -38,7 +38,7 @@ class TcpIncoming final : public Incoming {
 
   std::unique_ptr<ServerLink> accept(EventLoop& loop, const Welcome& welcome,
                                      ServerLinkEvents& events) override {
-    return std::make_unique<TcpServerLink>(UringLoop::of(loop), std::move(connection_), info_,
+    return std::make_unique<TcpServerLink>(SystemLoop::of(loop), std::move(connection_), info_,
                                            welcome, events);
   }
 
@@ -46,7 +46,7 @@ class TcpIncoming final : public Incoming {
     try {
       // It fits into the empty socket buffer, so it has left long before this.
       loop.after(std::chrono::milliseconds(100),
-                 [farewell = std::make_shared<TcpFarewell>(UringLoop::of(loop),
+                 [farewell = std::make_shared<TcpFarewell>(SystemLoop::of(loop),
                                                            std::move(connection_), refusal)] {});
     } catch (const Error& error) {
       log::debug("cannot send a refusal: {}", error.what());
@@ -129,7 +129,7 @@ class TcpListener::Handshake final : Stream::Handler {
   Timer end_;
 };
 
-TcpListener::TcpListener(UringLoop& loop, const Uri& uri, ListenParameters parameters)
+TcpListener::TcpListener(SystemLoop& loop, const Uri& uri, ListenParameters parameters)
     : loop_(loop),
       parameters_(std::move(parameters)),
       acceptor_(

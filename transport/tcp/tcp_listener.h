@@ -11,7 +11,7 @@ namespace farblk {
 // Accepts connections and waits for each one's hello.
 class TcpListener final : public LinkListener {
  public:
-  TcpListener(UringLoop& loop, const Uri& uri, ListenParameters parameters);
+  TcpListener(SystemLoop& loop, const Uri& uri, ListenParameters parameters);
   ~TcpListener() override;
 
   Uri uri() const override { return uri_; }
@@ -21,7 +21,7 @@ class TcpListener final : public LinkListener {
   void on_accepted(Fd socket);
   std::shared_ptr<TlsSession> new_tls_session() const;  // Null on a plain listener.
 
-  UringLoop& loop_;
+  SystemLoop& loop_;
   ListenParameters parameters_;
   std::list<Handshake> handshakes_;  // The oldest first.
   Acceptor acceptor_;

@@ -17,12 +17,12 @@ class TcpNetwork final : public Network {
   std::unique_ptr<ClientLink> dial(EventLoop& loop, const Uri& uri,
                                    const DialParameters& parameters,
                                    ClientLinkEvents& events) override {
-    return std::make_unique<TcpClientLink>(UringLoop::of(loop), uri, parameters, events);
+    return std::make_unique<TcpClientLink>(SystemLoop::of(loop), uri, parameters, events);
   }
   std::unique_ptr<LinkListener> listen(EventLoop& loop, const Uri& uri,
                                        const ListenParameters& parameters) override {
     uri.allow_only({});
-    return std::make_unique<TcpListener>(UringLoop::of(loop), uri, parameters);
+    return std::make_unique<TcpListener>(SystemLoop::of(loop), uri, parameters);
   }
 };
 

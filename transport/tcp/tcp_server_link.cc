@@ -4,7 +4,7 @@
 
 namespace farblk {
 
-TcpServerLink::TcpServerLink(UringLoop& loop, Connection connection, LinkInfo info,
+TcpServerLink::TcpServerLink(SystemLoop& loop, Connection connection, LinkInfo info,
                              const Welcome& welcome, ServerLinkEvents& events)
     : TcpLink(loop, events),
       server_events_(events),

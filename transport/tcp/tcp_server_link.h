@@ -7,7 +7,7 @@ namespace farblk {
 
 class TcpServerLink final : public TcpLink<ServerLink> {
  public:
-  TcpServerLink(UringLoop& loop, Connection connection, LinkInfo info, const Welcome& welcome,
+  TcpServerLink(SystemLoop& loop, Connection connection, LinkInfo info, const Welcome& welcome,
                 ServerLinkEvents& events);
   ~TcpServerLink() override { TcpLink::close(); }  // Before the memory that it has lent goes.
 

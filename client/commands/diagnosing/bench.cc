@@ -198,7 +198,7 @@ int run_bench(Invocation& call) {
   parse_bench_request(call, request);
   allow_many_descriptors();
 
-  UringLoop loop;
+  SystemLoop loop;
   Tally tally;
   const SignalWatcher signals(loop, {SIGINT, SIGTERM}, [&](int) {
     if (std::exchange(tally.stopping, true)) _exit(1);  // The server is keeping us waiting.

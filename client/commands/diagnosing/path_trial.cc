@@ -52,7 +52,7 @@ class PathTrial {
   int request_error_ = 0;
   std::size_t in_flight_ = 0;
   std::uint64_t answers_ = 0;
-  UringLoop loop_;
+  SystemLoop loop_;
   Client client_;
   Buffer buffer_;
 };

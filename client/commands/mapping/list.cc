@@ -14,7 +14,7 @@ namespace {
 std::vector<ExportListing> fetch_exports(const ClientOptions& options) {
   constexpr std::string_view kAction = "cannot list the exports";
   constexpr std::chrono::seconds kPatience{30};
-  UringLoop loop;
+  SystemLoop loop;
   std::optional<int> result;
   std::vector<ExportListing> exports;
   Uplink uplink(loop, options, kPageSize);

@@ -44,7 +44,7 @@ int run_process(const ProcessOptions& process, const std::string& control,
   // It goes after the agent, whose closed socket then ends a scrape that waits. It is made after it
   // too, so that its threads inherit the blocked signals.
   std::optional<MetricsServer> metrics;
-  UringLoop loop;
+  SystemLoop loop;
   loop.set_poll_limit(process.poll_limit);
   Agent agent(loop, control, defaults, process.slow_request, lifetime);
   if (process.metrics) {
