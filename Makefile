@@ -46,7 +46,7 @@ demo: ## Install what is missing, build, then export, map and verify a scratch d
 	@scripts/demo $(BUILD)/bin
 
 tests:
-	@scripts/install-deps build test
+	@scripts/install-deps build ceph test
 	$(RELEASE) -DFARBLK_TESTS=ON
 	cmake --build $(BUILD) -j$(JOBS)
 
@@ -76,28 +76,30 @@ soak: tests ## Run the simulation on fresh seeds for SOAK_SECONDS (600)
 		--gtest_filter='Simulation.KeepsThePromises*'
 
 fuzz: ## Run each libFuzzer target for FUZZ_SECONDS
-	@scripts/install-deps build test fuzz
+	@scripts/install-deps build ceph test fuzz
 	$(CONFIGURE) -B $(BUILD)-fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_CXX_FLAGS='-O1 -g1' \
 		-DFARBLK_SANITIZE=fuzzer-no-link,address,undefined
 	cmake --build $(BUILD)-fuzz -j$(JOBS) --target fuzzer
 	scripts/fuzz $(BUILD)-fuzz $(FUZZ_SECONDS) $(JOBS)
 
 lint: ## Check formatting, layering, C++, shell, Python and the manual pages
-	@scripts/install-deps build test lint
+	@scripts/install-deps build ceph test lint
 	scripts/lint
 
 format: ## Format the C++ sources
 	scripts/lint --fix format
 
-bench: all ## Measure beside other servers (BENCH_FLAGS=--help lists the choices)
-	@scripts/install-deps test bench
+bench: ## Measure beside other servers (BENCH_FLAGS=--help lists the choices)
+	@scripts/install-deps build ceph test bench
+	@$(MAKE) --no-print-directory all
 	FARBLK_BIN=$(BUILD)/bin /usr/bin/python3 -B tests/bench --output $(BUILD)/bench $(BENCH_FLAGS)
 
 install: all ## Install under PREFIX (/usr/local), staged in DESTDIR if that is set
 	DESTDIR='$(DESTDIR)' cmake --install $(BUILD) --prefix '$(PREFIX)'
 
-deb: all ## Build the Debian packages into build/, and check them with lintian
-	@scripts/install-deps package
+deb: ## Build the Debian packages into build/, and check them with lintian
+	@scripts/install-deps build ceph package
+	@$(MAKE) --no-print-directory all
 	packaging/build-deb $(BUILD)
 
 clean: ## Remove everything that was built

@@ -40,6 +40,10 @@ constexpr bool modifies(IoKind kind) {
 // this error: a view waits for room, and fails with ENOSPC in the end.
 inline constexpr int kNoRoom = EXFULL;
 
+// The daemon's turn to serve a disk that it shares with others has ended. This says nothing about
+// the disk.
+inline constexpr int kNotServedHere = EREMCHG;
+
 // For a user that would only copy a read's data on, and so spares it a stop in cold memory.
 class ReadSink {
  public:

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "block/mount_table.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -16,11 +17,9 @@ bool is_disk_or_partition(std::string_view path, const std::string& name) {
 
 // Such as "/dev/nbd0p1 is mounted on /mnt".
 std::string describe_mount(const std::string& name) {
-  const std::string mounts = read_file("/proc/self/mounts").value_or("");
-  for (const std::string_view line : split(mounts, '\n')) {
-    const auto words = split(line, ' ');
-    if (words.size() < 2 || !is_disk_or_partition(words[0], name)) continue;
-    return fmt::format("{} is mounted on {}", words[0], printable(words[1]));
+  for (const Mount& mount : mount_table()) {
+    if (is_disk_or_partition(mount.source, name))
+      return fmt::format("{} is mounted on {}", mount.source, printable(mount.folder));
   }
   return "";
 }

@@ -4,23 +4,10 @@
 #include <utility>
 
 #include "block/filters/throttle.h"
+#include "core/loop/join.h"
 
 namespace farblk {
 namespace {
-
-// Counts the views that still have writes running.
-struct Quiescence {
-  Quiescence(EventLoop& home, std::size_t views, std::function<void()> when_drained)
-      : loop(home), views_left(views), drained(std::move(when_drained)) {}
-
-  void on_view_drained() {
-    if (--views_left == 0) loop.post(std::move(drained));
-  }
-
-  EventLoop& loop;
-  std::atomic<std::size_t> views_left;
-  std::function<void()> drained;
-};
 
 bool is_a_write(const Io& io) { return modifies(io.kind); }
 
@@ -31,16 +18,13 @@ Gate::Hold Gate::quiesce(EventLoop& loop, std::function<void()> drained) {
   ++holds_;
   is_closed_ = true;
   // Each view counts its writes on its own thread, so each is asked there. By then it has seen the
-  // gate close. The extra count is ours, and serves the case of no views.
-  const auto quiescence = std::make_shared<Quiescence>(loop, views_.size() + 1, std::move(drained));
+  // gate close.
+  Join all([&loop, drained = std::move(drained)] { loop.post(drained); });
   for (GatedDisk* view : views_) {
-    view->post([quiescence](GatedDisk* alive) {
-      if (alive == nullptr || alive->started_writes_ == 0) return quiescence->on_view_drained();
-      alive->awaiting_writes_.emplace_back([quiescence] { quiescence->on_view_drained(); });
-      if (alive->throttled_ != nullptr) alive->throttled_->start_delayed_writes();
+    view->loop_.post([view, alive = view->lifeline_.watch(), done = all.add_part()] {
+      alive.holds() ? view->after_started_writes(done) : done();
     });
   }
-  quiescence->on_view_drained();
   return {this, [](Gate* held) {
             const std::lock_guard reopening(held->mutex_);
             --held->holds_;
@@ -57,11 +41,7 @@ std::optional<TimePoint> Gate::oldest_request() const {
 
 void Gate::on_change() {
   is_closed_ = holds_ != 0 || !line_.empty();
-  for (GatedDisk* view : std::exchange(awaiting_change_, {})) {
-    view->post([](GatedDisk* alive) {
-      if (alive != nullptr) alive->start_held_writes();
-    });
-  }
+  for (GatedDisk* view : std::exchange(awaiting_change_, {})) view->start_held_writes_soon();
 }
 
 GatedDisk::GatedDisk(EventLoop& loop, std::shared_ptr<Disk> disk, Gate& gate)
@@ -81,7 +61,6 @@ GatedDisk::GatedDisk(EventLoop& loop, const std::shared_ptr<ThrottledDisk>& disk
 }
 
 GatedDisk::~GatedDisk() {
-  *self_ = nullptr;
   gate_.writes_without_room_ -= writes_without_room_;
   const std::lock_guard lock(gate_.mutex_);
   std::erase(gate_.views_, this);
@@ -89,8 +68,10 @@ GatedDisk::~GatedDisk() {
   if (std::erase(gate_.line_, this) != 0) gate_.on_change();
 }
 
-void GatedDisk::post(std::function<void(GatedDisk*)> work) {
-  loop_.post([self = self_, work = std::move(work)] { work(*self); });
+void GatedDisk::after_started_writes(std::function<void()> work) {
+  if (started_writes_ == 0) return work();
+  awaiting_writes_.push_back(std::move(work));
+  if (throttled_ != nullptr) throttled_->start_delayed_writes();
 }
 
 void GatedDisk::submit(Io& io) {
@@ -163,10 +144,7 @@ void GatedDisk::stop_waiting_for_room(Passage& passage) {
   passage.lacks_room = false;
   --gate_.writes_without_room_;
   room_line_.on_ended(passage);
-  if (--writes_without_room_ != 0) return;
-  post([](GatedDisk* alive) {
-    if (alive != nullptr) alive->start_held_writes();
-  });
+  if (--writes_without_room_ == 0) start_held_writes_soon();
 }
 
 void GatedDisk::on_done(Passage& passage) {
@@ -195,6 +173,10 @@ void GatedDisk::start_held_writes() {
   if (on_writable) on_writable();
 }
 
+void GatedDisk::start_held_writes_soon() {
+  loop_.post(lifeline_.guard([this] { start_held_writes(); }));
+}
+
 void GatedDisk::set_paused(bool paused) {
   paused_ = paused;
   if (!paused) start_held_writes();
@@ -221,9 +203,10 @@ void GatedDisk::fail_unstarted(int error, const IoTest& is_meant) {
   if (throttled_ != nullptr) throttled_->fail_delayed(error, stands_for_one);
 }
 
-void GatedDisk::refuse_writes(int error) {
-  refusal_ = error;
-  fail_unstarted(error, is_a_write);
+void GatedDisk::refuse_writes(int error, std::function<void()> ended) {
+  if (refusal_ == 0) refusal_ = error;
+  fail_unstarted(refusal_, is_a_write);
+  if (ended) after_started_writes(std::move(ended));
 }
 
 void GatedDisk::hold_others() {
@@ -251,9 +234,9 @@ void GatedDisk::close(std::function<void()> done) {
 // Posted, because a disk may not be destroyed from inside one of its own callbacks.
 void GatedDisk::report_if_closed() {
   if (!closed_ || !is_idle()) return;
-  post([](GatedDisk* alive) {
-    if (alive != nullptr && alive->closed_ && alive->is_idle()) std::exchange(alive->closed_, {})();
-  });
+  loop_.post(lifeline_.guard([this] {
+    if (closed_ && is_idle()) std::exchange(closed_, {})();
+  }));
 }
 
 }  // namespace farblk

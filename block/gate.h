@@ -10,6 +10,7 @@
 #include "block/completer.h"
 #include "block/request_watch.h"
 #include "block/room_line.h"
+#include "core/loop/lifeline.h"
 #include "core/pool.h"
 
 namespace farblk {
@@ -84,8 +85,12 @@ class GatedDisk final : public Disk {
     has_permit_ = false;
   }
   void permit_writes();
-  void deny_permit(int error);    // Fails the unstarted writes. The next one asks again.
-  void refuse_writes(int error);  // Fails the unstarted writes, and all later ones.
+  void deny_permit(int error);  // Fails the unstarted writes. The next one asks again.
+  // Fails the unstarted writes and all later ones, with `error` unless the view is closed already.
+  // `ended`, if any, runs when no write is left, perhaps inside this call.
+  void refuse_writes(int error, std::function<void()> ended = {});
+  // Its user has lost the right to the disk, and is to be cut off. The front-end may set it.
+  std::function<void()> on_withdrawn;
 
   // For a user who has left: keeps all other views from starting a write. Otherwise one of this
   // view's last writes could land on top of the retry that the user sends elsewhere.
@@ -111,6 +116,7 @@ class GatedDisk final : public Disk {
     bool lacks_room = false;  // From its first attempt that found none, until it ends.
   };
 
+  void after_started_writes(std::function<void()> work);
   void admit_write(Passage& passage);
   bool waits_for_room(Passage& passage);
   void stop_waiting_for_room(Passage& passage);
@@ -123,12 +129,12 @@ class GatedDisk final : public Disk {
   void on_done(Passage& passage);
   std::string_view locate(const RequestWatch::Entry& entry);
   void start_held_writes();
-  void post(std::function<void(GatedDisk*)> work);  // Any thread. Gets null if the view has gone.
+  void start_held_writes_soon();  // Any thread.
   void report_if_closed();
 
   EventLoop& loop_;
   Gate& gate_;
-  std::shared_ptr<GatedDisk*> self_ = std::make_shared<GatedDisk*>(this);
+  Lifeline lifeline_;
   bool paused_ = false, holds_others_ = false;
   std::function<void()> ask_permit_;
   bool uses_permit_ = false, has_asked_ = false;

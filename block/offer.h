@@ -20,8 +20,6 @@ struct Offer {
   // Called once per connection, on the loop that will serve it. The view is dropped on that loop
   // too, once it is idle. It may throw.
   std::function<std::shared_ptr<GatedDisk>(EventLoop&)> open;
-  // Whether this peer may still use the export, after the rules have changed. Empty means yes.
-  std::function<bool()> is_allowed;
   // For a mapping's front-end: whether a request would get to the server now.
   std::function<bool()> is_reachable;
   // And the loops of the mapping's further queues, over which to spread the work beside its own.

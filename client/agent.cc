@@ -181,11 +181,13 @@ void Agent::report_repeats() {
 void Agent::report_status() {
   std::string line;
   for (const auto& [name, mapping] : mappings_) {
-    line += fmt::format("{}{}: {}", line.empty() ? "" : ", ", name, mapping->status());
+    line += fmt::format("{}{}: {}", line.empty() ? "" : ", ", name, name_of(mapping->status()));
   }
   if (std::exchange(status_line_, line) == line) return;
   // Not merely once it has started: a filesystem cannot be mounted from a blocked disk.
-  const auto is_open = [](const auto& entry) { return entry.second->status() == "open"; };
+  const auto is_open = [](const auto& entry) {
+    return entry.second->status() == MappingStatus::open;
+  };
   if (!is_ready_ && std::ranges::any_of(mappings_, is_open)) announce_ready();
   systemd::notify_status(line.empty() ? "No mappings" : line);
 }

@@ -116,10 +116,10 @@ void list_client_sessions(Directory& out, Agent& agent) {
   }
 }
 
-std::string_view kernel_state_of(std::string_view status) {
-  if (status == "starting") return "init";
-  if (status == "stopping") return "unmapped";
-  return status == "open" ? "open" : "closed";
+std::string_view kernel_state_of(MappingStatus status) {
+  if (status == MappingStatus::starting) return "init";
+  if (status == MappingStatus::stopping) return "unmapped";
+  return status == MappingStatus::open ? "open" : "closed";
 }
 
 // The size is the server's to change; this only lets a script written for the kernel confirm it.
@@ -127,7 +127,8 @@ void confirm_size(const Mapping& mapping, const std::string& text) {
   const int base = text.starts_with("0x") ? 16 : text.starts_with('0') ? 8 : 10;
   const auto sectors = parse_number(std::string_view(text).substr(base == 16 ? 2 : 0), base);
   const std::uint64_t actual = mapping.disk().geometry().size / 512;
-  if (mapping.status() != "open") throw Error(ENOENT, "cannot resize", "the mapping is not open");
+  if (mapping.status() != MappingStatus::open)
+    throw Error(ENOENT, "cannot resize", "the mapping is not open");
   if (sectors == actual) return;
   throw Error(EINVAL, "cannot resize", fmt::format("the server's disk has {} sectors", actual),
               "resize the export on the server, and the mapping follows");
@@ -140,7 +141,7 @@ void list_health(Directory& out, const Mapping& mapping) {
   };
   const MappingHealth health = mapping.health();
   const Duration age = std::chrono::steady_clock::now() - health.since;
-  out.value("status", health.status);
+  out.value("status", name_of(health.status));
   out.value("problem", health.problem);
   out.value("status_since", system_clock::to_time_t(system_clock::now() - age));
   out.value("status_age_ms", milliseconds(age));
@@ -165,13 +166,13 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.value("address", mapping.address());
   out.value("size_bytes", disk.geometry().size);
   out.value("disk_id", disk.evidence().disk_id);
-  out.directory("stats", [&meter = mapping.meter()](Directory& stats) {
+  out.directory("stats", [&meter = mapping.volume().meter()](Directory& stats) {
     for (const auto& [name, text] : attributes_of(meter.since_reset())) stats.value(name, text);
     stats.trigger("reset_all", [&meter] { meter.reset(); });
   });
   out.directory("queues", [&mapping](Directory& queues) {
     std::size_t index = 0;
-    for (const QueueThreads::Info& queue : mapping.queues()) {
+    for (const QueueInfo& queue : mapping.volume().queues()) {
       queues.directory(std::to_string(index++), [queue](Directory& one) {
         one.value("session", queue.session_name);
         one.value("joined", queue.is_joined ? "1" : "0");
@@ -196,9 +197,10 @@ void list_mapping(Directory& out, Mapping& mapping) {
   out.slow_action("remap_device", "Usage: echo <1> > remap_device",
                   [&mapping](const std::string& text, const tree::Done& done) {
                     tree::require_one(text);
-                    const std::string_view status = mapping.status();
-                    if (status == "open") throw Error(EALREADY, "cannot remap", "it is open");
-                    if (status == "blocked") {
+                    const MappingStatus status = mapping.status();
+                    if (status == MappingStatus::open)
+                      throw Error(EALREADY, "cannot remap", "it is open");
+                    if (status == MappingStatus::blocked) {
                       throw Error(ESTALE, "cannot remap", mapping.disk().problem()->what());
                     }
                     done(nullptr);  // It reopens by itself as soon as a path is up.

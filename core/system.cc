@@ -4,7 +4,10 @@
 #include <glob.h>
 #include <isa-l/crc.h>
 #include <isa-l/crc64.h>
+#include <linux/magic.h>
 #include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
@@ -65,6 +68,24 @@ std::optional<std::string> read_file(const std::string& path, std::size_t limit)
   }
   errno = EFBIG;
   return std::nullopt;
+}
+
+void check_readable(const std::string& path) {
+  const std::string action = "cannot read " + printable(path);
+  struct stat status{};
+  struct statfs filesystem{};
+  if (access(path.c_str(), R_OK) != 0 || stat(path.c_str(), &status) != 0)
+    throw Error(errno, action);
+  if (!S_ISFIFO(status.st_mode)) return;
+  if (statfs(path.c_str(), &filesystem) != 0 || filesystem.f_type != PIPEFS_MAGIC)
+    throw Error(EINVAL, action, "it is a named pipe", "put a regular file in its place");
+}
+
+std::string read_named_file(const std::string& path) {
+  check_readable(path);
+  auto text = read_file(path);
+  if (const int code = errno; !text) throw Error(code, "cannot read " + printable(path));
+  return std::move(*text);
 }
 
 bool write_all(int file, std::string_view text) {

@@ -19,6 +19,10 @@ bool is_dying(std::uint64_t process);
 
 // On failure, errno says why: EFBIG for a file over `limit`.
 std::optional<std::string> read_file(const std::string& path, std::size_t limit = 16 << 20);
+// For a file that a person has named or may have replaced. Both throw, also for a named pipe, whose
+// reader would wait for ever. The pipe of a shell's <(...) has its writer, and is fine.
+void check_readable(const std::string& path);
+std::string read_named_file(const std::string& path);
 bool write_all(int file, std::string_view text);  // On failure, errno says why.
 // A value in sysfs or procfs, without its line end. Empty if there is none.
 std::string read_attribute(const std::string& path);

@@ -1,42 +1,26 @@
 #include "core/text.h"
 
 #include <fmt/format.h>
+#include <utf8proc.h>
 
 #include <array>
+#include <boost/algorithm/string/case_conv.hpp>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <locale>
 #include <system_error>
 
 namespace farblk {
 namespace {
 
-// The length of the harmless character that starts `text`, or 0.
-std::size_t plain_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  if (lead < 0xc2 || lead > 0xf4) return 0;
-  const std::size_t length = 2 + std::size_t{lead >= 0xe0} + std::size_t{lead >= 0xf0};
-  if (text.size() < length) return 0;
-  std::uint32_t code = lead & (0xffU >> (length + 1));
-  for (std::size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if ((next & 0xc0) != 0x80) return 0;
-    code = code << 6 | (next & 0x3f);
-  }
-  // From 0xa0, since terminals obey the controls below it.
-  constexpr std::array<std::uint32_t, 5> kLowest{0, 0, 0xa0, 0x800, 0x10000};
-  const bool invalid = code < kLowest[length] || code > 0x10ffff || (code >> 11) == (0xd800 >> 11);
-  const bool reorders_or_breaks =
-      (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-  return invalid || reorders_or_breaks ? 0 : length;
-}
-
-std::string lowercase(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
+// Terminals obey control characters, and the others break or reorder the line.
+bool is_harmless(utf8proc_int32_t code) {
+  const utf8proc_category_t category = utf8proc_category(code);
+  return category != UTF8PROC_CATEGORY_CC && category != UTF8PROC_CATEGORY_ZL &&
+         category != UTF8PROC_CATEGORY_ZP && (code < 0x202a || code > 0x202e) &&
+         (code < 0x2066 || code > 0x2069);
 }
 
 }  // namespace
@@ -44,15 +28,44 @@ std::string lowercase(std::string_view text) {
 std::string printable(std::string_view text) {
   std::string plain;
   while (!text.empty()) {
-    const std::size_t length = plain_length(text);
-    if (length == 0) {
-      plain += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    } else {
-      plain += text.substr(0, length);
-    }
-    text.remove_prefix(length == 0 ? 1 : length);
+    utf8proc_int32_t code = 0;
+    const auto length = utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                                         std::ssize(text), &code);
+    const bool is_plain = length > 0 && is_harmless(code);
+    plain += is_plain ? std::string(text.substr(0, length))
+                      : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    text.remove_prefix(is_plain ? length : 1);
   }
   return plain;
+}
+
+std::string to_lower(std::string_view text) {
+  return boost::algorithm::to_lower_copy(std::string(text), std::locale::classic());
+}
+
+std::string percent_encode(std::string_view text, std::string_view also_plain, HexCase digits) {
+  std::string encoded;
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (std::isalnum(c, std::locale::classic()) || also_plain.find(c) != std::string_view::npos) {
+      encoded += c;
+    } else {
+      encoded +=
+          digits == HexCase::upper ? fmt::format("%{:02X}", byte) : fmt::format("%{:02x}", byte);
+    }
+  }
+  return encoded;
+}
+
+std::optional<std::string> percent_decode(std::string_view text) {
+  std::string plain;
+  for (std::size_t at = text.find('%'); at != std::string_view::npos; at = text.find('%')) {
+    const auto byte = from_hex(text.substr(at + 1, 2));
+    if (!byte || byte->size() != 1) return std::nullopt;
+    plain.append(text.substr(0, at)).append(text_of(*byte));
+    text.remove_prefix(at + 3);
+  }
+  return plain.append(text);
 }
 
 std::string errno_text(int code) { return std::generic_category().message(code); }
@@ -85,7 +98,7 @@ std::optional<std::uint64_t> parse_number(std::string_view text, int base) {
 std::optional<std::uint64_t> parse_size(std::string_view text) {
   const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
   const auto number = parse_number(text.substr(0, digits));
-  const std::string unit = lowercase(trim(text.substr(digits)));
+  const std::string unit = to_lower(trim(text.substr(digits)));
   if (!number || unit.empty() || unit == "b") return number;
   const std::size_t power = std::string_view("kmgtp").find(unit[0]);
   const std::string rest = unit.substr(1);
@@ -101,7 +114,7 @@ std::optional<std::chrono::milliseconds> parse_seconds(std::string_view text) {
   double value = 0;
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, value, std::chars_format::fixed);
-  const std::string unit = lowercase(trim({stop, end}));
+  const std::string unit = to_lower(trim({stop, end}));
   const bool known_unit = unit.empty() || unit == "s" || unit == "ms";
   if (error != std::errc() || !known_unit || std::isnan(value) || value < 0 || value > 1e9) {
     return std::nullopt;

@@ -5,15 +5,15 @@
 #include "core/log.h"
 #include "core/net/socket.h"
 #include "daemon/exports/export_table.h"
-#include "daemon/listeners.h"
+#include "daemon/targets/targets.h"
 
 namespace farblk {
 namespace {
 
 bool is_plain_network_listener(const std::string& listener) {
-  const Uri uri = Uri::parse(listener);
-  if (uri.is_unix() || needs_tls(uri)) return false;
-  if (uri.scheme == "rdma") return true;  // It cannot tell a user even on this machine.
+  const Uri uri = parse_listener(listener);
+  if (uri.is_unix() || scheme_of(uri).has_tls) return false;
+  if (!scheme_of(uri).is_stream) return true;  // It cannot tell a user even on this machine.
   return !std::ranges::all_of(resolve(uri.host, uri.port), &SocketAddress::is_local);
 }
 

@@ -14,9 +14,6 @@
 namespace farblk {
 namespace {
 
-constexpr std::string_view kDefaultListener = "tcp://127.0.0.1";
-constexpr std::array<std::string_view, 5> kStreamSchemes{"tcp", "tls", "verbs", "nbd", "nbds"};
-
 struct InheritedSocket {
   Fd socket;
   std::string name;  // The unit's FileDescriptorName=.
@@ -46,37 +43,45 @@ std::string unix_path_of(const SocketAddress& address) {
 
 // Hosts are not compared: "0.0.0.0" in a setting must still decide about systemd's "[::]".
 bool stands_for(const Uri& uri, int socket) {
-  if (socket < 0 || uri.scheme == "rdma") return false;
+  if (socket < 0 || !scheme_of(uri).is_stream) return false;
   const SocketAddress address = SocketAddress::local_of(socket);
   if (uri.is_unix() != (address.family() == AF_UNIX)) return false;
   return uri.is_unix() ? uri.value("socket") == unix_path_of(address) : uri.port == address.port();
 }
 
-// By its name if that is a scheme, or else by its port.
+// By its name if that is a scheme, or else by its port, or else the first that fits its kind.
 Uri guess_uri(const InheritedSocket& inherited) {
   const SocketAddress address = SocketAddress::local_of(inherited.socket.get());
-  if (address.family() == AF_UNIX) {
-    return {.scheme = inherited.name == "nbds" ? "nbds+unix" : "nbd+unix",
-            .query = {{"socket", unix_path_of(address)}}};
-  }
-  const auto has_this_port = [&](std::string_view scheme) {
-    return Uri::parse(fmt::format("{}://host", scheme)).port == address.port();
-  };
-  const auto* scheme = std::ranges::find(kStreamSchemes, inherited.name);
-  if (scheme == kStreamSchemes.end()) scheme = std::ranges::find_if(kStreamSchemes, has_this_port);
-  return {.scheme = std::string(scheme == kStreamSchemes.end() ? "tcp" : *scheme),
-          .host = address.host(),
-          .port = address.port()};
+  const bool is_unix = address.family() == AF_UNIX;
+  const Scheme best = std::ranges::max(listener_schemes(), {}, [&](const Scheme& scheme) {
+    return std::tuple(scheme.is_stream && scheme.name.ends_with("+unix") == is_unix,
+                      scheme.name == inherited.name + (is_unix ? "+unix" : ""),
+                      !is_unix && scheme.port == address.port());
+  });
+  if (is_unix)
+    return {.scheme = std::string(best.name), .query = {{"socket", unix_path_of(address)}}};
+  return {.scheme = std::string(best.name), .host = address.host(), .port = address.port()};
 }
 
 }  // namespace
 
-bool needs_tls(const Uri& listener) {
-  return listener.scheme == "tls" || listener.scheme.starts_with("nbds");
+Uri default_listener() {
+  const Scheme& scheme = listener_schemes().front();
+  return {.scheme = std::string(scheme.name), .host = "127.0.0.1", .port = scheme.port};
 }
 
-Listeners::Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>& wanted)
-    : sessions_(sessions), nbd_(nbd) {
+std::vector<Uri> start_listening(const Targets& targets, const std::vector<Uri>& wanted) {
+  std::vector<Uri> uris;
+  std::vector<Uri> further_uris;  // Of hosts with several addresses.
+  const auto add = [&](const Uri& uri, Fd socket) {
+    Target& target = targets.of(uri);
+    if (socket) return uris.push_back(target.listen(uri, std::move(socket)));
+    listen_on_each_address(uri, [&, is_first = true](const Uri& one) mutable {
+      auto& list = std::exchange(is_first, false) ? uris : further_uris;
+      return list.emplace_back(target.listen(one, Fd())).port;
+    });
+  };
+
   std::vector<InheritedSocket> inherited = take_inherited_sockets();
   for (const Uri& uri : wanted) {
     const auto match = std::ranges::find_if(
@@ -93,29 +98,10 @@ Listeners::Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>&
     const Uri uri = like == wanted.end() ? guess_uri(rest) : bound_uri(*like, rest.socket.get());
     add(uri, std::move(rest.socket));
   }
-  if (uris_.empty()) add(Uri::parse(kDefaultListener), Fd());
+  if (uris.empty()) add(default_listener(), Fd());
   // Last, since scripts take the first lines of our output for the listeners in their order.
-  uris_.insert(uris_.end(), further_uris_.begin(), further_uris_.end());
-}
-
-void Listeners::add(const Uri& uri, Fd inherited) {
-  if (inherited) {
-    uris_.push_back(listen(uri, std::move(inherited)));
-    return;
-  }
-  listen_on_each_address(uri, [this, is_first = true](const Uri& one) mutable {
-    auto& list = std::exchange(is_first, false) ? uris_ : further_uris_;
-    return Uri::parse(list.emplace_back(listen(one, Fd()))).port;
-  });
-}
-
-std::string Listeners::listen(const Uri& uri, Fd inherited) {
-  if (uri.is_nbd()) {
-    return (inherited ? nbd_.adopt_listener(std::move(inherited), uri) : nbd_.listen(uri))
-        .to_string();
-  }
-  for_sessions_.push_back(sessions_.listen(uri.to_string(), {.socket = inherited.release()}));
-  return for_sessions_.back().uri();
+  uris.insert(uris.end(), further_uris.begin(), further_uris.end());
+  return uris;
 }
 
 }  // namespace farblk

@@ -3,30 +3,14 @@
 
 #include <vector>
 
-#include "core/net/uri.h"
-#include "farblk/server.h"
-#include "nbd/server.h"
+#include "daemon/targets/targets.h"
 
 namespace farblk {
 
-bool needs_tls(const Uri& listener);
+Uri default_listener();  // On loopback.
 
-class Listeners {
- public:
-  // With nothing else to listen on, listens on loopback. Throws.
-  Listeners(Server& sessions, nbd::Server& nbd, const std::vector<Uri>& wanted);
-
-  const std::vector<std::string>& uris() const { return uris_; }  // With the ports that were bound.
-
- private:
-  void add(const Uri& uri, Fd inherited);
-  std::string listen(const Uri& uri, Fd inherited);
-
-  Server& sessions_;
-  nbd::Server& nbd_;
-  std::vector<Listener> for_sessions_;  // The NBD server keeps its own.
-  std::vector<std::string> uris_;
-  std::vector<std::string> further_uris_;  // Of hosts with several addresses.
-};
+// With nothing else to listen on, it takes the default. Returns the URIs with the ports that were
+// bound, or throws.
+std::vector<Uri> start_listening(const Targets& targets, const std::vector<Uri>& wanted);
 
 }  // namespace farblk

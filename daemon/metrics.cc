@@ -19,43 +19,31 @@ struct ExportFigures {
   Vitals vitals;
 };
 
-struct SessionFigures {
-  std::string name;
-  Peer peer;
-  std::vector<PathInfo> paths;
-};
-
 struct DaemonFigures {
   std::vector<ExportFigures> exports;
-  std::vector<SessionFigures> sessions;
-  std::size_t nbd_clients = 0;
+  std::vector<std::function<void(MetricSheet&)>> of_targets;
 };
 
-DaemonFigures take_figures(const Daemon& daemon) {
-  DaemonFigures figures{.nbd_clients = daemon.nbd_clients().size()};
+DaemonFigures take_figures(Daemon& daemon) {
+  DaemonFigures figures;
   const auto loops = loop_devices();
-  for (const auto& entry : daemon.exports().entries()) {
-    if (!entry.offer) {
+  for (const auto& entry : daemon.exports().table().entries()) {
+    if (!entry.exported) {
       figures.exports.push_back({.name = entry.spec.name});
       continue;
     }
-    Volume& volume = *entry.offer->volume;
-    const ManagedStorage& storage = VolumeSet::storage_of(volume);
-    figures.exports.push_back(
-        {.name = entry.offer->name,
-         .size = volume.geometry().size,
-         .claims = volume.claims().holders().size(),
-         .has_sync_error = volume.syncs().error() != 0 || !storage.fault().empty(),
-         .has_problem = !VolumeSet::problem_of(volume, loops).empty(),
-         .is_frozen = daemon.freezes().is_frozen(volume),
-         .meter = entry.offer->meter,
-         .throttle = entry.offer->throttle,
-         .vitals = volume.vitals});
+    Volume& volume = *entry.exported->volume;
+    figures.exports.push_back({.name = entry.exported->name,
+                               .size = volume.geometry().size,
+                               .claims = volume.claims().holders().size(),
+                               .has_sync_error = !volume.sync_error().empty(),
+                               .has_problem = !volume.problem(loops).empty(),
+                               .is_frozen = daemon.exports().freezes().is_frozen(volume),
+                               .meter = entry.exported->meter,
+                               .throttle = entry.exported->throttle,
+                               .vitals = volume.vitals});
   }
-  for (SessionReport& report : daemon.sessions()) {
-    figures.sessions.push_back(
-        {std::move(report.name), std::move(report.peer), std::move(report.paths)});
-  }
+  for (const auto& target : daemon.targets()) figures.of_targets.push_back(target->measure());
   return figures;
 }
 
@@ -100,34 +88,16 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
   }
 }
 
-void describe_session(MetricSheet& sheet, const SessionFigures& report) {
-  const MetricLabels labels{{"session", report.name},
-                            {"hostname", report.peer.hostname},
-                            {"address", report.peer.address}};
-  std::uint64_t connected = 0;
-  std::uint64_t checksum_errors = 0;
-  for (const PathInfo& path : report.paths) {
-    connected += path.connected ? 1 : 0;
-    checksum_errors += path.stats.checksum_errors;
-  }
-  sheet.gauge("session_paths", "Connected paths.", labels, connected);
-  sheet.gauge("session_checksum_errors", "Damaged messages on the session's current paths.", labels,
-              checksum_errors);
-}
-
 void describe_daemon(MetricSheet& sheet, const DaemonFigures& figures) {
-  const auto& [exports, sessions, nbd_clients] = figures;
   sheet.gauge("build_info", "The version.", {{"version", std::string(version())}}, 1);
-  sheet.gauge("exports", "Exports on offer.", {}, exports.size());
-  sheet.gauge("sessions", "Open sessions.", {}, sessions.size());
-  sheet.gauge("nbd_clients", "Connections on the NBD listeners.", {}, nbd_clients);
-  for (const ExportFigures& one : exports) describe_export(sheet, one);
-  for (const SessionFigures& one : sessions) describe_session(sheet, one);
+  sheet.gauge("exports", "Exports on exported.", {}, figures.exports.size());
+  for (const ExportFigures& one : figures.exports) describe_export(sheet, one);
+  for (const auto& describe_target : figures.of_targets) describe_target(sheet);
 }
 
 }  // namespace
 
-DaemonMetrics::DaemonMetrics(EventLoop& control, const Daemon& daemon, const Uri& address)
+DaemonMetrics::DaemonMetrics(EventLoop& control, Daemon& daemon, const Uri& address)
     : control_(control),
       daemon_(daemon),
       server_(address, [this](MetricSheet& sheet) { describe(sheet); }) {}

@@ -149,7 +149,7 @@ class SettingsReader {
                   "tcp://, rdma://, tls://, verbs://, nbd://, nbds:// or nbd+unix:// (default: "
                   "tcp://127.0.0.1:1234)",
                   [&s](const std::string& text) {
-                    s.listen.push_back(Uri::parse(text));
+                    s.listen.push_back(parse_listener(text));
                     s.fixed_keys["listen"] += text + " ";
                   });
     fixed("control", "SOCKET", "the control socket", s.control_socket, std::identity());
@@ -158,13 +158,14 @@ class SettingsReader {
     fixed("metrics", "HOST:PORT", "serve Prometheus metrics", s.metrics, to_metrics_address);
     count("threads", "worker threads (default: one per CPU, up to 8)", s.threads, 256);
     fixed("poll-us", "N", kPollHelp, s.poll_limit, to_poll_limit);
-    count("queue-depth", "slots per session (default: 128)", s.sessions.limits.queue_depth, 4096);
-    fixed("max-io-size", "SIZE", "data per slot (default: 128K)", s.sessions.limits.max_io_size,
-          to_io_size);
+    count("queue-depth", "slots per session (default: 128)", s.targets.sessions.limits.queue_depth,
+          4096);
+    fixed("max-io-size", "SIZE", "data per slot (default: 128K)",
+          s.targets.sessions.limits.max_io_size, to_io_size);
     fixed("claim-grace", "SECONDS", "how long a lost writer keeps its disk (default: 15)",
           s.claim_grace, to_duration);
     fixed("path-timeout", "SECONDS", "silence after which a path is dropped (default: 10)",
-          s.sessions.path_timeout, to_timeout);
+          s.targets.sessions.path_timeout, to_timeout);
     fixed("outage-limit", "SECONDS",
           "how long a direct client's write waits for room in a full pool (default: 600)",
           s.outage_limit, to_timeout);
@@ -175,12 +176,12 @@ class SettingsReader {
   }
 
   void declare_limits() {
-    ServerOptions& limits = settings_.sessions;
+    ServerOptions& limits = settings_.targets.sessions;
     count("max-sessions", "(default: 4096)", limits.max_sessions);
     count("max-sessions-per-address", "(default: 2048)", limits.max_sessions_per_address);
     count("max-paths-per-session", "(default: 16)", limits.max_paths_per_session);
     count("max-connections-per-path", "(default: 1025)", limits.max_connections_per_path);
-    count("max-nbd-connections", "(default: 4096)", settings_.nbd.max_connections);
+    count("max-nbd-connections", "(default: 4096)", settings_.targets.max_nbd_connections);
     count("max-handshakes", "unfinished ones (default: 1024)", limits.max_handshakes);
     fixed("handshake-timeout", "SECONDS", "(default: 10)", limits.handshake_timeout, to_timeout);
     fixed("max-registered-memory", "SIZE", "for the slots of all RDMA paths (default: 4G)",
@@ -221,10 +222,7 @@ Settings Settings::load(const std::vector<std::string>& arguments) {
     settings.config_file = kDefaultConfigFile;
   }
   if (!settings.config_file.empty()) reader.read_config_file();
-  settings.sessions.tls = settings.nbd.tls = settings.tls;
-  settings.nbd.max_connections_per_address = settings.sessions.max_sessions_per_address;
-  settings.nbd.max_handshakes = settings.sessions.max_handshakes;
-  settings.nbd.handshake_time = settings.sessions.handshake_timeout;
+  settings.targets.sessions.tls = settings.tls;
   return settings;
 }
 

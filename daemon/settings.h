@@ -8,8 +8,7 @@
 #include "core/loop/polling.h"
 #include "core/net/uri.h"
 #include "daemon/exports/export_entry.h"
-#include "farblk/server.h"
-#include "nbd/server.h"
+#include "daemon/targets/targets.h"
 
 namespace farblk {
 
@@ -45,8 +44,7 @@ struct Settings {
   Duration outage_limit = std::chrono::seconds(600);
   Duration upstream_outage_limit = std::chrono::seconds(600);
   Duration slow_request = kDefaultSlowRequest;
-  ServerOptions sessions;
-  nbd::ServerOptions nbd;
+  TargetSettings targets;
   std::map<std::string, std::string> fixed_keys;  // As they were written.
 };
 

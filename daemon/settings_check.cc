@@ -12,12 +12,10 @@
 #include "core/process/locations.h"
 #include "core/text.h"
 #include "daemon/access_advice.h"
-#include "daemon/exports/export_store.h"
-#include "daemon/exports/export_table.h"
+#include "daemon/exports/exports.h"
 #include "daemon/listeners.h"
-#include "daemon/targets/nbd/nbd_catalog.h"
+#include "daemon/state_folder.h"
 #include "metrics/server.h"
-#include "storage/choice.h"
 #include "sysfs-like-config/control_client.h"
 
 namespace farblk {
@@ -76,7 +74,7 @@ void check_upstreams(const std::vector<ExportDefinition>& exports,
     const ExportSpec& spec = definition.spec;
     if (!is_address(spec.target) || in_use.contains(printable(spec.target))) continue;
     try {
-      find_source(spec.target)->probe();
+      real_storages().find(spec.target)->probe();
     } catch (const Error& error) {
       throw of_export(spec.name, error);
     }
@@ -84,7 +82,8 @@ void check_upstreams(const std::vector<ExportDefinition>& exports,
 }
 
 std::vector<ExportDefinition> all_exports(const Settings& settings) {
-  const std::vector<ExportEntry> stored = ExportStore(settings.state_folder_or_default()).read();
+  const std::vector<ExportEntry> stored =
+      look_at_export_store(settings.state_folder_or_default())->load();
   for (const ExportEntry& entry : stored) {
     if (entry.spec.target.empty())
       throw Error(EBADMSG, "export " + printable(entry.spec.name), entry.obstacle);
@@ -92,15 +91,15 @@ std::vector<ExportDefinition> all_exports(const Settings& settings) {
   return join_definitions(settings.export_definitions(), stored);
 }
 
-void open_all(SystemLoop& loop, ExportTable& table, const std::vector<ExportDefinition>& exports,
+void open_all(SystemLoop& loop, Exports& all, const std::vector<ExportDefinition>& exports,
               const std::optional<ExportSpec>& search_path) {
   bool is_done = false;
   std::optional<Error> failure;
-  table.prepare(exports, search_path, Duration::zero(),
-                [&](const ExportTable::Contents&, const Error* error) {
-                  is_done = true;
-                  if (error != nullptr) failure = *error;
-                });
+  all.prepare(exports, search_path, Duration::zero(),
+              [&](const ExportTable::Contents&, const Error* error) {
+                is_done = true;
+                if (error != nullptr) failure = *error;
+              });
   loop.run_until([&] { return is_done; }, std::chrono::years(100));
   if (failure) throw Error(*failure);
 }
@@ -109,23 +108,23 @@ void open_all(SystemLoop& loop, ExportTable& table, const std::vector<ExportDefi
 std::vector<Uri> stand_ins_for(const std::vector<Uri>& listeners) {
   std::set<std::tuple<bool, std::string, std::uint16_t>> places;
   std::vector<Uri> stand_ins;
-  for (Uri uri : listeners) {
+  for (Uri uri : listeners.empty() ? std::vector{default_listener()} : listeners) {
     const std::string action = "cannot listen on " + uri.to_string();
     const bool is_fixed = uri.is_unix() || uri.port != 0;
     if (is_fixed &&
-        !places.emplace(uri.scheme == "rdma", uri.host + uri.value("socket"), uri.port).second) {
+        !places.emplace(scheme_of(uri).is_stream, uri.host + uri.value("socket"), uri.port)
+             .second) {
       throw Error(EADDRINUSE, action, "another listener has that address");
     }
     if (uri.is_unix()) {
       uri.allow_only({"socket"});
       SocketAddress::of_unix_path(uri.value("socket"));
       check_can_write_in(folder_of(uri.value("socket")), action);
-      uri = {.scheme = needs_tls(uri) ? "nbds" : "nbd", .host = "127.0.0.1"};
+      uri = {.scheme = uri.scheme.substr(0, uri.scheme.find('+')), .host = "127.0.0.1"};
     }
     uri.port = 0;
     stand_ins.push_back(uri);
   }
-  if (stand_ins.empty()) stand_ins.push_back({.scheme = "tcp", .host = "127.0.0.1"});
   return stand_ins;
 }
 
@@ -149,8 +148,8 @@ std::optional<RunningDaemon> running_daemon(const std::string& control_socket) t
 }
 
 bool serves_other_users(const std::string& listener) {
-  const Uri uri = Uri::parse(listener);
-  return !uri.is_unix() && !needs_tls(uri) &&
+  const Uri uri = parse_listener(listener);
+  return !uri.is_unix() && !scheme_of(uri).has_tls &&
          !std::ranges::all_of(users_connected_to(uri.port), is_root_or_own_user);
 }
 
@@ -164,7 +163,7 @@ void advise_on_access(const Settings& settings) {
   const AccessAdvice advice(listeners);
 
   std::vector<ExportDefinition> definitions = settings.export_definitions();
-  for (const ExportEntry& entry : ExportStore(settings.state_folder_or_default()).read())
+  for (const ExportEntry& entry : look_at_export_store(settings.state_folder_or_default())->load())
     definitions.push_back(entry);
   std::vector<std::string> without_rules;
   for (const ExportDefinition& one : definitions) {
@@ -198,17 +197,16 @@ void check_settings(const Settings& settings) {
   check_can_make(settings.state_folder_or_default());
 
   SystemLoop loop;  // It stops running before anything listens, so no client gets in.
-  VolumeSet volumes(loop, std::make_shared<UntouchedState>(settings.state_folder_or_default()),
-                    {.workers = {&loop}, .is_dry_run = true});
-  ExportTable exports(loop, volumes);
+  const std::string state_folder = settings.state_folder_or_default();
+  Exports exports(loop, real_storages(), std::make_shared<UntouchedState>(state_folder),
+                  look_at_export_store(state_folder),
+                  {.volumes = {.workers = {&loop}, .is_dry_run = true}});
   const std::vector<ExportDefinition> definitions = all_exports(settings);
   open_all(loop, exports, definitions, settings.search_path);
   check_upstreams(definitions, control_socket);
 
-  NbdCatalog catalog(exports);
-  Server sessions(loop, settings.sessions);
-  nbd::Server nbd(loop, catalog, settings.nbd);
-  const Listeners listeners(sessions, nbd, stand_ins_for(settings.listen));
+  const Targets targets({loop, {}, exports.attachments(), settings.targets});
+  start_listening(targets, stand_ins_for(settings.listen));
   if (settings.metrics)
     MetricsServer::try_to_listen({.scheme = "tcp", .host = settings.metrics->host});
 }

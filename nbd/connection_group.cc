@@ -18,6 +18,7 @@ void ConnectionGroup::add(ClientId id, Transmission::Setup setup,
   };
   try {
     setup.disk = open_disk(loop_);
+    setup.disk->on_withdrawn = [this, id] { tell(id, &Transmission::drop); };
     connections_.emplace(id, std::make_unique<Transmission>(loop_, std::move(setup)));
   } catch (const std::exception& error) {
     log::error("cannot serve {}: {}", label, error.what());

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "core/log.h"
+#include "core/loop/join.h"
 #include "core/net/socket.h"
 
 namespace farblk {
@@ -28,8 +29,8 @@ ListenerFrontend::ListenerFrontend(SystemLoop& loop, const FrontendOptions& opti
       access_(options.access),
       writer_(std::make_shared<nbd::SoleWriter>(mapping_name_)),
       tls_(options.tls),
-      keys_(wants_tls(uri_) ? load_server_credentials(tls_) : nullptr),
-      server_(loop, *this, {.tls = tls_}),
+      server_(loop, *this,
+              {.tls = {.loaded = wants_tls(uri_) ? load_server_credentials(tls_) : nullptr}}),
       socket_file_(uri_.value("socket")),
       announce_(loop, [this] { ready_(nullptr); }),
       key_reader_(loop, 1),
@@ -52,7 +53,6 @@ ListenerFrontend::ListenerFrontend(SystemLoop& loop, const FrontendOptions& opti
 void ListenerFrontend::start(Offer offer, std::function<void(const Error*)> ready) {
   offer_ = std::move(offer);
   for (EventLoop* loop : offer_.further_loops) server_.add_worker(*loop);
-  const PreloadedCredentials preloaded(keys_);
   for (Fd& listener : std::exchange(listeners_, {}))
     server_.adopt_listener(std::move(listener), uri_);
   ready_ = std::move(ready);
@@ -67,8 +67,7 @@ void ListenerFrontend::reload_keys() {
                         return log::error("mapping {} keeps its old keys: {}", mapping_name_,
                                           error->what());
                       }
-                      const PreloadedCredentials preloaded(keys_ = keys);
-                      server_.reload_tls(tls_);
+                      server_.reload_tls({.loaded = keys});
                     });
 }
 
@@ -107,16 +106,14 @@ std::string ListenerFrontend::usage() const {
 void ListenerFrontend::stop(Ending ending, std::function<void()> stopped) {
   announce_.cancel();
   listeners_.clear();
-  const auto on_part_stopped = [left = std::make_shared<int>(2), stopped = std::move(stopped)] {
-    if (--*left == 0) stopped();
-  };
+  Join all_stopped(std::move(stopped));
   file_remover_.offload(
       [file = std::exchange(socket_file_, {})] {
         if (!file.empty()) unlink(file.c_str());
       },
-      [on_part_stopped](const Error*) { on_part_stopped(); });
+      [done = all_stopped.add_part()](const Error*) { done(); });
   if (ending == Ending::forced_unmap) server_.drop_clients();
-  server_.shutdown(on_part_stopped);
+  server_.shutdown(all_stopped.add_part());
 }
 
 }  // namespace farblk

@@ -35,7 +35,6 @@ class ListenerFrontend final : public Frontend, private Catalog {
   AccessRules access_;
   std::shared_ptr<nbd::SoleWriter> writer_;
   TlsOptions tls_;
-  std::shared_ptr<const TlsCredentials> keys_;  // Null without TLS.
   Offer offer_;
   nbd::Server server_;
   std::vector<Fd> listeners_;  // One for each address of the host, until start().

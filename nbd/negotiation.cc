@@ -177,15 +177,13 @@ std::optional<Offer> Negotiation::find(std::string_view name) {
     return std::nullopt;
   }
   if (!lookup_) {
-    lookup_ = std::make_shared<Lookup>();
-    catalog_.find(std::string(name), peer_, [weak = std::weak_ptr(lookup_)](auto found) {
-      const auto lookup = weak.lock();
-      if (!lookup) return;
-      lookup->is_answered = true;
-      lookup->offer = std::move(found);
-      if (lookup->on_late_answer) lookup->on_late_answer();
-    });
-    lookup_->on_late_answer = feed_again_;
+    Lookup& lookup = lookup_.emplace();
+    catalog_.find(std::string(name), peer_, lifeline_.guard([this, &lookup](auto found) {
+      lookup.is_answered = true;
+      lookup.offer = std::move(found);
+      if (lookup.is_late && feed_again_) feed_again_();
+    }));
+    lookup.is_late = true;
   }
   if (waits_for_catalog()) return std::nullopt;
   auto offer = std::move(lookup_->offer);

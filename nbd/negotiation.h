@@ -36,9 +36,8 @@ class Negotiation {
 
  private:
   struct Lookup {
-    bool is_answered = false;
+    bool is_answered, is_late;
     std::optional<Offer> offer;
-    std::function<void()> on_late_answer;
   };
 
   std::size_t take_client_flags(ConstBytes input);
@@ -61,7 +60,8 @@ class Negotiation {
   Peer peer_;
   bool requires_tls_;
   std::function<void()> feed_again_;
-  std::shared_ptr<Lookup> lookup_;  // For the option being answered.
+  std::optional<Lookup> lookup_;  // For the option being answered.
+  Lifeline lifeline_;
   bool secured_ = false;
   std::optional<std::uint32_t> client_flags_;
   Option option_{};                            // The one being answered.

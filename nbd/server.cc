@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/log.h"
+#include "core/loop/join.h"
 #include "core/net/tls.h"
 #include "nbd/connection_group.h"
 #include "nbd/handshake.h"
@@ -17,13 +18,12 @@ class Server::Impl final : private Catalog {
   Impl(SystemLoop& loop, Catalog& catalog, ServerOptions options);
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
-  ~Impl();
+  ~Impl() { drop_clients(); }
 
   void add_group(EventLoop& loop);
   Uri listen(const Uri& uri, Fd socket);
   void negotiate(Fd socket, bool requires_tls);
   void serve(Handshake::Outcome opened, std::function<void()> ended);
-  void recheck();
   void reload_tls(const TlsOptions& tls);
   void shutdown(std::function<void()> done);
   void drop_clients();
@@ -40,18 +40,12 @@ class Server::Impl final : private Catalog {
     bool is_revoked = false;
   };
 
-  // How groups, which may outlive the server, report to it.
-  struct Mailbox {
-    std::mutex mutex;
-    Impl* server = nullptr;
-  };
-
   // The catalog as handshakes see it: closed to those who would pass a limit.
   std::vector<std::string> list(const Peer& peer) override { return catalog_.list(peer); }
   void find(const std::string& name, const Peer& peer, Found found) override;
 
   std::string limit_reached(const Peer& peer) const;
-  bool is_allowed(const Client& client) const;
+  bool is_trusted(const Client& client) const;
   std::size_t least_busy_group() const;
   void admit_writes(ClientId id, const Client& client);
   void tell(ClientId id, void (Transmission::*action)());
@@ -62,7 +56,7 @@ class Server::Impl final : private Catalog {
   SystemLoop& loop_;
   Catalog& catalog_;
   ServerOptions options_;
-  std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  Lifeline lifeline_;
   std::shared_ptr<MemoryPool> pool_ = std::make_shared<MemoryPool>(options_.max_buffered_bytes);
   std::vector<std::shared_ptr<ConnectionGroup>> groups_;
   std::shared_ptr<const TlsCredentials> credentials_;  // Null until a listener needs them.
@@ -76,29 +70,14 @@ class Server::Impl final : private Catalog {
 
 Server::Impl::Impl(SystemLoop& loop, Catalog& catalog, ServerOptions options)
     : loop_(loop), catalog_(catalog), options_(std::move(options)) {
-  mailbox_->server = this;
   for (EventLoop* worker : options_.workers) add_group(*worker);
   if (groups_.empty()) add_group(loop_);
 }
 
-Server::Impl::~Impl() {
-  {
-    const std::lock_guard lock(mailbox_->mutex);
-    mailbox_->server = nullptr;
-  }
-  drop_clients();
-}
-
 void Server::Impl::add_group(EventLoop& loop) {
-  groups_.push_back(
-      std::make_shared<ConnectionGroup>(SystemLoop::of(loop), [mailbox = mailbox_](ClientId id) {
-        const std::lock_guard lock(mailbox->mutex);
-        if (mailbox->server == nullptr) return;
-        // Only the server's own thread changes the pointer, so there it needs no lock.
-        mailbox->server->loop_.post([mailbox, id] {
-          if (mailbox->server != nullptr) mailbox->server->on_client_ended(id);
-        });
-      }));
+  groups_.push_back(std::make_shared<ConnectionGroup>(
+      SystemLoop::of(loop),
+      lifeline_.guard_on(loop_, [this](ClientId id) { on_client_ended(id); })));
 }
 
 Uri Server::Impl::listen(const Uri& uri, Fd socket) {
@@ -165,9 +144,9 @@ void Server::Impl::serve(Handshake::Outcome opened, std::function<void()> ended)
       .gate = offer.gate,
       .pool = pool_});
   log::debug("serving {}", setup->label);
-  // The rules may have changed during the handshake.
+  // The keys may have changed during the handshake.
   groups_[client.group]->post(
-      [id, setup, open = offer.open, allowed = is_allowed(client)](ConnectionGroup& group) {
+      [id, setup, open = offer.open, allowed = is_trusted(client)](ConnectionGroup& group) {
         group.add(id, std::move(*setup), open);
         if (!allowed) group.tell(id, &Transmission::drop);
       });
@@ -189,15 +168,14 @@ void Server::Impl::admit_writes(ClientId id, const Client& client) {
   for (const auto& [other_id, other] : clients_) {
     if (other.offer.gate == client.offer.gate) involved.insert(other.group);
   }
-  const auto left = std::make_shared<std::atomic<std::size_t>>(involved.size());
+  Join all_checked([id, own = groups_[client.group]] {
+    own->post([id](ConnectionGroup& group) { group.tell(id, &Transmission::admit_writes); });
+  });
   for (const std::size_t index : involved) {
     groups_[index]->post(
-        [id, left, gate = client.offer.gate, own = groups_[client.group]](ConnectionGroup& group) {
+        [gate = client.offer.gate, done = all_checked.add_part()](ConnectionGroup& group) {
           group.check_for_hang_ups(gate);
-          if (--*left > 0) return;
-          own->post([id](ConnectionGroup& own_group) {
-            own_group.tell(id, &Transmission::admit_writes);
-          });
+          done();
         });
   }
 }
@@ -220,20 +198,15 @@ std::vector<ClientInfo> Server::Impl::clients() const {
   return infos;
 }
 
-bool Server::Impl::is_allowed(const Client& client) const {
-  return (!client.proof || credentials_->trusts(*client.proof)) &&
-         (!client.offer.is_allowed || client.offer.is_allowed());
+bool Server::Impl::is_trusted(const Client& client) const {
+  return !client.proof || credentials_->trusts(*client.proof);
 }
 
 void Server::Impl::reload_tls(const TlsOptions& tls) {
   if (credentials_) credentials_ = load_server_credentials(tls);
   options_.tls = tls;
-  recheck();
-}
-
-void Server::Impl::recheck() {
   for (auto& [id, client] : clients_) {
-    if (client.is_revoked || is_allowed(client)) continue;
+    if (client.is_revoked || is_trusted(client)) continue;
     client.is_revoked = true;
     log::info("dropping the NBD client at {}: export '{}' is no longer offered to it",
               client.peer.address, client.offer.name);
@@ -267,11 +240,8 @@ void Server::Impl::shutdown(std::function<void()> done) {
 
 void Server::Impl::finish_shutdown() {
   if (!clients_.empty()) return;
-  for (auto& done : std::exchange(shutdown_waiters_, {})) {
-    loop_.post([mailbox = mailbox_, done = std::move(done)] {
-      if (mailbox->server != nullptr) done();
-    });
-  }
+  for (auto& done : std::exchange(shutdown_waiters_, {}))
+    loop_.post(lifeline_.guard(std::move(done)));
 }
 
 Server::Server(EventLoop& loop, Catalog& catalog, ServerOptions options)
@@ -291,7 +261,6 @@ void Server::serve(Fd socket, Offer offer, std::function<void()> ended) {
 }
 std::size_t Server::client_count() const { return impl_->client_count(); }
 std::vector<ClientInfo> Server::clients() const { return impl_->clients(); }
-void Server::recheck() { impl_->recheck(); }
 void Server::reload_tls(const TlsOptions& tls) { impl_->reload_tls(tls); }
 void Server::shutdown(std::function<void()> done) { impl_->shutdown(std::move(done)); }
 void Server::drop_clients() { impl_->drop_clients(); }

@@ -51,8 +51,6 @@ class Server {
   std::size_t client_count() const;
   std::vector<ClientInfo> clients() const;
 
-  // Drops the clients whose Offer::is_allowed() says no.
-  void recheck();
   // Drops the clients whose key is gone. Throws, and changes nothing, if the files are bad.
   void reload_tls(const TlsOptions& tls);
 

@@ -1,6 +1,7 @@
-// The block messages that only two farblk ends exchange. See docs/protocol.md.
+// The block messages that only two farblk ends exchange. See docs/internals/protocol.md.
 #pragma once
 
+#include "core/expectation.h"
 #include "core/geometry.h"
 #include "protocol/rnbd.h"
 
@@ -11,20 +12,6 @@ inline constexpr std::size_t kExtensionReplySize = 4096;
 inline constexpr std::size_t kMaxExtentsPerReply = 500;
 // The longest range of one trim, zero, prefetch or extents request.
 inline constexpr std::uint32_t kMaxRange = 1U << 30;
-
-inline constexpr std::string_view kWritesMayBeLost =
-    "writes that were answered but not flushed may be lost, since the server has lost its cache: "
-    "its host has restarted, its disk was detached, or its upstream was lost";
-
-// What a mapping knew of its disk, and needs to be true still.
-struct Expectation {
-  std::string disk_id;
-  std::uint64_t size = 0;
-  bool has_unflushed_writes = false;
-  Uuid cache_epoch{};
-  bool was_writable = false;
-  std::uint64_t generation = 0;
-};
 
 struct OpenRequest {
   std::uint32_t header = rnbd::kOpenWithEvidence;
@@ -46,9 +33,8 @@ struct OpenRequest {
     codec(self.expected.disk_id, kMaxNameSize)(self.expected.size);
     codec(self.expected.has_unflushed_writes)(self.expected.cache_epoch);
     codec(self.expected.was_writable)(self.expected.generation);
-    if (codec.has_more()) codec(self.round);
-    if (codec.has_more()) codec(self.can_replay);
-    if (codec.has_more()) codec(self.waits_for_room);
+    codec(self.round)(self.can_replay);
+    if (codec.has_more()) codec(self.waits_for_room);  // Release 0.6.0 does not send it.
   }
 };
 
@@ -60,9 +46,8 @@ struct OpenReply {
   std::string disk_id;
   Uuid cache_epoch{};
   std::uint64_t generation = 0;
-  Uuid group{};                 // For a JoinRequest. Zero if no queue can join.
-  bool is_unavailable = false;  // With EAGAIN: the export is there, but its disk is not.
-  bool allows_replay = false;   // The mapping is the only writer, and its old writes can be fenced.
+  Uuid group{};                // For a JoinRequest. Zero if no queue can join.
+  bool allows_replay = false;  // The mapping is the only writer, and its old writes can be fenced.
   bool writes_are_durable = false;  // As soon as they are answered.
   bool has_gateways = false;        // Other daemons may offer the disk too, with the same claims.
 
@@ -72,9 +57,8 @@ struct OpenReply {
     codec(self.geometry.block_size)(self.geometry.preferred_block_size);
     codec(self.geometry.read_only)(self.geometry.rotational);
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
-    if (codec.has_more()) codec(self.group);
-    if (codec.has_more()) codec(self.is_unavailable);
-    if (codec.has_more()) codec(self.allows_replay)(self.writes_are_durable)(self.has_gateways);
+    std::uint8_t reserved = 0;
+    codec(self.group)(reserved)(self.allows_replay)(self.writes_are_durable)(self.has_gateways);
   }
 };
 

@@ -134,8 +134,8 @@ enum class ImmediateType : std::uint8_t {
 };
 inline constexpr unsigned kPayloadBits = 28;
 inline constexpr unsigned kResponseSlotBits = 19;
-// A heartbeat with this payload asks for an answer of kLargestPacket bytes. A kernel, and farblk
-// before 0.6.0, give the usual empty one.
+// A heartbeat with this payload asks for an answer of kLargestPacket bytes. A kernel gives the
+// usual empty one.
 inline constexpr std::uint32_t kAnswerAtFullSize = 1;
 inline constexpr std::uint32_t kLargestPacket = 4096;
 

@@ -16,7 +16,6 @@ void address_fields(auto& address, auto& codec) {
 void offer_fields(auto& offer, auto& codec) {
   address_fields(offer.address, codec);
   Hello::fields(offer.hello, codec);
-  if (!codec.has_more()) return;
   codec(offer.address.needs_global_route)(offer.traffic.tos)(offer.traffic.service_level);
   codec(offer.traffic.ack_timeout)(offer.traffic.partition_key);
 }
@@ -25,7 +24,7 @@ void answer_fields(auto& answer, auto& codec) {
   address_fields(answer.address, codec);
   codec(answer.slots.address)(answer.slots.length)(answer.slots.key);
   Welcome::fields(answer.welcome, codec);
-  if (codec.has_more()) codec(answer.address.needs_global_route);
+  codec(answer.address.needs_global_route);
 }
 
 bool is_plausible(const QueueAddress& address) {

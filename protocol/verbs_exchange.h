@@ -19,8 +19,7 @@ struct QueueAddress {
   bool operator==(const QueueAddress&) const = default;
 };
 
-// How the client's queue pairs will send, which the server follows. The defaults are what farblk
-// before 0.6.0 does, which does not send this.
+// How the client's queue pairs will send, which the server follows.
 struct Traffic {
   std::uint8_t tos = 0;
   std::uint8_t service_level = 0;

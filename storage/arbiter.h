@@ -4,12 +4,10 @@
 
 #include <cerrno>
 
+#include "block/disk.h"
 #include "core/process/state_file.h"
 
 namespace farblk {
-
-// With this a request fails if the daemon's term has ended. It says nothing about the disk.
-inline constexpr int kNotServedHere = EREMCHG;
 
 // One call at a time. Each may block and throws, but for completions().
 class Arbiter {

@@ -17,21 +17,13 @@ struct StorageOptions {
   Duration outage_limit{};        // How long requests wait for a remote disk that is out of reach.
 };
 
-// For a disk that makes snapshots by itself, each with all the writes that it has answered.
-class OwnSnapshots {
- public:
-  struct Taken {
-    std::string id;
-    Duration pause{};  // Writes were held for no longer than this.
-  };
-
-  virtual std::string target_of(const std::string& name) const = 0;
-  // These two may block, and throw. They also work through a snapshot's own storage.
-  virtual Taken take(const std::string& name) const = 0;
-  virtual void remove(const std::string& id) const = 0;
-
- protected:
-  ~OwnSnapshots() = default;
+// A snapshot as its storage has it, whatever the daemon has on record.
+struct FoundSnapshot {
+  std::string name;
+  std::string made_id;         // See NewDisk::finish().
+  std::string label;           // What the daemon has noted on it. Empty if nothing.
+  std::uint64_t taken_at = 0;  // Unix time.
+  bool may_be_ours = false;    // Otherwise it is another program's.
 };
 
 // Storage as the daemon looks after it. Unless it says otherwise, a call comes from the control
@@ -58,7 +50,12 @@ class ManagedStorage : public Storage {
     int descriptor = -1;
   };
   virtual std::optional<ImageFile> image_file() const { return std::nullopt; }
-  virtual const OwnSnapshots* own_snapshots() const { return nullptr; }
+
+  // Where its snapshot with that name is or would be. Empty if it can have none.
+  virtual std::string snapshot_target(const std::string& /*name*/) const { return {}; }
+  // These two run on a helper thread, and throw. An empty label removes the present one.
+  virtual std::vector<FoundSnapshot> find_snapshots() const { return {}; }
+  virtual void label_snapshot(const std::string& /*name*/, const std::string& /*label*/) const {}
 
   // Whether a stored export of `target` may go on with this disk, after one with another id. That
   // is so where only an operator can have put the one in the place of the other.

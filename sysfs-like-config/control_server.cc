@@ -6,6 +6,7 @@
 #include <array>
 
 #include "core/log_audience.h"
+#include "core/loop/lifeline.h"
 #include "core/net/socket.h"
 #include "core/process/locations.h"
 #include "core/process/state_file.h"
@@ -47,7 +48,7 @@ bool is_owner_or_root(int socket) {
 
 // One request. It sends with plain system calls, so that the reply to a write that ends the
 // program has left before the loop stops.
-class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
+class ControlServer::Caller {
  public:
   Caller(ControlServer& server, Fd socket)
       : server_(server),
@@ -95,11 +96,10 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
       return read_slice();
     }
     const log::AudienceScope scope(transcript_.emplace().audience());
-    lease_ = tree::write(
-        server_.root_, request.path, request.text, [weak = weak_from_this()](const Error* error) {
-          const auto self = weak.lock();
-          if (self) error != nullptr ? self->refuse(error->code(), error->what()) : self->reply({});
-        });
+    lease_ = tree::write(server_.root_, request.path, request.text,
+                         lifeline_.guard([this](const Error* error) {
+                           error != nullptr ? refuse(error->code(), error->what()) : reply({});
+                         }));
     if (lease_) watcher_.watch(socket_.get(), POLLIN);
   }
 
@@ -160,6 +160,7 @@ class ControlServer::Caller : public std::enable_shared_from_this<Caller> {
   FdWatcher watcher_;
   Timer deadline_;
   Task next_slice_;
+  Lifeline lifeline_;
 };
 
 ControlServer::ControlServer(SystemLoop& loop, std::string socket_path, tree::Lister root)

@@ -112,10 +112,7 @@ std::vector<IniSection> parse_ini(std::string_view text, const std::string& file
 }
 
 std::vector<IniSection> read_ini(const std::string& path) {
-  const auto text = read_file(path);
-  if (text) return parse_ini(*text, path);
-  const int code = errno;
-  throw Error(code, "cannot read " + printable(path));
+  return parse_ini(read_named_file(path), path);
 }
 
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
@@ -123,12 +120,6 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
   const auto best = std::ranges::min_element(
       candidates, {}, [&](const std::string& candidate) { return edit_distance(word, candidate); });
   return best == candidates.end() ? "" : *best;
-}
-
-std::string to_lower(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return lower;
 }
 
 }  // namespace farblk

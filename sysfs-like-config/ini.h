@@ -28,6 +28,5 @@ std::vector<IniSection> read_ini(const std::string& path);
 
 // The candidate that is the fewest edits away.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
-std::string to_lower(std::string_view text);
 
 }  // namespace farblk

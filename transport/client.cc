@@ -76,6 +76,7 @@ void Client::expire(Slot slot) { session_->expire(slot); }
 int Client::send(std::span<const ConstBytes> parts) { return session_->send(parts); }
 
 std::vector<PathInfo> Client::paths() const { return session_->path_infos(); }
+void Client::set_tls(TlsOptions tls) { session_->set_tls(std::move(tls)); }
 std::uint32_t Client::add_path(const std::string& uri) { return session_->add_path(uri); }
 void Client::remove_path(std::uint32_t id) { session_->remove_path(id); }
 void Client::disconnect_path(std::uint32_t id) {

@@ -63,7 +63,7 @@ void ClientSession::close() {
   announced_ = false;
   for (const auto& path : paths_) path->stop("the session was closed");
   fail_all(ESHUTDOWN);
-  for (Fence& fence : fences_) drop_probe(fence);
+  fences_.drop_probes();
   outage_.cancel();
   tick_.cancel();
 }
@@ -141,8 +141,8 @@ int ClientSession::submit(Slot slot, Direction direction, ConstBytes header, Byt
 }
 
 bool ClientSession::dispatch(SlotState& slot) {
-  if (std::ranges::any_of(fences_, &Fence::abandoned)) return false;
-  slot.path = chooser_.choose(paths_, server_.limits.queue_depth);
+  if (fences_.has_abandoned()) return false;
+  slot.path = choose_path();
   if (slot.path == nullptr) return false;
   slot.unlink();
   count_request(slot.path->stats(), slot.request);
@@ -186,7 +186,7 @@ void ClientSession::expire(Slot slot) {
 }
 
 void ClientSession::time_out(SlotState& slot) {
-  if (slot.fence != nullptr && slot.fence->stop) return;  // on_stopped() comes back to it.
+  if (slot.fence != nullptr && slot.fence->stop) return;  // time_out_overdue() comes back to it.
   // The server may still carry it out, so nothing new is sent until the fence says otherwise.
   if (slot.fence != nullptr) slot.fence->abandoned = true;
   fail(slot, ETIMEDOUT);
@@ -194,14 +194,31 @@ void ClientSession::time_out(SlotState& slot) {
 
 // Only while nothing is in flight on a link.
 void ClientSession::fail_all(int error) {
-  for (Fence& fence : fences_) {
-    fence.abandoned = true;
-    fence.stop.reset();
-  }
+  fences_.abandon_all([&] {
+    for (SlotState& slot : slots_) {
+      if (slot.stage == SlotState::Stage::submitted) fail(slot, error);
+    }
+  });
+}
+
+void ClientSession::time_out_overdue(const Fence& fence) {
   for (SlotState& slot : slots_) {
-    if (slot.stage == SlotState::Stage::submitted) fail(slot, error);
+    if (slot.fence == &fence && slot.is_overdue) time_out(slot);
   }
-  std::erase_if(fences_, [](const Fence& fence) { return fence.is_confirmed; });
+}
+
+void ClientSession::send_again(List<Strandable>& requests) {
+  while (Strandable* request = requests.pop_front()) {
+    request->fence = nullptr;
+    waiting_.push_back(static_cast<SlotState&>(*request));
+  }
+  dispatch_waiting();
+}
+
+void ClientSession::send_on_every_path(ConstBytes control) {
+  for (const auto& path : paths_) {
+    if (path->is_up()) path->link()->send_control(control);
+  }
 }
 
 // Messages.
@@ -221,7 +238,7 @@ void ClientSession::on_control(ClientPath& path, ConstBytes bytes) {
   if (!control) {
     path.fail_checksum();
   } else if (control->type == ControlType::fenced) {
-    on_fenced(control->incarnation);
+    fences_.confirm(control->incarnation);
   } else if (control->type == ControlType::message && events_.message) {
     notify(
         [this, copy = std::string(text_of(control->message))] { events_.message(bytes_of(copy)); });
@@ -320,13 +337,9 @@ void ClientSession::on_path_up(ClientPath& path, const Welcome& welcome) {
        welcome.limits != server_.limits)) {
     adopt_server(welcome, path.peer());
   }
-  // This connection was made after its path failed, so its Welcome is newer than the server that
-  // owes that path's fence. A server makes a session anew only once the old one has drained.
-  std::erase_if(dormant_fences_, [&](const Fence& fence) {
-    return fence.incarnation.path == path.incarnation().path;
-  });
+  fences_.on_path_up(path.incarnation());
   if (is_kernel) on_accepted_by_kernel(path);
-  for (Fence& fence : fences_) pursue(fence);
+  fences_.pursue_all();
   dispatch_waiting();
   path.tick(false);  // Measures its latency.
   if (dozing_) tick_soon();
@@ -338,7 +351,7 @@ void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
     notify(&ClientEvents::session_lost);
     fail_all(ECONNRESET);
   }
-  switch_fences_to(welcome.instance);
+  fences_.switch_to(welcome.instance);
   last_lost_use_ = last_use_;
   slots_ = std::vector<SlotState>(welcome.limits.queue_depth);
   free_slots_.clear();
@@ -355,10 +368,7 @@ void ClientSession::adopt_server(const Welcome& welcome, const Peer& peer) {
 void ClientSession::on_path_down(ClientPath& path, ClientLink& closed) {
   if (--paths_up_ == 0) start_outage();
   if (std::exchange(path.stats().in_flight, 0) == 0) return;
-  Fence& fence = fences_.emplace_back();
-  fence.incarnation = path.incarnation();
-  fence.instance = server_.instance;
-  fence.stop = closed.pending_stop([this, &fence] { on_stopped(fence); });
+  Fence& fence = fences_.add(path.incarnation(), closed);
   for (SlotState& slot : slots_) {
     if (slot.path != &path) continue;
     slot.path = nullptr;
@@ -369,7 +379,7 @@ void ClientSession::on_path_down(ClientPath& path, ClientLink& closed) {
     if (loop_.has_passed(options_.outage_limit, *slot.first_stranded)) slot.is_overdue = true;
     if (slot.is_overdue && !closed_) time_out(slot);
   }
-  if (!closed_) pursue(fence);
+  if (!closed_) fences_.pursue(fence);
 }
 
 // Time.
@@ -403,7 +413,7 @@ void ClientSession::tick() {
   tick_.start(dozing_ ? tick_period() * kTicksPerDoze : tick_period());
   if (dozing_) return;
   for (const auto& path : paths_) path->tick(paths_up_ == 1);
-  for (Fence& fence : fences_) pursue(fence);
+  fences_.pursue_all();
 }
 
 // Memory.

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "core/memory.h"
-#include "transport/kernel_probe.h"
+#include "transport/fences.h"
 #include "transport/path_choice.h"
 
 namespace farblk {
@@ -22,6 +22,7 @@ class ClientSession {
   void expire(Slot slot);
   int send(std::span<const ConstBytes> parts);
   std::uint32_t add_path(const std::string& uri);
+  void set_tls(TlsOptions tls) { options_.tls = std::move(tls); }
   void remove_path(std::uint32_t id);
   ClientPath& path(std::uint32_t id);
   bool try_another_server();
@@ -49,18 +50,24 @@ class ClientSession {
   const std::vector<std::shared_ptr<const Region>>& memory() const { return memory_; }
   DialParameters dial_parameters(const Incarnation& incarnation, std::size_t first_address) const;
   std::optional<Refusal> objection_to(const Welcome& welcome) const;
-  void on_accepted_by_kernel(const ClientPath& path);
+  void on_accepted_by_kernel(const ClientPath& path) {
+    fences_.on_accepted_by_kernel(path.incarnation());
+  }
   void on_path_up(ClientPath& path, const Welcome& welcome);
   void on_path_down(ClientPath& path, ClientLink& closed);
   void on_response(ClientPath& path, const LinkResponse& response);
   void on_control(ClientPath& path, ConstBytes bytes);
   void report(PathEvent event);
 
- private:
-  struct Fence;
+  // For its fences.
+  ClientPath* choose_path() { return chooser_.choose(paths_, server_.limits.queue_depth); }
+  void send_on_every_path(ConstBytes control);
+  void time_out_overdue(const Fence& fence);
+  void send_again(List<Strandable>& requests);
 
+ private:
   // Linked while it waits: for a path, or in a Fence.
-  struct SlotState : ListNode {
+  struct SlotState : Strandable {
     enum class Stage : std::uint8_t { free, held, submitted };
     Stage stage = Stage::free;
     std::uint64_t use = 0;
@@ -69,23 +76,8 @@ class ClientSession {
     Completion done;
     Consumer consume;
     ClientPath* path = nullptr;  // While in flight.
-    Fence* fence = nullptr;      // While it is stranded.
     std::optional<TimePoint> first_stranded;
     bool is_overdue = false;  // It gets no other path.
-  };
-
-  // A failed connection whose requests the server may still carry out.
-  struct Fence {
-    Incarnation incarnation;
-    Uuid instance{};  // Of the server that had the connection, and so owes the fence.
-    List<SlotState> stranded;
-    // They were failed instead of kept, so the application may write to the same places again.
-    bool abandoned = false;
-    bool is_confirmed = false;  // By the server.
-    // While our own adapter may still use their buffers, they are neither sent again nor failed.
-    std::unique_ptr<PendingStop> stop;
-    std::shared_ptr<KernelProbe> probe;
-    int ticks_since_probe = 0;
   };
 
   SlotState* held_slot(Slot slot);
@@ -96,13 +88,7 @@ class ClientSession {
   void time_out(SlotState& slot);
   void fail_all(int error);
   void adopt_server(const Welcome& welcome, const Peer& peer);
-  void switch_fences_to(const Uuid& instance);
-  void pursue(Fence& fence);
-  void probe_kernel(Fence& fence);
-  void drop_probe(Fence& fence);
-  void on_fenced(const Incarnation& incarnation);
-  void on_stopped(Fence& fence);
-  void lift(Fence& fence);
+
   void start_outage();
   void on_outage_expired();
   Duration tick_period() const { return Duration(options_.path_timeout) / kTicksPerTimeout; }
@@ -134,10 +120,7 @@ class ClientSession {
   std::uint64_t last_lost_use_ = 0;  // Slots up to this use went with a lost session.
   bool slot_wanted_ = false;
   List<SlotState> waiting_;
-  std::list<Fence> fences_;  // Those that the current server owes.
-  // Those of other servers. A Welcome may be older than one that came before it, so hearing from
-  // one server is no proof that another has gone.
-  std::list<Fence> dormant_fences_;
+  Fences fences_{*this};
 
   std::vector<std::unique_ptr<ClientPath>> paths_;
   std::uint32_t last_path_id_ = 0;

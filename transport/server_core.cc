@@ -80,36 +80,28 @@ void ServerCore::finish_unregistering(const std::string& name) {
 std::unique_ptr<LinkListener> ServerCore::listen(const std::string& uri, ListenOptions options) {
   if (options.backlog < 1) throw Error(EINVAL, "cannot listen on " + uri, "the backlog is below 1");
   const auto bound = std::make_shared<Uri>(Uri::parse(uri));
-  const auto weak = weak_from_this();
+  const auto alive = lifeline_.watch();  // A listener may outlive the server.
   if (bound->scheme == "tls" && !credentials_) credentials_ = load_server_credentials(tls_);
-  const auto tls = [weak] {
-    const auto self = weak.lock();
-    return self ? self->credentials_ : nullptr;
-  };
-  const auto precheck = [weak](const Hello& hello, const std::string& address) {
+  const auto tls = [this, alive] { return alive.holds() ? credentials_ : nullptr; };
+  const auto check_early = [this, alive](const Hello& hello, const std::string& address) {
     // A farblk client can be told more once its whole hello is here.
-    const auto self = weak.lock();
-    return self && hello.version == 0 ? self->precheck(hello, address) : std::nullopt;
+    return alive.holds() && hello.version == 0 ? precheck(hello, address) : std::nullopt;
   };
-  const auto incoming = [weak, bound, screen = std::move(options.screen)](auto connection) {
-    const auto self = weak.lock();
-    if (!self) return;
-    const Arrival arrival{.connection = std::move(connection), .listener = *bound};
-    const auto refusal =
-        screen ? screen(arrival.peer(), bytes_of(arrival.hello().private_data)) : std::nullopt;
-    if (refusal) {
-      arrival.reject(self->loop_, *refusal, self->options_->peer_log_level);
-    } else {
-      self->admit(arrival);
-    }
-  };
+  const auto incoming =
+      lifeline_.guard([this, alive, bound, screen = std::move(options.screen)](auto connection) {
+        const Arrival arrival{.connection = std::move(connection), .listener = *bound};
+        const auto refusal =
+            screen ? screen(arrival.peer(), bytes_of(arrival.hello().private_data)) : std::nullopt;
+        if (!alive.holds()) return;
+        refusal ? arrival.reject(loop_, *refusal, options_->peer_log_level) : admit(arrival);
+      });
   auto listener = options_->network->listen(loop_, *bound,
                                             {.server = *options_,
                                              .backlog = clamp_backlog(options.backlog),
                                              .socket = options.socket,
                                              .registered_bytes = registered_bytes_,
                                              .tls = tls,
-                                             .precheck = precheck,
+                                             .precheck = check_early,
                                              .incoming = incoming});
   *bound = listener->uri();
   return listener;
@@ -194,12 +186,10 @@ void ServerCore::admit(const Arrival& arrival) {
       std::ranges::count(entry.proofs, *proof) == 0) {
     entry.proofs.push_back(*proof);
   }
-  session->loop().post([session, arrival, weak = weak_from_this(), &home = loop_] {
-    if (session->admit(arrival)) return;
-    // This comes after the news of the session's end, so the second try makes a new one.
-    home.post([arrival, weak] {
-      if (const auto self = weak.lock()) self->admit(arrival);
-    });
+  // This comes after the news of the session's end, so the second try makes a new one.
+  const auto try_again = lifeline_.guard_on(loop_, [this, arrival] { admit(arrival); });
+  session->loop().post([session, arrival, try_again] {
+    if (!session->admit(arrival)) try_again();
   });
 }
 
@@ -229,11 +219,8 @@ ServerCore::Entry& ServerCore::create_session(const Arrival& arrival) {
     entry.replaced.resize(std::min(entry.replaced.size(), kRemembered));
   }
   Registration& registration = services_.at(hello.service);
-  const auto ended = [weak = weak_from_this(), &home = loop_, id = hello.session] {
-    home.post([weak, id] {
-      if (const auto self = weak.lock()) self->on_session_ended(id);
-    });
-  };
+  const auto ended =
+      lifeline_.guard_on(loop_, [this, id = hello.session] { on_session_ended(id); });
   entry.session = std::make_shared<ServerSession>(EventLoop::of(*options_->workers[entry.worker]),
                                                   options_, *registration.service, arrival, ended);
   ++sessions_per_worker_[entry.worker];

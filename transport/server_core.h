@@ -4,12 +4,13 @@
 
 #include <map>
 
+#include "core/loop/lifeline.h"
 #include "core/net/tls_credentials.h"
 #include "transport/server_session.h"
 
 namespace farblk {
 
-class ServerCore : public std::enable_shared_from_this<ServerCore> {
+class ServerCore {
  public:
   ServerCore(EventLoop& loop, ServerOptions options);
 
@@ -52,6 +53,7 @@ class ServerCore : public std::enable_shared_from_this<ServerCore> {
   std::map<std::string, Uuid> names_;
   std::map<std::string, std::size_t> sessions_per_address_;
   std::vector<std::size_t> sessions_per_worker_;
+  Lifeline lifeline_;
 };
 
 }  // namespace farblk

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "block/offer.h"
-#include "core/loop/inbox.h"
+#include "core/loop/lifeline.h"
 #include "ublk/device.h"
 #include "ublk/queue.h"
 
@@ -29,13 +29,14 @@ class QueueSet {
     std::unique_ptr<Queue> queue;
   };
 
-  void add_queue(SystemLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer);
+  void add_queue(SystemLoop& loop, Fd channel, std::uint16_t depth, const Offer& offer,
+                 const std::function<void()>& on_fetching);
   void tell_each(void (Queue::*action)());
   void destroy_queues();
 
-  LoopInbox inbox_;
+  EventLoop& loop_;
+  Lifeline lifeline_;
   Queue::Events events_;
-  std::size_t not_fetching_, not_closed_ = 0;
   std::vector<Placed> queues_;
 };
 

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/log.h"
+#include "core/loop/join.h"
 #include "core/loop/worker.h"
 #include "core/memory.h"
 
@@ -27,7 +28,7 @@ void require_offered(std::uint64_t features, std::uint64_t offered) {
 
 Session::Session(SystemLoop& loop, Fd socket, const Offer& offer, DiskDescription disk,
                  std::string mapping_name, std::function<void()> closed)
-    : inbox_(loop),
+    : loop_(loop),
       mapping_name_(std::move(mapping_name)),
       disk_(std::move(disk)),
       closed_(std::move(closed)),
@@ -47,7 +48,7 @@ Session::~Session() {
 void Session::add_group(SystemLoop& loop, const Offer& offer) {
   const Queue::Events events{
       .drained = [this] { advance_later(); },
-      .failed = [this](const Error& error) { inbox_.post([this, error] { fail(error); }); }};
+      .failed = lifeline_.guard_on(loop_, [this](const Error& error) { fail(error); })};
   run_on(loop, [&] {
     groups_.push_back(
         std::make_unique<RingGroup>(loop, offer.open(loop), disk_, mapping_name_, events));
@@ -69,7 +70,7 @@ Session::Outcome Session::on_ring(std::uint32_t index,
 
 // Any thread.
 void Session::advance_later() {
-  inbox_.post([this] { advance_.schedule(); });
+  loop_.post(lifeline_.guard([this] { advance_.schedule(); }));
 }
 
 void Session::advance() {
@@ -312,14 +313,9 @@ void Session::fail(const Error& error) {
 
 void Session::disconnect(bool was_dropped) {
   if (!channel_) return;
-  busy_groups_ = groups_.size();
-  const auto on_group_closed = [this] {
-    inbox_.post([this] {
-      if (--busy_groups_ == 0) std::exchange(closed_, {})();
-    });
-  };
+  Join all_closed(lifeline_.guard_on(loop_, [this] { std::exchange(closed_, {})(); }));
   // Before the socket closes: the peer may hand the rings to another back-end right after that.
-  on_each_group([&](RingGroup& group) { group.stop(on_group_closed); });
+  on_each_group([&](RingGroup& group) { group.stop(all_closed.add_part()); });
   advance_.cancel();
   watcher_.cancel();
   current_.reset();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "block/offer.h"
-#include "core/loop/inbox.h"
+#include "core/loop/lifeline.h"
 #include "vhost/channel.h"
 #include "vhost/ring_group.h"
 
@@ -52,7 +52,8 @@ class Session {
   void announce_size();
   void fail(const Error& error);
 
-  LoopInbox inbox_;
+  EventLoop& loop_;
+  Lifeline lifeline_;
   std::string mapping_name_;
   DiskDescription disk_;
   std::function<void()> closed_;
@@ -62,7 +63,6 @@ class Session {
   std::optional<Channel> channel_, back_channel_;
   std::optional<Message> current_;  // It stays here while it waits for requests to end.
   std::vector<std::unique_ptr<RingGroup>> groups_;
-  std::size_t busy_groups_ = 0;  // After the connection has ended.
   FdWatcher watcher_;
   Task advance_;
 };

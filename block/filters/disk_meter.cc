@@ -83,7 +83,7 @@ std::size_t DiskMeter::view_count() const {
   return views_.size();
 }
 
-MeteredDisk::MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk,
+MeteredDisk::MeteredDisk(EventLoop& loop, std::shared_ptr<Disk> disk,
                          std::shared_ptr<DiskMeter> meter)
     : loop_(loop), meter_(std::move(meter)), disk_(std::move(disk)) {
   const std::lock_guard lock(meter_->mutex_);
@@ -99,13 +99,6 @@ MeteredDisk::~MeteredDisk() {
 void MeteredDisk::add_to(DiskStats& stats) const {
   combine_counters(stats, kinds_, std::plus<std::uint64_t>());
   stats.in_flight += in_flight_;
-}
-
-std::uint64_t MeteredDisk::requests() const {
-  DiskStats stats;
-  add_to(stats);
-  return std::transform_reduce(stats.kinds.begin(), stats.kinds.end(), std::uint64_t{0},
-                               std::plus(), request_count);
 }
 
 void MeteredDisk::submit(Io& io) {

@@ -59,10 +59,8 @@ class DiskMeter {
 // Times are those of the loop's turns, which costs no reading of the clock.
 class MeteredDisk final : public Disk {
  public:
-  MeteredDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<DiskMeter> meter);
+  MeteredDisk(EventLoop& loop, std::shared_ptr<Disk> disk, std::shared_ptr<DiskMeter> meter);
   ~MeteredDisk() override;
-
-  std::uint64_t requests() const;  // That have ended. Any thread.
 
   Geometry geometry() const override { return disk_->geometry(); }
   void submit(Io& io) override;
@@ -83,7 +81,7 @@ class MeteredDisk final : public Disk {
   EventLoop& loop_;
   std::shared_ptr<DiskMeter> meter_;
   Pool<Timed> requests_;
-  std::unique_ptr<Disk> disk_;
+  std::shared_ptr<Disk> disk_;
   std::atomic<std::uint64_t> in_flight_ = 0;
   std::array<KindCounters<std::atomic<std::uint64_t>>, kIoKindNames.size()> kinds_;
 };

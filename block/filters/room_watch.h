@@ -25,7 +25,7 @@ class Fullness {
 // finds no room has lost data, and waiting cannot mend that.
 class RoomWatch final : public Disk {
  public:
-  RoomWatch(EventLoop& loop, std::unique_ptr<Disk> disk, Fullness& fullness)
+  RoomWatch(EventLoop& loop, std::shared_ptr<Disk> disk, Fullness& fullness)
       : loop_(loop), fullness_(fullness), disk_(std::move(disk)) {}
 
   Geometry geometry() const override { return disk_->geometry(); }
@@ -53,7 +53,7 @@ class RoomWatch final : public Disk {
   EventLoop& loop_;
   Fullness& fullness_;
   Pool<Relay<RoomWatch>> relays_;
-  std::unique_ptr<Disk> disk_;
+  std::shared_ptr<Disk> disk_;
 };
 
 }  // namespace farblk

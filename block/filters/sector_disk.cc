@@ -29,7 +29,7 @@ SectorDisk::Job::Job(SectorDisk& owner) : disk(owner) {
   };
 }
 
-SectorDisk::SectorDisk(EventLoop& loop, std::unique_ptr<Disk> view, std::uint32_t sector_size,
+SectorDisk::SectorDisk(EventLoop& loop, std::shared_ptr<Disk> view, std::uint32_t sector_size,
                        RangeLock& lock)
     : loop_(loop),
       sector_size_(sector_size),

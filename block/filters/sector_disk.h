@@ -16,7 +16,7 @@ Geometry with_sectors(Geometry storage, std::uint32_t sector_size);
 // It ignores FUA, like the view beneath it. All views of one storage must share `lock`.
 class SectorDisk final : public Disk {
  public:
-  SectorDisk(EventLoop& loop, std::unique_ptr<Disk> view, std::uint32_t sector_size,
+  SectorDisk(EventLoop& loop, std::shared_ptr<Disk> view, std::uint32_t sector_size,
              RangeLock& lock);
 
   Geometry geometry() const override { return with_sectors(view_->geometry(), sector_size_); }
@@ -58,7 +58,7 @@ class SectorDisk final : public Disk {
   Pool<Job> jobs_;
   Pool<Region> buffers_;
   List<Job::Step> awaiting_buffers_;
-  std::unique_ptr<Disk> view_;
+  std::shared_ptr<Disk> view_;
 };
 
 }  // namespace farblk

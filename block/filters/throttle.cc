@@ -32,7 +32,7 @@ TimePoint Throttle::reserve(const Io& io, TimePoint arrival) {
   return start;
 }
 
-ThrottledDisk::ThrottledDisk(EventLoop& loop, std::unique_ptr<Disk> disk,
+ThrottledDisk::ThrottledDisk(EventLoop& loop, std::shared_ptr<Disk> disk,
                              std::shared_ptr<Throttle> throttle)
     : loop_(loop),
       throttle_(std::move(throttle)),

@@ -46,7 +46,7 @@ class Throttle {
 // deep their queues are. Without limits, a request pays one atomic load.
 class ThrottledDisk final : public Disk {
  public:
-  ThrottledDisk(EventLoop& loop, std::unique_ptr<Disk> disk, std::shared_ptr<Throttle> throttle);
+  ThrottledDisk(EventLoop& loop, std::shared_ptr<Disk> disk, std::shared_ptr<Throttle> throttle);
 
   Geometry geometry() const override { return disk_->geometry(); }
   Arena* arena() override { return disk_->arena(); }
@@ -82,7 +82,7 @@ class ThrottledDisk final : public Disk {
   std::optional<Reservation> reservation_;
   Timer next_start_;
   Completer completer_;
-  std::unique_ptr<Disk> disk_;
+  std::shared_ptr<Disk> disk_;
 };
 
 }  // namespace farblk

@@ -11,7 +11,7 @@ namespace farblk {
 // range allocated.
 class TrimGuard final : public Disk {
  public:
-  TrimGuard(EventLoop& loop, std::unique_ptr<Disk> disk,
+  TrimGuard(EventLoop& loop, std::shared_ptr<Disk> disk,
             std::shared_ptr<const std::atomic<bool>> is_on)
       : is_on_(std::move(is_on)), completer_(loop), disk_(std::move(disk)) {}
 
@@ -26,7 +26,7 @@ class TrimGuard final : public Disk {
  private:
   std::shared_ptr<const std::atomic<bool>> is_on_;
   Completer completer_;
-  std::unique_ptr<Disk> disk_;
+  std::shared_ptr<Disk> disk_;
 };
 
 }  // namespace farblk

@@ -10,7 +10,7 @@ namespace farblk {
 // Makes every write durable before it is answered: always, or while `is_wanted` is set.
 class WriteThrough final : public Disk {
  public:
-  WriteThrough(std::unique_ptr<Disk> disk, bool always, const std::atomic<bool>& is_wanted)
+  WriteThrough(std::shared_ptr<Disk> disk, bool always, const std::atomic<bool>& is_wanted)
       : always_(always), is_wanted_(is_wanted), disk_(std::move(disk)) {}
 
   Geometry geometry() const override { return disk_->geometry(); }
@@ -23,7 +23,7 @@ class WriteThrough final : public Disk {
  private:
   bool always_;
   const std::atomic<bool>& is_wanted_;
-  std::unique_ptr<Disk> disk_;
+  std::shared_ptr<Disk> disk_;
 };
 
 }  // namespace farblk

@@ -40,28 +40,33 @@ BenchTarget::BenchTarget(SystemLoop& loop, const std::string& vhost_socket, cons
 
 void BenchTarget::start_session(const std::string& export_name, ClientOptions options,
                                 const Load& load) {
-  const Uuid owner = options.owner = loop_.random_uuid();
-  if (options.session_name.empty()) options.session_name = default_session_name("bench", owner);
-  Session& session = sessions_.emplace_back();
-  session.uplink = std::make_unique<Uplink>(loop_, std::move(options), load.memory_size());
-  session.disk = std::make_unique<FirstQueue>(
-      session.uplink->block_client(),
-      FirstQueueOptions{.export_name = export_name,
-                        .mode = load.writes ? AccessMode::read_write : AccessMode::read_only,
-                        .evidence = Evidence::for_new_run(std::nullopt, owner)});
+  auto volume = std::make_unique<RemoteVolume>(
+      loop_,
+      RemoteOptions{.name = "bench",
+                    .export_name = export_name,
+                    .mode = load.writes ? AccessMode::read_write : AccessMode::read_only,
+                    .session = std::move(options),
+                    .replay = {.memory = 0, .idle_flush = {}},
+                    .waits_for_room = false,
+                    .evidence = Evidence::for_new_run(std::nullopt, loop_.random_uuid())},
+      [&](const ClientOptions& own) {
+        return std::make_shared<Uplink>(loop_, own, load.memory_size());
+      });
+  auto disk = volume->open_ungated(loop_);
+  sessions_.push_back({std::move(volume), std::move(disk)});
 }
 
 void BenchTarget::wait_until_open(Session& session, const std::string& export_name,
                                   const bool& interrupted) {
   const std::string action = "cannot open " + printable(export_name);
-  const FirstQueue& disk = *session.disk;
+  const FirstQueue& disk = session.volume->first_queue();
   const auto is_settled = [&] {
-    return interrupted || !disk.is_waiting() || session.uplink->unreachable(action);
+    return interrupted || !disk.is_waiting() || session.volume->uplink()->unreachable(action);
   };
   loop_.run_until(is_settled, std::chrono::seconds(30));
   if (disk.state() == RemoteState::open) return;
   if (disk.problem()) throw Error(*disk.problem());
-  if (const auto failure = session.uplink->unreachable(action)) throw Error(*failure);
+  if (const auto failure = session.volume->uplink()->unreachable(action)) throw Error(*failure);
   throw Error(ETIMEDOUT, action, interrupted ? "interrupted" : "the server does not answer");
 }
 
@@ -75,7 +80,7 @@ std::vector<Disk*> BenchTarget::disks() const {
 
 void BenchTarget::close() {
   for (Session& session : sessions_) {
-    session.disk->close(false, [this](int error) {
+    session.volume->close(false, [this](int error) {
       ++closed_;
       if (error != 0) close_error_ = error;
     });

@@ -4,8 +4,7 @@
 #include <memory>
 
 #include "client/bench/load_generator.h"
-#include "client/remote/first_queue.h"
-#include "client/remote/uplink.h"
+#include "client/remote/remote_volume.h"
 #include "core/loop/system_loop.h"
 
 namespace farblk::cli {
@@ -25,8 +24,8 @@ class BenchTarget {
 
  private:
   struct Session {
-    std::unique_ptr<Uplink> uplink;
-    std::unique_ptr<FirstQueue> disk;
+    std::unique_ptr<RemoteVolume> volume;
+    std::shared_ptr<Disk> disk;
   };
 
   void start_session(const std::string& export_name, ClientOptions options, const Load& load);

@@ -1,6 +1,5 @@
 #include "client/mapping/mapping.h"
 
-#include "client/remote/replay_disk.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -16,206 +15,130 @@ constexpr std::chrono::milliseconds kUserRecheck{20};
 
 }  // namespace
 
-Mapping::Mapping(SystemLoop& loop, MappingParts& parts, const Connect& connect,
+Mapping::Mapping(SystemLoop& loop, MappingParts& parts, const RemoteVolume::Connect& connect,
                  MappingEvents events)
     : loop_(loop),
       options_(parts.options),
       events_(std::move(events)),
       evidence_file_(parts.evidence_file),
-      path_keys_(parts.path_keys),
       is_fresh_(!parts.evidence.opened),
-      frontend_(std::move(parts.frontend)),
+      status_clock_(loop.now()),
       review_(loop, [this] { review(); }),
+      volume_(loop, volume_options(parts), connect),
+      frontend_(std::move(parts.frontend)),
       check_users_(loop, [this] { check_users(); }),
       open_deadline_(loop, [this] { on_open_deadline(); }),
       stop_deadline_(loop, [this] { on_stop_deadline(); }) {
-  connect_disk(connect, parts.evidence);
-  if (!is_patient()) open_deadline_.start(kOpenPatience);
+  options_.session.session_name = uplink()->session().session_name();
+  is_patient() ? uplink()->start_logging() : open_deadline_.start(kOpenPatience);
   review_.schedule();
 }
 
-void Mapping::connect_disk(const Connect& connect, Evidence evidence) {
-  options_.session.owner = evidence.owner;
-  if (options_.session.session_name.empty()) {
-    options_.session.session_name = default_session_name(options_.name, evidence.owner);
-  }
-  uplink_ = connect(options_.session);
-  if (is_patient()) uplink_->start_logging();
-  watcher_.changed = [this] { review_.schedule(); };
-  uplink_->watch(watcher_);
-  const auto store = [this](const Evidence& latest, Done stored) {
-    // Once this has ended, the file may be that of a new mapping with the same name.
-    phase_ >= Phase::ending ? stored(nullptr) : evidence_file_->store(latest, std::move(stored));
-  };
-  auto disk = std::make_unique<FirstQueue>(
-      uplink_->block_client(), FirstQueueOptions{.export_name = options_.export_name,
-                                                 .mode = options_.mode,
-                                                 .smallest_request = frontend_->smallest_request(),
-                                                 .queues = options_.queues,
-                                                 .replay_memory = options_.replay.memory,
-                                                 .idle_flush = options_.replay.idle_flush,
-                                                 .waits_for_room = true,
-                                                 .evidence = std::move(evidence),
-                                                 .store_evidence = store,
-                                                 .changed = watcher_.changed});
-  disk_ = disk.get();
-  metered_disk_ = std::make_shared<MeteredDisk>(
-      loop_, std::make_unique<ReplayDisk>(loop_, std::move(disk), disk_->replay_log()), meter_);
-  spares_.emplace(*uplink_, *disk_, options_.export_name, options_.session, path_keys_,
-                  watcher_.changed);
+RemoteOptions Mapping::volume_options(const MappingParts& parts) {
+  return {.name = options_.name,
+          .export_name = options_.export_name,
+          .mode = options_.mode,
+          .session = options_.session,
+          .smallest_request = parts.frontend->smallest_request(),
+          .queues = options_.queues,
+          .replay = options_.replay,
+          .slow_request = options_.slow_request,
+          .is_patient = is_patient(),
+          .evidence = parts.evidence,
+          .evidence_home = evidence_file_,
+          .changed = [this] { review(); }};
 }
 
-std::string_view Mapping::status() const {
-  if (phase_ >= Phase::draining) return "stopping";
-  if (disk_->is_blocked()) return "blocked";
-  if (phase_ != Phase::serving) return "starting";
-  if (disk_->is_past_outage_limit()) return "failed";
-  return is_reachable() ? "open" : "waiting";
+bool Mapping::advance(PhaseEvent event) {
+  const auto next = next_phase(phase_, event);
+  if (!next) return false;
+  phase_ = *next;
+  status_clock_.observe(status(), loop_.now());
+  return true;
+}
+
+MappingStatus Mapping::status() const {
+  using enum MappingStatus;
+  if (phase_ >= Phase::draining) return stopping;
+  if (disk().is_blocked()) return blocked;
+  if (phase_ != Phase::serving) return starting;
+  if (disk().is_past_outage_limit()) return failed;
+  return volume_.is_reachable() ? open : waiting;
 }
 
 MappingHealth Mapping::health() const {
-  const TimePoint now = loop_.now();
   StatusClock clock = status_clock_;
-  clock.observe(status(), now);
-  MappingHealth health = clock.read(now);
+  clock.observe(status(), loop_.now());
+  MappingHealth health = clock.read(loop_.now());
   health.problem = problem();
-  const TimePoint oldest = std::min(gate_.oldest_request().value_or(now), now);
-  health.oldest_request = now - oldest;
-  if (health.status != "open") return health;
-  if (gate_.has_writes_without_room()) {
-    health.status = "stalled";
-    health.since = oldest;
-    health.problem = "writes are waiting for room, since the server's pool is full";
-  } else if (const auto failure = disk_->account().failures().current(now)) {
-    health.status = "failing";
-    health.since = failure->first;
-    health.problem =
-        fmt::format("a {} has failed: {}", name_of(failure->kind), errno_text(failure->error));
-  } else if (health.oldest_request >= options_.slow_request) {
-    health.status = "stalled";
-    health.since = oldest;
-    health.problem = fmt::format("a request is waiting for {}", disk_->holdup(oldest));
+  health.oldest_request = volume_.oldest_request();
+  if (auto trouble = health.status == MappingStatus::open ? volume_.trouble() : std::nullopt) {
+    const bool is_stalled = trouble->kind == RemoteVolume::Trouble::Kind::stalled;
+    health.status = is_stalled ? MappingStatus::stalled : MappingStatus::failing;
+    health.since = trouble->since;
+    health.problem = std::move(trouble->problem);
   }
   return health;
 }
 
 std::string Mapping::problem() const {
-  if (disk_->problem()) return disk_->problem()->what();
-  if (std::string of_frontend = frontend_->problem(); !of_frontend.empty()) return of_frontend;
-  return queue_problem_.empty() && spares_ ? spares_->doubt() : queue_problem_;
-}
-
-std::vector<QueueThreads::Info> Mapping::queues() const {
-  auto infos = further_queues_ ? further_queues_->describe() : std::vector<QueueThreads::Info>();
-  infos.insert(infos.begin(), {uplink_->session().session_name(),
-                               disk_->state() == RemoteState::open, metered_disk_->requests()});
-  return infos;
+  if (const auto& of_disk = disk().problem()) return of_disk->what();
+  const std::string of_frontend = frontend_->problem();
+  return of_frontend.empty() ? volume_.shortfall() : of_frontend;
 }
 
 std::string Mapping::action(std::string_view verb) const {
   return fmt::format("cannot {} {}", verb, printable(options_.name));
 }
 
-bool Mapping::is_reachable() const {
-  return disk_->state() == RemoteState::open && uplink_->session().is_connected();
-}
-
-bool Mapping::waits_for_room() const {
-  return gate_.has_writes_without_room() || disk_->replay_waits_for_room();
-}
-
 void Mapping::review() {
   status_clock_.observe(status(), loop_.now());
   events_.changed();
-  if (phase_ < Phase::draining) review_queues();
-  if (spares_) spares_->review();
-  if (phase_ == Phase::serving && disk_->geometry().size != announced_size_) {
-    announced_size_ = disk_->geometry().size;
-    frontend_->resized(disk_->geometry());
+  if (phase_ == Phase::serving && disk().geometry().size != announced_size_) {
+    announced_size_ = disk().geometry().size;
+    frontend_->resized(disk().geometry());
   }
   // Only the farewell to the server is left, and that is not worth waiting out an outage.
-  if (phase_ == Phase::closing && disk_->state() == RemoteState::closed &&
-      !disk_->has_unflushed_writes() && !uplink_->session().is_connected()) {
+  if (phase_ == Phase::closing && disk().state() == RemoteState::closed &&
+      !disk().has_unflushed_writes() && !uplink()->session().is_connected()) {
     give_up();
   }
   if (phase_ != Phase::opening) return;
-  if (disk_->is_waiting()) {
+  if (disk().is_waiting()) {
     // As in any outage that has lasted too long, applications are now better off with errors.
-    if (!is_fresh_ && disk_->is_past_outage_limit()) return attach();
+    if (!is_fresh_ && disk().is_past_outage_limit()) return attach();
     if (is_patient()) return;
-    if (const auto error = uplink_->unreachable(action("map"))) {
+    if (const auto error = uplink()->unreachable(action("map"))) {
       fail_start(*error);
     }
-  } else if (disk_->state() == RemoteState::rejected || !disk_->has_geometry()) {
-    fail_start(*disk_->problem());
-  } else if (const auto mismatch = is_fresh_ ? spares_->mismatch() : std::nullopt) {
+  } else if (disk().state() == RemoteState::rejected || !disk().has_geometry()) {
+    fail_start(*disk().problem());
+  } else if (const auto mismatch = is_fresh_ ? volume_.spares()->mismatch() : std::nullopt) {
     fail_start(*mismatch);  // Nothing tells which of the two disks was meant.
-  } else if (!is_fresh_ || spares_->is_settled()) {
+  } else if (!is_fresh_ || volume_.spares()->is_settled()) {
     attach();
   }
 }
 
-void Mapping::review_queues() {
-  if (further_queues_) further_queues_->follow_paths();
-  if (options_.queues == 1 || disk_->state() != RemoteState::open) return;
-  std::string problem;
-  if (disk_->round().number == 0) {
-    problem = fmt::format("one queue of {} carries all I/O, since {}", options_.queues,
-                          uplink_->session().peer().is_farblk
-                              ? "the server's farblkd is too old for more; upgrade it"
-                              : "a kernel server cannot keep several sessions' writes in order");
-  } else if (!further_queues_ && phase_ != Phase::opening) {
-    problem = fmt::format("one queue of {} carries all I/O; restart the mapping to use all",
-                          options_.queues);
-  }
-  if (std::exchange(queue_problem_, problem) != problem && !problem.empty())
-    log::warning("mapping {}: {}", options_.name, problem);
-}
-
-void Mapping::start_further_queues() {
-  const bool server_cannot = disk_->state() == RemoteState::open && disk_->round().number == 0;
-  if (options_.queues == 1 || server_cannot) return;
-  ClientOptions session = options_.session;
-  // Not after the first queue's session, which other mappings may share.
-  session.session_name = default_session_name(options_.name, session.owner);
-  further_queues_ =
-      std::make_unique<QueueThreads>(*disk_, *uplink_, std::move(session), path_keys_, meter_);
-}
-
 void Mapping::on_open_deadline() {
-  if (disk_->problem()) return fail_start(*disk_->problem());
+  if (disk().problem()) return fail_start(*disk().problem());
   fail_start(Error(ETIMEDOUT, action("map"),
                    fmt::format("the server has not opened it in {} s", kOpenPatience.count()),
                    "see the server's log, or use --wait"));
 }
 
-RoomLine::Policy Mapping::room_policy(EventLoop& loop) {
-  return {
-      .patience = [limit = OutageClock::bounded(options_.session.outage_limit)] { return limit; },
-      .gave_up =
-          [this, &loop](IoKind kind) {
-            meter_->count_failure(kind);
-            disk_->account().failures().note(kind, ENOSPC, true, loop.now());
-          }};
-}
-
 void Mapping::attach() {
-  phase_ = Phase::attaching;
+  advance(PhaseEvent::opened);
   open_deadline_.cancel();
-  uplink_->start_logging();
-  announced_size_ = disk_->geometry().size;
+  uplink()->start_logging();
+  announced_size_ = disk().geometry().size;
   try {
-    start_further_queues();
-    Offer offer{.name = options_.export_name, .geometry = disk_->geometry(), .gate = &gate_};
-    offer.open = [this](EventLoop& loop) {
-      auto view = std::make_shared<GatedDisk>(
-          loop, &loop == &loop_ ? metered_disk_ : further_queues_->disk_on(loop), gate_);
-      view->report_slow_requests(options_.slow_request, "mapping " + options_.name);
-      view->set_room_policy(room_policy(loop));
-      return view;
-    };
-    offer.is_reachable = [this] { return is_reachable(); };
-    if (further_queues_) offer.further_loops = further_queues_->loops();
+    Offer offer{.name = options_.export_name,
+                .geometry = disk().geometry(),
+                .gate = &volume_.gate(),
+                .open = [this](EventLoop& loop) { return volume_.open(loop); },
+                .is_reachable = [this] { return volume_.is_reachable(); },
+                .further_loops = volume_.start_queues()};
     frontend_->start(std::move(offer), [this](const Error* error) { on_attached(error); });
   } catch (const Error& error) {
     fail_start(error);
@@ -225,11 +148,11 @@ void Mapping::attach() {
 void Mapping::on_attached(const Error* error) {
   if (phase_ != Phase::attaching) return;
   if (error != nullptr) return fail_start(*error);
-  phase_ = Phase::serving;
+  advance(PhaseEvent::attached);
   was_ready_ = true;
   review_.schedule();
   log::info("mapping {}: {}{} at {}", options_.name, format_size(announced_size_),
-            disk_->geometry().read_only ? ", read-only," : "", address());
+            disk().geometry().read_only ? ", read-only," : "", address());
   events_.ready();
 }
 
@@ -264,7 +187,7 @@ void Mapping::terminate() {
   after_passing_users(kUserPatience, [this] {
     if (phase_ >= Phase::draining) return;
     // A restart must not be a way around a block, nor forget what an earlier run left behind.
-    const bool unsettled = disk_->is_blocked() || (!was_ready_ && !is_fresh_);
+    const bool unsettled = disk().is_blocked() || (!was_ready_ && !is_fresh_);
     stop(Ending::restart,
          unsettled || (phase_ != Phase::opening && frontend_->expects_successor()));
   });
@@ -303,17 +226,18 @@ std::optional<Error> Mapping::obstacle_to_unmap() const {
   if (phase_ >= Phase::draining) {
     return Error(EALREADY, action("unmap"), "it is already stopping", "use --force to hurry it");
   }
-  const bool blocked = disk_->is_blocked();
-  if (blocked || is_reachable() || !disk_->has_unflushed_writes()) return std::nullopt;
+  const bool blocked = disk().is_blocked();
+  if (blocked || volume_.is_reachable() || !disk().has_unflushed_writes()) return std::nullopt;
   return Error(ENOTCONN, action("unmap"), "the server is out of reach, and writes may be unflushed",
                "wait for it to return, or use --force");
 }
 
 void Mapping::resume(Done done) {
-  if (phase_ >= Phase::draining || !disk_->is_blocked()) {
-    throw Error(EALREADY, action("resume"), fmt::format("it is not blocked but {}", status()));
+  if (phase_ >= Phase::draining || !disk().is_blocked()) {
+    throw Error(EALREADY, action("resume"),
+                fmt::format("it is not blocked but {}", name_of(status())));
   }
-  disk_->resume([this, done = std::move(done)](const Error* error) {
+  volume_.resume([this, done = std::move(done)](const Error* error) {
     if (error != nullptr || phase_ != Phase::serving) return done(error);
     review();  // The size first, which the partitions must fit into.
     frontend_->forget_contents([done] { done(nullptr); });
@@ -321,22 +245,21 @@ void Mapping::resume(Done done) {
 }
 
 void Mapping::stop(Ending ending, bool keep_evidence) {
-  phase_ = Phase::draining;
-  status_clock_.observe(status(), loop_.now());
+  advance(PhaseEvent::stop);
   ending_ = ending;
   keep_evidence_ = keep_evidence;
   open_deadline_.cancel();
-  spares_.reset();
+  volume_.begin_closing();
   stop_deadline_.start(ending == Ending::forced_unmap ? kForcedStopPatience : kStopPatience);
   frontend_->stop(ending, [this] { on_drained(); });
 }
 
 void Mapping::on_drained() {
-  if (phase_ < Phase::ending) phase_ = Phase::closing;
+  advance(PhaseEvent::drained);
   // Unmapping is how an operator gets rid of a blocked disk, so that is no failure.
-  const bool is_discarded = disk_->is_blocked() && ending_ != Ending::restart;
-  disk_->close(keep_evidence_,
-               [this, is_discarded](int error) { on_closed(is_discarded ? 0 : error); });
+  const bool is_discarded = disk().is_blocked() && ending_ != Ending::restart;
+  volume_.close(keep_evidence_,
+                [this, is_discarded](int error) { on_closed(is_discarded ? 0 : error); });
 }
 
 void Mapping::on_closed(int error) {
@@ -354,8 +277,9 @@ void Mapping::on_stop_deadline() {
     return report_end(&stuck);
   }
   const bool is_replaying =
-      disk_->state() == RemoteState::replaying && uplink_->session().is_connected();
-  if (ending_ == Ending::forced_unmap || waits_for_room() || !(is_reachable() || is_replaying))
+      disk().state() == RemoteState::replaying && uplink()->session().is_connected();
+  if (ending_ == Ending::forced_unmap || volume_.waits_for_room() ||
+      !(volume_.is_reachable() || is_replaying))
     return give_up();
   // Slow is not dead: a flush may take minutes. Only the caller need not wait for it.
   const Error slow(EINPROGRESS, "still unmapping " + printable(options_.name),
@@ -367,22 +291,15 @@ void Mapping::on_stop_deadline() {
 // The draining and closing go on unseen, until they finish or drop_requests() cuts them short.
 void Mapping::give_up() {
   frontend_->abandon();
-  disk_->forbid_replay();
-  if (further_queues_) further_queues_->catch_up();  // Or an error could overtake that.
-  if (phase_ == Phase::closing && !disk_->has_unflushed_writes()) return end(std::nullopt);
+  volume_.give_up();
+  if (phase_ == Phase::closing && !disk().has_unflushed_writes()) return end(std::nullopt);
   end(Error(ETIMEDOUT, action("flush"),
-            waits_for_room() ? "the server's pool is full" : "the server does not answer",
+            volume_.waits_for_room() ? "the server's pool is full" : "the server does not answer",
             "writes that were not flushed may be lost"));
 }
 
-void Mapping::drop_requests() {
-  disk_->abort();
-  uplink_->session().close();
-  if (further_queues_) further_queues_->close_sessions();
-}
-
 void Mapping::end(std::optional<Error> failure) {
-  phase_ = Phase::ending;
+  advance(PhaseEvent::finish);
   stop_awaiting_users();
   if (failure && ending_ == Ending::forced_unmap) {
     log::warning("{}", failure->what());
@@ -391,13 +308,13 @@ void Mapping::end(std::optional<Error> failure) {
   }
   stop_failure_ = std::move(failure);
   const bool never_used = is_fresh_ && !was_ready_;
-  if (keep_evidence_ || (stop_failure_ && !never_used)) return report_end(nullptr);
   stop_deadline_.start(kStopPatience);
-  evidence_file_->remove([this](const Error* error) { report_end(error); });
+  volume_.settle_evidence(keep_evidence_ || (stop_failure_ && !never_used),
+                          [this](const Error* error) { report_end(error); });
 }
 
 void Mapping::report_end(const Error* removal_error) {
-  if (std::exchange(phase_, Phase::ended) == Phase::ended) return;
+  if (!advance(PhaseEvent::finished)) return;
   stop_deadline_.cancel();
   evidence_file_->let_go();
   if (removal_error != nullptr) stop_failure_ = *removal_error;

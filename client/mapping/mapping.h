@@ -1,11 +1,10 @@
-// One export, from its opening to its end: its queues, its evidence and a front-end.
+// A mapping's life, from the opening of its volume to the end of its front-end.
 #pragma once
 
-#include "block/filters/disk_meter.h"
 #include "client/mapping/mapping_health.h"
+#include "client/mapping/mapping_phase.h"
 #include "client/mapping/mapping_start.h"
-#include "client/remote/queue_threads.h"
-#include "client/remote/spare_servers.h"
+#include "client/remote/remote_volume.h"
 
 namespace farblk {
 
@@ -21,20 +20,17 @@ struct MappingEvents {
 class Mapping {
  public:
   using Ending = Frontend::Ending;
-  // Finds the session that the options name, or makes it.
-  using Connect = std::function<std::shared_ptr<Uplink>(const ClientOptions&)>;
 
   // Throws if something is wrong that can be seen without the server.
-  Mapping(SystemLoop& loop, MappingParts& parts, const Connect& connect, MappingEvents events);
+  Mapping(SystemLoop& loop, MappingParts& parts, const RemoteVolume::Connect& connect,
+          MappingEvents events);
 
   const MappingOptions& options() const { return options_; }
-  const std::shared_ptr<Uplink>& uplink() const { return uplink_; }
-  const FirstQueue& disk() const { return *disk_; }
-  DiskMeter& meter() const { return *meter_; }
-  std::vector<QueueThreads::Info> queues() const;  // The first too.
+  const RemoteVolume& volume() const { return volume_; }
+  const std::shared_ptr<Uplink>& uplink() const { return volume_.uplink(); }
+  const FirstQueue& disk() const { return volume_.first_queue(); }
   std::string address() const { return was_ready_ ? frontend_->address() : ""; }
-  // "starting", "open", "waiting", "failed" (past the outage limit), "blocked" or "stopping".
-  std::string_view status() const;
+  MappingStatus status() const;  // Only health() tells "stalled" and "failing" from "open".
   MappingHealth health() const;
 
   // For SIGTERM: finishes what is in flight, flushes and ends.
@@ -43,23 +39,20 @@ class Mapping {
   void unmap(bool force, Done done);  // Calls `done` within seconds, whatever the state.
   void resume(Done done);             // Throws unless it is blocked.
   // Once it has ended: fails the requests that are still out. That takes closing the session.
-  void drop_requests();
+  void drop_requests() { volume_.drop_requests(); }
 
  private:
-  enum class Phase : std::uint8_t { opening, attaching, serving, draining, closing, ending, ended };
+  using Phase = MappingPhase;
 
-  void connect_disk(const Connect& connect, Evidence evidence);
+  RemoteOptions volume_options(const MappingParts& parts);
+  bool advance(
+      PhaseEvent event);  // The only way in which the phase changes. Returns whether it has.
   std::string action(std::string_view verb) const;
   std::string problem() const;
   bool is_patient() const { return options_.wait || !is_fresh_; }
-  bool is_reachable() const;
-  bool waits_for_room() const;
-  RoomLine::Policy room_policy(EventLoop& loop);
   void review();
   void on_open_deadline();
   void attach();
-  void start_further_queues();
-  void review_queues();
   void on_attached(const Error* error);
   void fail_start(const Error& error);
 
@@ -81,7 +74,6 @@ class Mapping {
   MappingOptions options_;
   MappingEvents events_;
   std::shared_ptr<EvidenceFile> evidence_file_;
-  std::shared_ptr<const TlsCredentials> path_keys_;
   bool is_fresh_ = true;  // No earlier run has opened the disk.
   Phase phase_ = Phase::opening;
   StatusClock status_clock_;
@@ -96,17 +88,9 @@ class Mapping {
   std::optional<Error> start_failure_, stop_failure_;
   std::vector<Done> unmaps_;
 
-  std::shared_ptr<Uplink> uplink_;
-  std::shared_ptr<DiskMeter> meter_ = std::make_shared<DiskMeter>();
-  Gate gate_;
-  std::shared_ptr<MeteredDisk> metered_disk_;
-  FirstQueue* disk_ = nullptr;                    // Inside it.
-  std::unique_ptr<QueueThreads> further_queues_;  // Null with one queue.
-  std::string queue_problem_;
-  std::optional<SpareServers> spares_;
-  std::unique_ptr<Frontend> frontend_;
-  Uplink::Watcher watcher_;
   Task review_;
+  RemoteVolume volume_;
+  std::unique_ptr<Frontend> frontend_;
   Timer check_users_, open_deadline_, stop_deadline_;
 };
 

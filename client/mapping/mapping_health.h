@@ -7,10 +7,25 @@
 
 namespace farblk {
 
+enum class MappingStatus : std::uint8_t {
+  starting,
+  open,
+  stalled,  // Open, but a request is slow.
+  failing,  // Open, but the disk answers with errors.
+  waiting,
+  failed,  // Past the outage limit.
+  blocked,
+  stopping,
+};
+
+constexpr std::string_view name_of(MappingStatus status) {
+  constexpr std::array kNames{"starting", "open",   "stalled", "failing",
+                              "waiting",  "failed", "blocked", "stopping"};
+  return kNames.at(static_cast<std::size_t>(status));
+}
+
 struct MappingHealth {
-  // Mapping::status(), but an open one is "stalled" while a request is slow, and "failing" while
-  // the disk answers with errors.
-  std::string_view status;
+  MappingStatus status{};
   TimePoint since;
   std::string problem;
   Duration oldest_request{};  // Zero if there is none.
@@ -20,7 +35,9 @@ struct MappingHealth {
 // Times a mapping's statuses. An outage is all the time in which it is "waiting" or "failed".
 class StatusClock {
  public:
-  void observe(std::string_view status, TimePoint now) {
+  explicit StatusClock(TimePoint now) : since_(now) {}
+
+  void observe(MappingStatus status, TimePoint now) {
     if (status == status_) return;
     if (is_outage(status_) && !is_outage(status)) past_outages_ += now - outage_since_;
     if (!is_outage(status_) && is_outage(status)) outage_since_ = now;
@@ -37,11 +54,11 @@ class StatusClock {
   }
 
  private:
-  static bool is_outage(std::string_view status) {
-    return status == "waiting" || status == "failed";
+  static bool is_outage(MappingStatus status) {
+    return status == MappingStatus::waiting || status == MappingStatus::failed;
   }
 
-  std::string_view status_;
+  MappingStatus status_ = MappingStatus::starting;
   TimePoint since_, outage_since_;
   Duration past_outages_{};
 };

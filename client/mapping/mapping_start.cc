@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/mapping/frontend_choice.h"
+#include "core/net/tls_credentials.h"
 #include "core/net/uri.h"
 
 namespace farblk {
@@ -46,9 +47,8 @@ void MappingStart::make_frontend_and_read_keys() {
       [this](SlowParts made, const Error* error) {
         if (error != nullptr) return fail(*error);
         parts_.frontend = std::move(made.frontend);
-        parts_.path_keys = std::move(made.path_keys);
+        parts_.options.session.tls.loaded = std::move(made.path_keys);
         try {
-          const PreloadedCredentials preloaded(parts_.path_keys);
           build_(parts_);
         } catch (const Error& refused) {
           fail(refused);

@@ -5,7 +5,6 @@
 #include "block/frontend.h"
 #include "client/mapping/mapping_options.h"
 #include "client/remote/evidence_file.h"
-#include "core/net/tls_credentials.h"
 
 namespace farblk {
 
@@ -15,7 +14,6 @@ struct MappingParts {
   Evidence evidence;
   std::shared_ptr<EvidenceFile> evidence_file;
   std::unique_ptr<Frontend> frontend;
-  std::shared_ptr<const TlsCredentials> path_keys;  // Null without TLS.
 };
 
 class MappingStart {

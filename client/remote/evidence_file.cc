@@ -5,7 +5,9 @@
 namespace farblk {
 
 std::shared_ptr<StateFiles> EvidenceFile::folder_for(const std::string& control_socket) {
-  return std::make_shared<StateDirectory>(folder_of(control_socket), 1);
+  auto folder = std::make_shared<StateDirectory>(folder_of(control_socket), 1);
+  folder->remove_drafts(".evidence");
+  return folder;
 }
 
 EvidenceFile::EvidenceFile(EventLoop& loop, std::shared_ptr<StateFiles> folder,

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "client/remote/evidence.h"
+#include "client/remote/evidence_keeper.h"
 #include "core/process/record_writer.h"
 
 namespace farblk {
 
 // A mapping's evidence, kept beside the control socket. It is named after that socket, whose lock
 // therefore guards it too.
-class EvidenceFile {
+class EvidenceFile final : public EvidenceHome {
  public:
   // All mappings of a process share the folder and its one thread. So a late write of a mapping
   // that has ended cannot overtake those of a new one with the same name.
@@ -19,8 +19,8 @@ class EvidenceFile {
   // Takes over from the last run, if there was one, and records that this one has begun.
   void begin_run(const Uuid& new_owner,
                  const std::function<void(const Evidence&, const Error*)>& done);
-  void store(const Evidence& evidence, Done done);  // `done` may run inside the call.
-  void remove(Done done) { writer_.remove(std::move(done)); }
+  void store(const Evidence& evidence, Done done) override;
+  void remove(Done done) override { writer_.remove(std::move(done)); }
   // Before the name is given to a new mapping.
   void let_go() { writer_.queue_last_write(); }
 

@@ -1,6 +1,6 @@
-// An export of a block server as a Disk. It reopens the export whenever the server has forgotten
-// or withdrawn it, and resumes only if its evidence says that this is safe. It is a mapping's first
-// queue, and the only one that decides anything: see FurtherQueue.
+// The first queue of a RemoteVolume, and the only one that decides anything: see FurtherQueue. It
+// reopens the export whenever the server has forgotten or withdrawn it, and resumes only if the
+// evidence says that this is safe.
 #pragma once
 
 #include <functional>
@@ -8,39 +8,19 @@
 
 #include "client/remote/background_flush.h"
 #include "client/remote/block_client.h"
-#include "client/remote/evidence.h"
 #include "client/remote/remote_io.h"
+#include "client/remote/remote_options.h"
 #include "client/remote/remote_state.h"
 #include "client/remote/replay.h"
-#include "core/loop/inbox.h"
+#include "core/loop/lifeline.h"
 #include "core/loop/offload.h"
 
 namespace farblk {
 
-struct FirstQueueOptions {
-  std::string export_name;
-  AccessMode mode = AccessMode::read_write;
-  std::uint32_t smallest_request = 1;  // That its users make, whatever the disk would allow.
-  std::size_t queues = 1;
-  // Unless it is zero, each queue's requests must come through a ReplayDisk on replay_log().
-  std::size_t replay_memory = 0;
-  Duration idle_flush{};  // Zero for none.
-  // Its users repeat a write that ends with kNoRoom. Otherwise the server makes the write wait.
-  bool waits_for_room = false;
-  // The owner must have stored it before the disk is made, so that `run` never repeats.
-  Evidence evidence;
-  // Stores the evidence durably. I/O that depends on it waits for `stored`, which may run inside
-  // the call. Empty if no later run will take over.
-  std::function<void(const Evidence&, Done stored)> store_evidence;
-  // Called from the loop when the state, the outage or the size has changed. It must not destroy
-  // the disk.
-  std::function<void()> changed;
-};
-
 // The BlockClient must outlive it. If it is not idle, destroy the two together.
 class FirstQueue final : public Disk, private BlockClient::Member {
  public:
-  FirstQueue(BlockClient& client, FirstQueueOptions options);
+  FirstQueue(BlockClient& client, const RemoteOptions& options, std::function<void()> changed);
 
   RemoteState state() const { return state_; }
   bool is_waiting() const { return state_ < RemoteState::open; }
@@ -50,21 +30,22 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   bool is_past_outage_limit() const { return io_.is_past_outage_limit(); }
   // Why it is rejected or blocked, or why the server keeps it waiting.
   const std::optional<Error>& problem() const { return problem_; }
-  const Evidence& evidence() const { return options_.evidence; }
+  const Evidence& evidence() const { return evidence_.current(); }
+  EvidenceKeeper& evidence_keeper() { return evidence_; }
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
-  bool has_geometry() const { return options_.evidence.opened; }
+  bool has_geometry() const { return evidence().opened; }
   bool has_unflushed_writes() const { return account_.ledger().has_unflushed_writes(); }
   std::uint64_t unflushed_bytes() const { return account_.ledger().unflushed_bytes(); }
   ReplayLog& replay_log() { return account_.ledger().copies(); }
   std::string_view replay_state() const;  // "off", "ready", "exposed" or "needless".
+  std::uint64_t requests() const { return requests_.total(); }
   std::uint64_t replays() const { return replays_; }
   bool replay_waits_for_room() const { return replay_.waits_for_room(); }
 
   // The operator's override: opens the export as it is now. After a replay that has failed, it
   // tries that again instead.
   void resume(Done done);
-  // For an idle disk: flushes, stores the evidence as clean and closes the export. With
-  // `keep_claim`, the server holds the disk for a successor through the grace period.
+  // See RemoteVolume.
   void close(bool keep_claim, std::function<void(int error)> done);
   void forbid_replay() { may_replay_ = false; }  // Once its writes have been reported as lost.
   // Fails all I/O that waits, and all later I/O. What is in flight ends with the session.
@@ -87,7 +68,10 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   void submit(Io& io, TimePoint deadline) { io_.submit(io, deadline); }
 
   Geometry geometry() const override { return geometry_; }
-  void submit(Io& io) override { io_.submit(io); }
+  void submit(Io& io) override {
+    requests_.count();
+    io_.submit(io);
+  }
   Arena* arena() override {
     return own_arena_.get().capacity() == 0 ? &client_.arena() : &own_arena_.get();
   }
@@ -111,14 +95,11 @@ class FirstQueue final : public Disk, private BlockClient::Member {
 
   void ask_to_open();
   void on_open_answer(OpenAnswer answer);
-  void on_open_failed(const OpenReply& refusal);
   void on_replay_room_changed();
   void on_replayed();
   void on_replay_failed(int error);
   void record_evidence();
   void adopt(const Evidence& fresh);
-  void store(const Evidence& fresh, const Done& done);
-  void store_owed_flush_error();
   void answer_resume(const std::optional<Error>& error);
   void close_device(bool keep_claim, BlockClient::Reply done = [](int, ConstBytes) {});
   void query_size();
@@ -139,11 +120,11 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   }
 
   BlockClient& client_;
-  FirstQueueOptions options_;
+  const RemoteOptions options_;
   RemoteState state_ = RemoteState::waiting;
-  // Replaced at each change of state, so that an answer can tell that nobody waits for it any more.
-  std::shared_ptr<bool> stay_ = std::make_shared<bool>();
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // For answers that outlive us.
+  // Cut at each change of state, so that an answer can tell that nobody waits for it any more.
+  Lifeline stay_;
+  Lifeline lifeline_;
   std::optional<Error> problem_;
   Geometry geometry_;
   std::optional<AccessMode> promised_mode_;  // What its users were told, once it has been open.
@@ -157,9 +138,9 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   std::uint64_t rounds_asked_for_ = 0;
   Round round_;
   std::vector<std::function<void()>> watchers_;
-  Evidence last_stored_ = options_.evidence;  // Or on its way there.
-  LoopInbox inbox_;
+  RequestCount requests_;
   QueueAccount account_;
+  EvidenceKeeper evidence_;
   // The session's arena is for its first disk. Sharing it would let one that is slow or limited
   // take the buffers of the others.
   SessionArena own_arena_, detour_arena_;

@@ -13,17 +13,10 @@ FurtherQueue::FurtherQueue(BlockClient& client, FirstQueue& first, std::size_t i
       ask_again_(client.loop(), [this] { ask_to_join(); }) {
   client_.join(*this);
   on_round(first.round(), first.geometry());
-  first.watch_rounds([this, alive = std::weak_ptr(alive_)] {
-    if (!alive.expired()) follow_first_queue();
-  });
-}
-
-// On the first queue's thread.
-void FurtherQueue::follow_first_queue() {
-  client_.loop().post(
-      [this, alive = std::weak_ptr(alive_), round = first_.round(), geometry = first_.geometry()] {
-        if (!alive.expired()) on_round(round, geometry);
-      });
+  const auto tell_of_round =
+      lifeline_.guard_on(client.loop(), std::bind_front(&FurtherQueue::on_round, this));
+  first.watch_rounds(
+      lifeline_.guard([&first, tell_of_round] { tell_of_round(first.round(), first.geometry()); }));
 }
 
 Geometry FurtherQueue::geometry() const {
@@ -33,6 +26,7 @@ Geometry FurtherQueue::geometry() const {
 }
 
 void FurtherQueue::submit(Io& io) {
+  requests_.count();
   const bool can_send =
       is_joined_ && client_.session().is_connected() && !io_.is_past_outage_limit();
   can_send ? io_.submit(io) : detour_.submit(io, TimePoint::max());
@@ -56,14 +50,13 @@ void FurtherQueue::ask_to_join() {
   auto question = dialect.join(round_.group);
   if (!question) return;
   is_asking_ = true;
-  client_.call("join", std::move(*question),
-               [this, &dialect, alive = std::weak_ptr(alive_), asked_in = round_.number](
-                   int error, ConstBytes bytes) {
-                 if (alive.expired()) return;
-                 is_asking_ = false;
-                 if (asked_in != round_.number) return ask_to_join();
-                 on_join_answer(dialect.read_open_answer({}, error, bytes));
-               });
+  client_.call(
+      "join", std::move(*question),
+      lifeline_.guard([this, &dialect, asked_in = round_.number](int error, ConstBytes bytes) {
+        is_asking_ = false;
+        if (asked_in != round_.number) return ask_to_join();
+        on_join_answer(dialect.read_open_answer({}, error, bytes));
+      }));
 }
 
 void FurtherQueue::on_join_answer(const OpenAnswer& answer) {
@@ -84,9 +77,8 @@ void FurtherQueue::leave() {
 void FurtherQueue::report_trouble() {
   if (!is_joined_) return;
   first_.account().end_round(round_.number);
-  first_.loop().post([&first = first_, alive = std::weak_ptr(alive_), round = round_.number] {
-    if (!alive.expired()) first.on_trouble(round);
-  });
+  first_.loop().post(
+      lifeline_.guard([&first = first_, round = round_.number] { first.on_trouble(round); }));
   leave();
 }
 

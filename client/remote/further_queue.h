@@ -12,7 +12,9 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
  public:
   FurtherQueue(BlockClient& client, FirstQueue& first, std::size_t index);
 
-  bool is_joined() const { return is_joined_; }  // Any thread.
+  // These two are for any thread.
+  bool is_joined() const { return is_joined_; }
+  std::uint64_t requests() const { return requests_.total(); }
 
   Geometry geometry() const override;
   void submit(Io& io) override;
@@ -20,7 +22,6 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
   std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
 
  private:
-  void follow_first_queue();
   void on_round(FirstQueue::Round round, const Geometry& geometry);
   void ask_to_join();
   void on_join_answer(const OpenAnswer& answer);
@@ -35,7 +36,8 @@ class FurtherQueue final : public Disk, private BlockClient::Member {
 
   BlockClient& client_;
   FirstQueue& first_;
-  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
+  Lifeline lifeline_;
+  RequestCount requests_;
   Geometry geometry_;
   FirstQueue::Round round_;
   std::atomic<bool> is_joined_ = false;

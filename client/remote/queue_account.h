@@ -15,6 +15,16 @@ namespace farblk {
 
 inline constexpr std::size_t kMostMappingQueues = 64;
 
+// Only its queue's thread counts, which needs no locked instruction. Any thread may read it.
+class RequestCount {
+ public:
+  void count() { total_.store(total() + 1, std::memory_order_relaxed); }
+  std::uint64_t total() const { return total_.load(std::memory_order_relaxed); }
+
+ private:
+  std::atomic<std::uint64_t> total_ = 0;
+};
+
 // Any thread.
 class QueueAccount {
  public:

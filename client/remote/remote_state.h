@@ -1,4 +1,4 @@
-// The states of a mapping's disk, and the one function that rules on changes between them.
+// The states of a RemoteVolume, and the one function that rules on changes between them.
 #pragma once
 
 #include <cstdint>

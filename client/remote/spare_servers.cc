@@ -53,14 +53,12 @@ class SpareServers::Inquiry final : BlockClient::Member {
 };
 
 SpareServers::SpareServers(Uplink& uplink, const FirstQueue& disk, std::string export_name,
-                           ClientOptions session, std::shared_ptr<const TlsCredentials> keys,
-                           std::function<void()> changed)
+                           ClientOptions session, std::function<void()> changed)
     : uplink_(uplink),
       disk_(disk),
       loop_(disk.loop()),
       export_name_(std::move(export_name)),
       session_(std::move(session)),
-      keys_(std::move(keys)),
       changed_(std::move(changed)),
       review_again_(loop_, changed_) {
   session_.owner = {};
@@ -100,9 +98,9 @@ void SpareServers::review() {
 void SpareServers::inquire(std::uint32_t path, Spare& spare) {
   ClientOptions session = session_;
   session.paths = {spare.uri};
+  session.tls = uplink_.tls();
   session.session_name = default_session_name("check", loop_.random_uuid());
   try {
-    const PreloadedCredentials preloaded(keys_);
     spare.inquiry =
         std::make_shared<Inquiry>(loop_, session, export_name_,
                                   [this, path](const OpenReply& reply) { on_answer(path, reply); });

@@ -5,7 +5,6 @@
 
 #include "client/remote/first_queue.h"
 #include "client/remote/uplink.h"
-#include "core/net/tls_credentials.h"
 
 namespace farblk {
 
@@ -13,8 +12,7 @@ class SpareServers {
  public:
   // `session` is a pattern for the short sessions in which it asks.
   SpareServers(Uplink& uplink, const FirstQueue& disk, std::string export_name,
-               ClientOptions session, std::shared_ptr<const TlsCredentials> keys,
-               std::function<void()> changed);
+               ClientOptions session, std::function<void()> changed);
   ~SpareServers();
 
   void review();  // After the paths or the disk's state have changed.
@@ -41,7 +39,6 @@ class SpareServers {
   EventLoop& loop_;
   std::string export_name_;
   ClientOptions session_;
-  std::shared_ptr<const TlsCredentials> keys_;
   std::function<void()> changed_;
   std::map<std::uint32_t, Spare> spares_;
   std::optional<TimePoint> first_open_;

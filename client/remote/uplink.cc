@@ -27,7 +27,7 @@ Error failure_of(const PathEvent& event) {
 }  // namespace
 
 Uplink::Uplink(EventLoop& loop, ClientOptions options, std::size_t arena_size)
-    : key_files_(options.tls),
+    : tls_(options.tls),
       key_reader_(loop, 1),
       tell_watchers_(loop, [this] { tell_watchers(); }),
       client_(
@@ -53,11 +53,14 @@ std::optional<Error> Uplink::unreachable(std::string_view action) {
 void Uplink::add_path(const std::string& uri, Done done) {
   if (Uri::parse(uri).scheme != "tls") return add_path_now(uri, std::move(done));
   key_reader_.fetch(
-      [files = key_files_] { return load_credentials(files, TlsCredentials::Role::client); },
+      [files = TlsOptions{tls_.psk_file, tls_.certificate_dir}] {
+        return load_credentials(files, TlsCredentials::Role::client);
+      },
       [this, uri, done](std::shared_ptr<const TlsCredentials> keys, const Error* error) {
         if (error != nullptr) return done(error);
+        tls_.loaded = std::move(keys);
+        session().set_tls(tls_);
         try {
-          const PreloadedCredentials preloaded(std::move(keys));
           add_path_now(uri, done);
         } catch (const Error& refused) {
           done(&refused);

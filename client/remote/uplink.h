@@ -25,6 +25,7 @@ class Uplink {
   BlockClient& block_client() { return client_; }
   Client& session() { return client_.session(); }
 
+  const TlsOptions& tls() const { return tls_; }  // With the keys as they were last read.
   void watch(Watcher& watcher) { watchers_.push_back(watcher); }
   // The transport logs what happens to a path once it has been up. This has the rest logged. It
   // comes late, so that a failed start gives a single message.
@@ -64,7 +65,7 @@ class Uplink {
   void log_first_failure(PathState& state);
   void cancel_wait(std::uint32_t id);
 
-  TlsOptions key_files_;
+  TlsOptions tls_;
   Offloader key_reader_;
   bool logging_ = false;
   std::map<std::uint32_t, PathState> paths_;

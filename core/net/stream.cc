@@ -7,7 +7,6 @@
 #include <cstring>
 
 #include "core/net/socket.h"
-#include "core/net/tls.h"
 #include "core/system.h"
 
 namespace farblk {
@@ -29,7 +28,6 @@ Stream::Stream(SystemLoop& loop, Connection connection, Handler& handler)
     : handler_(handler),
       socket_(std::move(connection.socket)),
       end_(connection.unread.size()),
-      tls_(std::move(connection.tls)),
       pump_(loop, [this] { pump(); }),
       wake_(loop,
             [this] {
@@ -43,6 +41,7 @@ Stream::Stream(SystemLoop& loop, Connection connection, Handler& handler)
                    wake();
                  }),
       watcher_(loop, [this](int events) { on_ready(events); }) {
+  if (connection.tls) tls_.emplace(std::move(connection.tls));
   watcher_.watch(socket(), kInputOrEnd);
   FARBLK_CHECK(end_ <= kInputCapacity);
   std::ranges::copy(connection.unread, buffer_->bytes().begin());
@@ -71,11 +70,7 @@ void Stream::fill_target() {
 
 void Stream::write(ConstBytes bytes) {
   if (bytes.empty() || !is_open()) return;
-  filling_.copies.insert(filling_.copies.end(), bytes.begin(), bytes.end());
-  if (filling_.pieces.empty() || filling_.pieces.back().iov_base != nullptr) {
-    filling_.pieces.push_back({});
-  }
-  filling_.pieces.back().iov_len += bytes.size();
+  output_.add_copy(bytes);
   written_bytes_ += bytes.size();
   pump_.schedule();
 }
@@ -85,27 +80,27 @@ void Stream::write_borrowed(ConstBytes bytes) {
     write(bytes);
     return;
   }
-  filling_.pieces.push_back({const_cast<std::byte*>(bytes.data()), bytes.size()});
+  output_.add_borrowed(bytes);
   written_bytes_ += bytes.size();
   pump_.schedule();
 }
 
 void Stream::write_mapped(MappedBytes mapped, Bytes room) {
   if (!is_open() || room.empty()) return;
-  filling_.pieces.push_back({const_cast<std::byte*>(mapped.bytes.data()), room.size()});
-  mapped_pieces_.push_back({filling_.pieces.size() - 1, std::move(mapped), room});
+  const std::size_t index = output_.add_borrowed({mapped.bytes.data(), room.size()});
+  mapped_pieces_.push_back({index, std::move(mapped), room});
   written_bytes_ += room.size();
   pump_.schedule();
 }
 
 void Stream::send_mapped() {
-  const bool may_send = !tls_ && !awaits_room_ && next_piece_ == sending_.pieces.size();
+  const bool may_send = !tls_ && !awaits_room_ && output_.is_between_batches();
   // If this fails for good, so does the send that follows the copies.
   const int sent = may_send ? send_batch() : 0;
   has_sent_mapped_ = true;
   int error = 0;
   for (const auto& [index, mapped, room] : mapped_pieces_) {
-    iovec& rest = (may_send ? sending_ : filling_).pieces[index];
+    iovec& rest = output_.piece(index);
     const Bytes copy = room.last(rest.iov_len);
     rest.iov_base = copy.data();
     if (error == 0)
@@ -128,7 +123,7 @@ void Stream::close() {
   // TLS sends its last words from here, and would read the mapping itself.
   if (!mapped_pieces_.empty()) failed_ = true;
   mapped_pieces_.clear();
-  if (tls_ && is_open() && !failed_ && !discards_output_) send_last_ciphertext();
+  if (tls_ && is_open() && !failed_ && !discards_output_) tls_->send_last_words(socket());
   watcher_.cancel();
   target_ = {};
   socket_.reset();
@@ -137,17 +132,17 @@ void Stream::close() {
 Connection Stream::release() {
   FARBLK_CHECK(unsent_bytes() == 0 && target_.empty());
   watcher_.cancel();
+  auto session = tls_ ? tls_->session() : nullptr;
+  tls_.reset();
   return {.socket = std::move(socket_),
           .unread = {input().begin(), input().end()},
-          .tls = std::move(tls_)};
+          .tls = std::move(session)};
 }
 
 void Stream::trim() {
   if (!is_open() || begin_ != end_ || is_receiving() || unsent_bytes() != 0) return;
-  filling_ = {};
-  sending_ = {};
-  next_piece_ = 0;
-  if (tls_) tls_->trim();
+  output_.clear();
+  if (tls_) tls_->session()->trim();
   discard_pages(buffer_->bytes());
 }
 
@@ -160,9 +155,7 @@ void Stream::discard_output() {
 
 void Stream::drop_unsent() {
   mapped_pieces_.clear();
-  filling_ = {};
-  sending_ = {};
-  next_piece_ = 0;
+  output_.clear();
   sent_bytes_ = written_bytes_;
   pump_.schedule();
   handler_.on_sent();
@@ -186,10 +179,7 @@ void Stream::pump() {
     pump_.schedule();  // For the rest, since the handler may do anything meanwhile.
     return send_mapped();
   }
-  if (tls_) {
-    pump_tls();
-    return;
-  }
+  if (tls_) return pump_tls(*tls_);
   if (may_have_input_ && wants_input()) watcher_.report_next_turn();
   if (!awaits_room_ && unsent_bytes() != 0 && !should_gather_output()) send_plaintext();
 }
@@ -202,9 +192,9 @@ void Stream::on_ready(int events) {
   if (may_have_input_ && wants_input()) receive_some();
 }
 
-bool Stream::wants_input() const {
+bool Stream::wants_input() {
   if (!is_open() || failed_) return false;
-  if (tls_) return !ciphertext_ended_ && !tls_->input_room().empty();
+  if (tls_) return !tls_->input_room().empty();
   return !input_ended_ && end_ - begin_ < capacity();
 }
 
@@ -252,8 +242,7 @@ void Stream::receive_some() {
   }
   if (result < 0) return fail(-result);
   if (tls_) {
-    tls_->add_input(result);
-    ciphertext_ended_ = result == 0;
+    result == 0 ? tls_->end_input() : tls_->session()->add_input(result);
   } else if (result > 0) {
     if (target_.empty()) expect_large_payload_ = false;
     const std::size_t direct = std::min<std::size_t>(result, target_.size());
@@ -263,27 +252,6 @@ void Stream::receive_some() {
   } else {
     input_ended_ = true;
     handler_.on_closed(0);
-  }
-}
-
-void Stream::begin_batch() {
-  std::swap(sending_, filling_);
-  filling_.copies.clear();
-  filling_.pieces.clear();
-  next_piece_ = 0;
-  std::byte* copy = sending_.copies.data();
-  for (iovec& piece : sending_.pieces) {
-    if (piece.iov_base == nullptr) piece.iov_base = std::exchange(copy, copy + piece.iov_len);
-  }
-}
-
-void Stream::advance_batch(std::size_t count) {
-  while (count > 0) {
-    iovec& piece = sending_.pieces[next_piece_];
-    const std::size_t taken = std::min(count, piece.iov_len);
-    piece = {static_cast<std::byte*>(piece.iov_base) + taken, piece.iov_len - taken};
-    if (piece.iov_len == 0) ++next_piece_;
-    count -= taken;
   }
 }
 
@@ -307,12 +275,11 @@ int Stream::send_from(std::span<iovec> pieces) {
 
 int Stream::send_batch() {
   received_since_send_ = 0;
-  if (next_piece_ == sending_.pieces.size()) begin_batch();
-  const std::span pieces = std::span(sending_.pieces).subspan(next_piece_);
+  const std::span pieces = output_.next_pieces();
   const int result = send_from(pieces.first(std::min<std::size_t>(pieces.size(), IOV_MAX)));
   if (result <= 0) return result;
   sent_bytes_ += result;
-  advance_batch(result);
+  output_.consume(result);
   return result;
 }
 
@@ -320,12 +287,76 @@ void Stream::send_plaintext() {
   const int result = send_batch();
   if (result < 0) return on_send_failed(-result);
   if (!awaits_room_ && unsent_bytes() != 0) pump_.schedule();
-  if (next_piece_ == sending_.pieces.size()) {
+  if (output_.is_between_batches()) {
     has_waited_in_vain_ = false;
     if (room_wait_.is_running()) wake();
     room_wait_.cancel();
   }
   if (result > 0) handler_.on_sent();
+}
+
+void Stream::start_tls(std::shared_ptr<TlsSession> session) {
+  static_assert(kInputCapacity <= TlsSession::kInputCapacity);
+  FARBLK_CHECK(!tls_ && unsent_bytes() == 0 && target_.empty());
+  std::ranges::copy(input(), session->input_room().begin());
+  session->add_input(end_ - begin_);
+  begin_ = end_ = 0;
+  tls_.emplace(std::move(session));
+  if (input_ended_) tls_->end_input();
+  pump_.schedule();
+}
+
+std::string Stream::tls_problem() const { return tls_ ? tls()->problem() : ""; }
+
+void Stream::pump_tls(TlsLayer& layer) {
+  TlsSession& session = *layer.session();
+  const bool was_handshaking = session.state() == TlsSession::State::handshaking;
+  const bool has_news = decrypt_input(session) || (was_handshaking && session.can_write());
+  if (has_news) wake();
+  if (may_have_input_ && wants_input()) watcher_.report_next_turn();
+  if ((!awaits_room_ && !discards_output_ && send_ciphertext(layer)) || has_news) return;
+
+  if (layer.has_failed()) {
+    layer.send_last_words(socket());
+    fail(EPROTO);
+  } else if (!input_ended_ && (is_receiving() || end_ < capacity()) && layer.has_input_ended()) {
+    input_ended_ = true;
+    handler_.on_closed(0);
+  }
+}
+
+// Returns whether any plaintext arrived.
+bool Stream::decrypt_input(TlsSession& session) {
+  compact_input();
+  bool arrived = false;
+  while (is_receiving() || end_ < capacity()) {
+    const std::size_t count =
+        session.decrypt(is_receiving() ? target_ : buffer_->bytes().subspan(end_));
+    if (count == 0) break;
+    arrived = true;
+    if (!is_receiving()) {
+      end_ += count;
+    } else if (target_ = target_.subspan(count); target_.empty()) {
+      break;  // What follows may have a target too.
+    }
+  }
+  return arrived;
+}
+
+// Returns whether it has sent or failed, and so has perhaps called the handler.
+bool Stream::send_ciphertext(TlsLayer& layer) {
+  const ConstBytes ciphertext = layer.next_output(output_);
+  if (ciphertext.empty()) return false;
+  iovec piece{const_cast<std::byte*>(ciphertext.data()), ciphertext.size()};
+  const int result = send_from({&piece, 1});
+  pump_.schedule();
+  if (result < 0) {
+    on_send_failed(-result);
+  } else if (const std::size_t sent = layer.consume_output(result); sent != 0) {
+    sent_bytes_ += sent;
+    handler_.on_sent();
+  }
+  return true;
 }
 
 void Stream::on_send_failed(int error) { outlasts_failures_ ? discard_output() : fail(error); }

@@ -11,10 +11,9 @@
 
 #include "core/loop/system_loop.h"
 #include "core/memory.h"
+#include "core/net/tls_layer.h"
 
 namespace farblk {
-
-class TlsSession;
 
 // A connection that belongs to no loop, on its way to a Stream.
 struct Connection {
@@ -98,7 +97,7 @@ class Stream {
   // may be unsent or on loan. Writes wait for the handshake, whose end calls on_input(). A failure
   // of TLS closes the stream with EPROTO.
   void start_tls(std::shared_ptr<TlsSession> session);
-  const TlsSession* tls() const { return tls_.get(); }
+  const TlsSession* tls() const { return tls_ ? tls_->session().get() : nullptr; }
   std::string tls_problem() const;  // Empty unless TLS has failed.
 
   // Ends all loans and all calls to the handler at once. Unsent bytes are dropped.
@@ -112,12 +111,6 @@ class Stream {
   int socket() const { return socket_.get(); }
 
  private:
-  // What one round of sends carries. A piece without a base is the next stretch of `copies`.
-  struct Batch {
-    std::vector<std::byte> copies;
-    std::vector<iovec> pieces;
-  };
-
   struct MappedPiece {
     std::size_t index = 0;  // Among the pieces of its batch.
     MappedBytes mapped;
@@ -128,7 +121,7 @@ class Stream {
   void pump();
   void drop_unsent();
   void on_ready(int events);
-  bool wants_input() const;
+  bool wants_input();
   void receive_some();
   int receive_into(Bytes first, Bytes second);
   int send_from(std::span<iovec> pieces);
@@ -139,15 +132,11 @@ class Stream {
   void on_send_failed(int error);
   bool should_gather_output() const;
   void compact_input();
-  void begin_batch();
-  void advance_batch(std::size_t count);
   void fail(int error);
 
-  void pump_tls();
-  bool decrypt_input();
-  bool send_ciphertext();
-  void encrypt_output();
-  void send_last_ciphertext();
+  void pump_tls(TlsLayer& layer);
+  bool decrypt_input(TlsSession& session);
+  bool send_ciphertext(TlsLayer& layer);
 
   Handler& handler_;
   Fd socket_;
@@ -163,16 +152,13 @@ class Stream {
   bool expect_large_payload_ = false, has_wide_window_ = false;
   std::size_t received_since_send_ = 0;  // In large payloads.
 
-  Batch filling_, sending_;
-  std::size_t next_piece_ = 0;              // In sending_.
-  std::vector<MappedPiece> mapped_pieces_;  // In filling_.
+  SendQueue output_;
+  std::vector<MappedPiece> mapped_pieces_;  // In the batch that has not begun.
   bool has_sent_mapped_ = false;
   bool has_waited_in_vain_ = false;  // For the batch that is being sent.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
 
-  std::shared_ptr<TlsSession> tls_;
-  bool ciphertext_ended_ = false;
-  std::size_t encrypted_bytes_ = 0;  // Plaintext whose ciphertext is being sent.
+  std::optional<TlsLayer> tls_;
 
   Task pump_, wake_;
   Timer room_wait_;

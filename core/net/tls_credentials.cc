@@ -113,7 +113,7 @@ void check_server_dates(const std::string& authority, const std::string& own) {
 
 std::string readable_file(const std::string& folder, const std::string& name) {
   std::string path = folder + "/" + name;
-  if (access(path.c_str(), R_OK) != 0) throw Error(errno, "cannot read " + printable(path));
+  check_readable(path);
   return path;
 }
 
@@ -153,9 +153,7 @@ TlsCredentials::TlsCredentials(const TlsOptions& options, Role role) {
                 "give --psk-file FILE or --tls-certificates DIR");
   }
   if (!options.psk_file.empty()) {
-    const auto text = read_file(options.psk_file);
-    if (!text) throw Error(errno, "cannot read " + printable(options.psk_file));
-    keys_ = parse_preshared_keys(*text, options.psk_file);
+    keys_ = parse_preshared_keys(read_named_file(options.psk_file), options.psk_file);
     secret_files_.push_back(options.psk_file);
   }
   if (!options.certificate_dir.empty()) load_certificates(options.certificate_dir, role);
@@ -213,19 +211,9 @@ std::string TlsCredentials::choose_key(const std::string& wanted) const {
               keys_.empty() ? kMakeKey : "name one, as in tls://NAME@HOST");
 }
 
-namespace {
-thread_local std::shared_ptr<const TlsCredentials> preloaded_credentials;
-}
-
-PreloadedCredentials::PreloadedCredentials(std::shared_ptr<const TlsCredentials> credentials) {
-  preloaded_credentials = std::move(credentials);
-}
-
-PreloadedCredentials::~PreloadedCredentials() { preloaded_credentials.reset(); }
-
 std::shared_ptr<const TlsCredentials> load_credentials(const TlsOptions& options,
                                                        TlsCredentials::Role role) {
-  if (preloaded_credentials) return preloaded_credentials;
+  if (options.loaded) return options.loaded;
   auto credentials = std::make_shared<const TlsCredentials>(options, role);
   credentials->warn_if_exposed();
   return credentials;

@@ -55,23 +55,13 @@ inline bool has_tls_files(const TlsOptions& options) {
   return !options.psk_file.empty() || !options.certificate_dir.empty();
 }
 
-// Also warns if they are exposed.
+// Those that the options have loaded already, or else those in the files. It then warns if they
+// are exposed.
 std::shared_ptr<const TlsCredentials> load_credentials(const TlsOptions& options,
                                                        TlsCredentials::Role role);
 inline std::shared_ptr<const TlsCredentials> load_server_credentials(const TlsOptions& options) {
   return load_credentials(options, TlsCredentials::Role::server);
 }
-
-// The library's API takes the names of key files, and reads them on the caller's loop. A program
-// whose loop must not wait loads them on a helper thread instead. Then, while this object exists,
-// load_credentials() on its thread returns them without reading.
-class PreloadedCredentials {
- public:
-  explicit PreloadedCredentials(std::shared_ptr<const TlsCredentials> credentials);  // Or null.
-  PreloadedCredentials(const PreloadedCredentials&) = delete;
-  PreloadedCredentials& operator=(const PreloadedCredentials&) = delete;
-  ~PreloadedCredentials();
-};
 
 // The common name, or else the first DNS name; empty if it has neither.
 std::string certificate_name(ConstBytes der);

@@ -13,20 +13,6 @@ namespace farblk {
 namespace {
 
 constexpr auto npos = std::string_view::npos;
-constexpr std::uint16_t kRtrsPort = 1234;
-
-struct Scheme {
-  std::string_view name;
-  std::uint16_t port;
-};
-constexpr std::array<Scheme, 8> kSchemes{{{"tcp", kRtrsPort},
-                                          {"rdma", kRtrsPort},
-                                          {"tls", 1235},
-                                          {"verbs", 1236},
-                                          {"nbd", 10809},
-                                          {"nbds", 10809},
-                                          {"nbd+unix", 0},
-                                          {"nbds+unix", 0}}};
 
 [[noreturn]] void reject(std::string_view text, std::string_view why) {
   throw Error(EINVAL, fmt::format("bad address '{}'", printable(text)), why,
@@ -35,31 +21,14 @@ constexpr std::array<Scheme, 8> kSchemes{{{"tcp", kRtrsPort},
 }
 
 std::string decode(std::string_view part, std::string_view whole) {
-  std::string text;
-  for (std::size_t i = 0; i < part.size(); ++i) {
-    char c = part[i];
-    if (c == '%') {
-      const auto code =
-          i + 2 < part.size() ? parse_number(part.substr(i + 1, 2), 16) : std::nullopt;
-      if (!code) reject(whole, "% must be followed by two hexadecimal digits");
-      c = static_cast<char>(*code);
-      i += 2;
-    }
-    if (c == '\0') reject(whole, "it contains a zero byte");
-    text += c;
-  }
-  return text;
+  auto text = percent_decode(part);
+  if (!text) reject(whole, "% must be followed by two hexadecimal digits");
+  if (text->find('\0') != npos) reject(whole, "it contains a zero byte");
+  return std::move(*text);
 }
 
 std::string encode(std::string_view part, std::string_view also_plain) {
-  std::string text;
-  for (const char c : part) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool plain = (byte < 0x80 && std::isalnum(byte) != 0) ||
-                       std::string_view("-._~").find(c) != npos || also_plain.find(c) != npos;
-    text += plain ? std::string(1, c) : fmt::format("%{:02X}", byte);
-  }
-  return text;
+  return percent_encode(part, std::string("-._~").append(also_plain), HexCase::upper);
 }
 
 // Removes `separator` and all after it from `text`, and returns what came after it.
@@ -104,7 +73,7 @@ void parse_authority(std::string_view authority, std::string_view whole, Uri& ur
 
 void parse_kernel_form(std::string_view text, std::string_view whole, Uri& uri) {
   uri.scheme = "rdma";
-  uri.port = kRtrsPort;
+  uri.port = kSessionSchemes.front().port;
   const std::string_view prefix = text.substr(0, text.find(':') + 1);
   if (prefix == "gid:") uri.query["gid"] = "";
   const auto address = [&](std::string_view part) {
@@ -123,6 +92,12 @@ void parse_kernel_form(std::string_view text, std::string_view whole, Uri& uri) 
 }  // namespace
 
 Uri Uri::parse(std::string_view text) {
+  std::array<Scheme, kSessionSchemes.size() + kNbdSchemes.size()> schemes;
+  std::ranges::copy(kNbdSchemes, std::ranges::copy(kSessionSchemes, schemes.begin()).out);
+  return parse(text, schemes);
+}
+
+Uri Uri::parse(std::string_view text, std::span<const Scheme> schemes) {
   if (text.find('\0') != npos) reject(text, "it contains a zero byte");
   Uri uri;
   std::string_view rest = text;
@@ -133,11 +108,9 @@ Uri Uri::parse(std::string_view text) {
   }
   const std::size_t scheme_end = rest.find("://");
   if (scheme_end == npos) reject(text, "it has no scheme");
-  for (const char c : rest.substr(0, scheme_end)) {
-    uri.scheme += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  }
-  const auto* scheme = std::ranges::find(kSchemes, uri.scheme, &Scheme::name);
-  if (scheme == kSchemes.end()) reject(text, "its scheme is unknown");
+  uri.scheme = to_lower(rest.substr(0, scheme_end));
+  const auto scheme = std::ranges::find(schemes, uri.scheme, &Scheme::name);
+  if (scheme == schemes.end()) reject(text, "its scheme is unknown");
   uri.port = scheme->port;
   rest.remove_prefix(scheme_end + 3);
   uri.path = decode(cut_off(rest, '/'), text);

@@ -1,17 +1,30 @@
 // The addresses of paths and listeners.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 
 namespace farblk {
 
+struct Scheme {
+  std::string_view name;
+  std::uint16_t port = 0;  // The default.
+  bool has_tls = false;
+  bool is_stream = true;  // Its listener is an ordinary socket.
+};
+inline constexpr std::array<Scheme, 4> kSessionSchemes{
+    {{"tcp", 1234}, {"rdma", 1234, false, false}, {"tls", 1235, true}, {"verbs", 1236}}};
+inline constexpr std::array<Scheme, 4> kNbdSchemes{
+    {{"nbd", 10809}, {"nbds", 10809, true}, {"nbd+unix"}, {"nbds+unix", 0, true}}};
+
 // SCHEME://[USER@]HOST[:PORT][/PATH][?KEY[=VALUE]&...], with the parts percent-decoded.
 struct Uri {
-  std::string scheme;  // tcp, tls, rdma, verbs, nbd, nbds, nbd+unix or nbds+unix.
+  std::string scheme;
   std::string user;
   std::string host;        // An IPv6 literal has no brackets here.
   std::uint16_t port = 0;  // The scheme's default if none was given.
@@ -20,7 +33,8 @@ struct Uri {
 
   // Also takes the kernel's [ip:SRC@]ip:DST and gid: forms, as rdma:// with the query keys "src"
   // and "gid". Throws an Error that shows the right form.
-  static Uri parse(std::string_view text);
+  static Uri parse(std::string_view text);  // With one of the schemes above.
+  static Uri parse(std::string_view text, std::span<const Scheme> schemes);
   std::string to_string() const;
 
   // For a scheme that has no host. `whole` is for messages.

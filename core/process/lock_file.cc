@@ -39,15 +39,16 @@ bool LockFile::try_lock() {
   if (!file_) {
     throw Error(errno, "cannot create " + path_, {}, "choose a folder that you may write to");
   }
+  struct stat locked{};
+  if (fstat(file_.get(), &locked) != 0 || !S_ISREG(locked.st_mode))
+    throw Error(EINVAL, "cannot lock " + path_, "it is not a regular file", "remove it");
   if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno == EWOULDBLOCK) return false;
     throw Error(errno, "cannot lock " + path_);
   }
   // The last holder may have removed the file between our open and our lock.
-  struct stat locked{};
   struct stat named{};
-  return fstat(file_.get(), &locked) == 0 && lstat(path_.c_str(), &named) == 0 &&
-         locked.st_ino == named.st_ino;
+  return lstat(path_.c_str(), &named) == 0 && locked.st_ino == named.st_ino;
 }
 
 }  // namespace farblk

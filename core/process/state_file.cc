@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -17,31 +18,16 @@ namespace {
 
 constexpr std::string_view kSignature = "farblk-state ";
 constexpr std::uint64_t kFormatVersion = 1;
+constexpr std::string_view kDraftSuffix = ".new";
 
 std::string checksum_line(std::string_view body) {
   return fmt::format("crc32c {:08x}\n", crc32c(bytes_of(body)));
 }
 
-std::string escape(std::string_view text, std::string_view also_plain) {
-  std::string escaped;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool plain =
-        (byte < 0x80 && std::isalnum(byte) != 0) || also_plain.find(c) != std::string_view::npos;
-    escaped += plain ? std::string(1, c) : fmt::format("%{:02x}", byte);
-  }
-  return escaped;
-}
-
-std::optional<std::string> unescape(std::string_view text) {
-  std::string plain;
-  for (std::size_t at = text.find('%'); at != std::string_view::npos; at = text.find('%')) {
-    const auto byte = from_hex(text.substr(at + 1, 2));
-    if (!byte || byte->size() != 1) return std::nullopt;
-    plain.append(text.substr(0, at)).append(text_of(*byte));
-    text.remove_prefix(at + 3);
-  }
-  return plain.append(text);
+// Opening a named pipe would wait for ever.
+bool is_special(const std::string& file) {
+  struct stat status{};
+  return stat(file.c_str(), &status) == 0 && !S_ISREG(status.st_mode);
 }
 
 }  // namespace
@@ -75,7 +61,7 @@ void StateRecord::reject(std::string_view why) const {
 std::string StateRecord::serialize() const {
   std::string body = fmt::format("{}{}\n", kSignature, kFormatVersion);
   for (const auto& [key, value] : values_) {
-    body += fmt::format("{} {}\n", key, escape(value, " -_.:,/@+="));
+    body += fmt::format("{} {}\n", key, percent_encode(value, " -_.:,/@+=", HexCase::lower));
   }
   return body + checksum_line(body);
 }
@@ -101,7 +87,7 @@ StateRecord StateRecord::parse(std::string_view text, std::string origin) {
   for (std::size_t i = 1; i + 2 < lines.size(); ++i) {
     const std::size_t space = lines[i].find(' ');
     auto value =
-        space == std::string_view::npos ? std::nullopt : unescape(lines[i].substr(space + 1));
+        space == std::string_view::npos ? std::nullopt : percent_decode(lines[i].substr(space + 1));
     if (!value) record.reject(fmt::format("line {} is malformed", i + 1));
     record.set(std::string(lines[i].substr(0, space)), std::move(*value));
   }
@@ -109,16 +95,21 @@ StateRecord StateRecord::parse(std::string_view text, std::string origin) {
 }
 
 std::optional<StateRecord> StateDirectory::load(const std::string& name) {
-  const std::string file = path_ + "/" + name;
+  const std::string file = place_of(name);
+  if (is_special(file))
+    throw Error(EBADMSG, "cannot read the state file " + file, "it is not a regular file",
+                "remove it");
   if (const auto text = read_file(file)) return StateRecord::parse(*text, file);
   if (errno == ENOENT) return std::nullopt;
   throw Error(errno, "cannot read the state file " + file);
 }
 
 void StateDirectory::save(const std::string& name, const StateRecord& record) {
-  const std::string file = path_ + "/" + name;
-  const std::string draft = file + ".new";
+  const std::string file = place_of(name);
+  const std::string draft = file + std::string(kDraftSuffix);
+  if (is_special(draft)) unlink(draft.c_str());
   const Fd out(open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (out) flock(out.get(), LOCK_SH | LOCK_NB);  // See remove_drafts().
   if (!out || !write_all(out.get(), record.serialize()) || fsync(out.get()) != 0 ||
       std::rename(draft.c_str(), file.c_str()) != 0) {
     const int code = errno;
@@ -130,18 +121,30 @@ void StateDirectory::save(const std::string& name, const StateRecord& record) {
 }
 
 void StateDirectory::remove(const std::string& name) {
-  const std::string file = path_ + "/" + name;
+  const std::string file = place_of(name);
   if (unlink(file.c_str()) != 0 && errno != ENOENT) {
     throw Error(errno, "cannot remove the state file " + file);
   }
   sync_folder(path_);
 }
 
+std::vector<std::string> StateDirectory::names() { return names_in_folder(path_); }
+
+// One that is locked is being written, by another process that shares the folder.
+void StateDirectory::remove_drafts(std::string_view suffix) {
+  for (const std::string& name : names()) {
+    if (!name.ends_with(std::string(suffix).append(kDraftSuffix))) continue;
+    const std::string draft = place_of(name);
+    const Fd file(open(draft.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC | O_NOFOLLOW));
+    if (file && flock(file.get(), LOCK_EX | LOCK_NB) == 0) unlink(draft.c_str());
+  }
+}
+
 void sync_folder(const std::string& path) {
   const Fd folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some filesystems cannot sync a folder, and say EINVAL.
   if (!folder || (fsync(folder.get()) != 0 && errno != EINVAL)) {
-    throw Error(errno, "cannot sync the folder " + path);
+    throw NotDurable(errno, "cannot sync the folder " + path);
   }
 }
 
@@ -158,7 +161,7 @@ void make_private_folder(const std::string& path) {
 
 std::string to_file_name(std::string_view text) {
   constexpr std::size_t kLongest = 160;  // Leaves room for suffixes within NAME_MAX.
-  std::string name = escape(text, "-_:");
+  std::string name = percent_encode(text, "-_:", HexCase::lower);
   if (name.size() <= kLongest) return name;
   return fmt::format("{}~{:016x}", name.substr(0, kLongest), crc64(bytes_of(text)));
 }

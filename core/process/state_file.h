@@ -11,11 +11,12 @@
 
 namespace farblk {
 
-// Named values, stored as text with a format version and a checksum. See docs/reliability.md.
+// Named values, stored as text with a format version and a checksum. See docs/internals/formats.md.
 class StateRecord {
  public:
   void set(const std::string& key, std::string value) { values_[key] = std::move(value); }
   void set(const std::string& key, std::uint64_t value) { set(key, std::to_string(value)); }
+  void erase(const std::string& key) { values_.erase(key); }
   bool has(const std::string& key) const { return values_.contains(key); }
   // These throw if the key is missing or malformed.
   const std::string& text(const std::string& key) const;
@@ -32,6 +33,11 @@ class StateRecord {
   std::map<std::string, std::string> values_;
 };
 
+// A change has been made, and everyone sees it, but a power cut could still undo it.
+struct NotDurable : Error {
+  using Error::Error;
+};
+
 // Any thread, but one at a time for each name. Every call may block, and throws on failure.
 class StateFiles {
  public:
@@ -42,8 +48,10 @@ class StateFiles {
   // Atomic and durable when it returns.
   virtual void save(const std::string& name, const StateRecord& record) = 0;
   virtual void remove(const std::string& name) = 0;
+  virtual std::vector<std::string> names() { return {}; }
+  virtual std::string place_of(const std::string& name) const { return name; }  // For messages.
 
-  // The threads on which a loop has those calls made. If the store hangs, it uses up only these.
+  // The threads on which a loop has those calls made. If the files hang, they use up only these.
   const std::shared_ptr<Helpers>& helpers() const { return helpers_; }
 
  private:
@@ -59,6 +67,11 @@ class StateDirectory final : public StateFiles {
   std::optional<StateRecord> load(const std::string& name) override;
   void save(const std::string& name, const StateRecord& record) override;
   void remove(const std::string& name) override;
+  std::vector<std::string> names() override;
+  std::string place_of(const std::string& name) const override { return path_ + "/" + name; }
+
+  // Of the records whose names end so, what a killed process has left half written.
+  void remove_drafts(std::string_view suffix);
 
  private:
   std::string path_;

@@ -51,11 +51,13 @@ AddRequest parse_add_request(const std::string& text) {
   return request;
 }
 
-void list_commands(tree::Directory& out, ExportCommands& commands, Freezes& freezes) {
+void list_commands(tree::Directory& out, Exports& exports) {
+  ExportCommands& commands = exports.commands();
+  Freezes& freezes = exports.freezes();
   out.slow_action("add",
                   usage_of("NAME TARGET [--size=SIZE] [--from=EXPORT] [--preallocate] [OPTION]..."),
-                  [&commands](const std::string& text, const Done& done) {
-                    commands.add(parse_add_request(text), done);
+                  [&exports](const std::string& text, const Done& done) {
+                    exports.add(parse_add_request(text), done);
                   });
   out.slow_action("set", usage_of("NAME OPTION..."),
                   [&commands](const std::string& text, const Done& done) {
@@ -65,7 +67,8 @@ void list_commands(tree::Directory& out, ExportCommands& commands, Freezes& free
   out.slow_action("remove", usage_of("NAME [force]"),
                   [&commands](const std::string& text, const Done& done) {
                     const Words words = words_in(text, 1, 2);
-                    commands.remove(words[0], is_forced(words, 1), done);
+                    using enum ExportCommands::Removal;
+                    commands.remove(words[0], is_forced(words, 1) ? forced : if_unused, done);
                   });
   out.slow_action("create_snapshot", usage_of("EXPORT NAME"),
                   [&commands](const std::string& text, const Done& done) {

@@ -1,13 +1,12 @@
 // The actions behind 'farblk export', 'farblk snapshot' and 'farblk freeze'. See farblk-tree(7).
 #pragma once
 
-#include "daemon/exports/export_commands.h"
-#include "daemon/exports/freezes.h"
+#include "daemon/exports/exports.h"
 #include "sysfs-like-config/tree.h"
 
 namespace farblk {
 
-void list_commands(tree::Directory& out, ExportCommands& commands, Freezes& freezes);
+void list_commands(tree::Directory& out, Exports& exports);
 
 AddRequest parse_add_request(const std::string& text);  // Throws.
 

@@ -1,90 +1,68 @@
-// An operator's changes to the exports of a running daemon. Each is stored before it is answered,
-// and one that fails leaves nothing behind.
+// An operator's changes to the exports of a running daemon: what each refuses, and which steps it
+// takes. Each is stored before it is answered.
 #pragma once
 
-#include "daemon/exports/export_store.h"
-#include "daemon/exports/export_table.h"
-#include "daemon/exports/procedure.h"
-#include "daemon/volume/standstill.h"
+#include <list>
+
+#include "daemon/exports/export_change.h"
 
 namespace farblk {
-
-class NewImage;
 
 struct AddRequest {
   ExportSpec spec;
   std::optional<std::uint64_t> size;  // With this or an origin, the image is created.
   std::string origin;
   bool preallocate = false;
+  bool is_stored = true;  // Otherwise it lasts until the daemon stops.
 };
 
 // Control thread only. Each command throws, or calls its `done` later.
 class ExportCommands {
  public:
-  // `changed` is called after each change of the table.
-  ExportCommands(EventLoop& control, ExportTable& table, VolumeSet& volumes,
-                 Standstills& standstills, std::shared_ptr<ExportStore> store,
-                 std::function<void()> changed);
+  enum class Removal : std::uint8_t {
+    if_unused,
+    forced,
+    // Also a snapshot, whose data stays, or an export from the settings, which is back after a
+    // reload.
+    of_any_kind,
+  };
+
+  explicit ExportCommands(const ExportParts& parts) : parts_(parts) {}
 
   void add(AddRequest request, const Done& done);
-  void add_until_stop(const ExportSpec& spec, const Done& done);
   void set(const std::string& name, std::span<const std::string> options, const Done& done);
-  void remove(const std::string& name, bool force, const Done& done);
-  // Like a forced remove(), but for any export. One from the settings is back after a reload.
-  void withdraw(const std::string& name, const Done& done);
+  void remove(const std::string& name, Removal removal, const Done& done);
   void create_snapshot(const std::string& export_name, const std::string& name, const Done& done);
   void delete_snapshot(const std::string& export_name, const std::string& name, bool force,
                        const Done& done);
-
   // Ties a stored export to the disk that its target is now, and a snapshot to that of its export.
   void accept_disk(const std::string& name, const Done& done);
-  // Brings the records up to date whose disks have been opened since, one after the other.
-  void note_disks();
-
+  // For the daemon itself: stores a definition as it is, and opens it if it is new.
+  void record(const ExportDefinition& definition, std::string success, const Done& done);
   // Drops the commands that are at work. The next start settles what they leave.
   void stop();
 
  private:
-  // What the steps of one command share. Those on the helper thread get only the definition.
-  struct Command {
-    std::shared_ptr<void> reservation;
-    std::shared_ptr<ExportDefinition> definition;
-    std::shared_ptr<const Export> offer;
-    std::shared_ptr<Volume> origin;
-    Standstills::Handle standstill;
-    TimePoint still_since;
-    std::weak_ptr<const void> removed_volume;
+  struct Running {
+    std::unique_ptr<ExportChange> change;
     Done done;
-    std::shared_ptr<Procedure> steps;
   };
-  using CommandRef = std::unique_ptr<Command>;
 
-  CommandRef begin(ExportDefinition definition, std::string action, bool makes_file = false);
-  void run(CommandRef command, std::string success, const Done& done);
-  const ExportEntry& existing(const std::string& name, const std::string& action) const;
+  std::unique_ptr<ExportChange> begin(ExportDefinition definition, const std::string& action,
+                                      NameLocks::Scope scope = {});
+  void run(std::unique_ptr<ExportChange> change, std::string success, const Done& done);
   void require_free(const std::string& name, const std::string& action) const;
-  std::vector<std::string> snapshots_of(const std::string& name) const;
-  std::optional<ExportDefinition> with_disks_noted(const ExportEntry& entry) const;
-  std::string other_name_of(const Export& offer) const;
+  std::string list_snapshots(const std::string& name) const;
+  const ExportEntry& available(const std::string& name, const std::string& action) const;
+  std::shared_ptr<NewDisk> prepare_disk(DiskRecipe recipe, const std::string& action) const;
 
-  void plan_image(Command& command, std::optional<std::uint64_t> size, bool preallocate);
-  void plan_clone(Command& command, const std::shared_ptr<NewImage>& image);
-  void plan_own_snapshot(Command& command, const std::string& name);
-  void plan_opening(Command& command);
-  void plan_tying(Command& command);
-  void plan_publishing(Command& command);
-  void plan_check_for_users(Command& command, std::string fix);
-  void plan_removal(Command& command, Procedure::Work delete_file);
-  void plan_wait_for_closing(Command& command);
-
-  EventLoop& control_;
-  ExportTable& table_;
-  VolumeSet& volumes_;
-  Standstills& standstills_;
-  std::shared_ptr<ExportStore> store_;
-  std::function<void()> changed_;
-  bool has_stopped_ = false, is_noting_disks_ = false;
-  std::list<CommandRef> commands_;
+  const ExportParts& parts_;
+  bool has_stopped_ = false;
+  std::list<Running> running_;
 };
+
+// Why it is not safe as the name of a file, in a URI's path and on a command line. Empty if it is.
+std::string flaw_of_new_name(const std::string& name);
+bool can_have_snapshot(const std::string& export_name, const std::string& name);
 
 }  // namespace farblk

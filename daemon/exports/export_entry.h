@@ -5,10 +5,11 @@
 
 #include <optional>
 
+#include "core/log.h"
 #include "core/text.h"
 #include "daemon/exports/export.h"
 #include "daemon/exports/export_spec.h"
-#include "daemon/volume/disk_past.h"
+#include "daemon/volume/volume_request.h"
 
 namespace farblk {
 
@@ -26,7 +27,7 @@ struct SnapshotFacts {
   std::string export_name, export_target;
   std::uint64_t taken_at = 0;  // Unix time.
   std::chrono::microseconds pause{};
-  std::string export_disk_id;  // Empty if release 0.6.0 took it, until that disk is next open.
+  std::string export_disk_id;  // Empty in the oldest records, until that disk is next open.
   std::uint64_t export_rewrites = 0;
 };
 
@@ -35,24 +36,31 @@ struct ExportDefinition {
   ExportOrigin origin = ExportOrigin::settings;
   std::string place;  // Where it is defined, for messages.
   std::optional<SnapshotFacts> snapshot;
-  std::string made_inode;  // If the daemon made it: see inode_id() and OwnSnapshots.
+  std::string made_id;  // If the daemon made it: see NewDisk::finish().
   DiskPast past;
   std::uint64_t rewrites = 0;  // Those of its disk when it was added. See VolumeNotes.
 };
 
 struct ExportEntry : ExportDefinition {
-  std::shared_ptr<const Export> offer;  // Null while it is unavailable,
-  std::string obstacle;                 // and then this says why.
-  bool is_being_opened = false;         // For the first time, or in an attempt that takes long.
-  std::string disk_key;                 // Of the Source that the last attempt found, if any.
+  std::shared_ptr<const Export> exported;  // Null while it is unavailable,
+  std::string obstacle;                    // and then this says why.
+  bool is_being_opened = false;            // For the first time, or in an attempt that takes long.
+  std::string disk_key;                    // Of the Source that the last attempt found, if any.
 };
 
 // Otherwise the clients of a new disk could read the snapshots of an old one.
 inline bool is_origin_of(const ExportEntry& origin, const SnapshotFacts& snapshot) {
   if (origin.spec.target != snapshot.export_target) return false;
   if (snapshot.export_disk_id.empty()) return origin.past.disk_id.empty();
-  const std::string& id = origin.offer ? origin.offer->volume->storage().id() : origin.past.disk_id;
+  const std::string& id = origin.exported ? origin.exported->volume->id() : origin.past.disk_id;
   return id == snapshot.export_disk_id && origin.rewrites <= snapshot.export_rewrites;
+}
+
+inline void warn_of_orphan(const std::string& snapshot_name) {
+  log::warning(
+      "the snapshot {0} stays orphaned, since it may be of another disk; if this disk's clients "
+      "may read it, run 'farblk set exports/{0}/accept_disk 1'",
+      snapshot_name);
 }
 
 inline Error of_export(const std::string& name, const Error& error) {

@@ -16,7 +16,7 @@ constexpr Duration kLongestRetryPause = std::chrono::seconds(10);
 }  // namespace
 
 void ExportRetries::open_at_start(const std::vector<ExportDefinition>& definitions,
-                                  bool has_search_path) {
+                                  bool has_search_path, const RunUntil& run_until) {
   struct Outcome {
     bool has_opened_any = false;
     std::optional<Error> first_failure, contradiction;
@@ -30,33 +30,34 @@ void ExportRetries::open_at_start(const std::vector<ExportDefinition>& definitio
       if (error == nullptr) return void(outcome->has_opened_any = true);
       const Error named = of_export(name, *error);
       if (!outcome->first_failure) outcome->first_failure = named;
-      if (is_in_settings && error->code() == EEXIST) outcome->contradiction = named;
+      if (is_in_settings && dynamic_cast<const Contradiction*>(error) != nullptr)
+        outcome->contradiction = named;
     });
-    control_.run_until([&] { return !attempts_[name].is_running; }, kHeadStart);
+    run_until([&] { return !attempts_[name].is_running; }, kHeadStart);
   }
-  control_.run_until([this] { return running_ == 0; }, kStartPatience);
+  run_until([this] { return running_ == 0; }, kStartPatience);
   if (outcome->contradiction) throw Error(*outcome->contradiction);
 
-  // Whoever has mistyped a path is better served by an exit than by a daemon with nothing to offer.
+  // Whoever has mistyped a path is better served by an exit than by a daemon with nothing to
+  // exported.
   const auto is_typed = [](const ExportDefinition& one) { return one.place == kCommandLine; };
   if (!has_search_path && !definitions.empty() && std::ranges::all_of(definitions, is_typed)) {
-    control_.run_until([&] { return running_ == 0 || outcome->has_opened_any; },
-                       std::chrono::years(100));
+    run_until([&] { return running_ == 0 || outcome->has_opened_any; }, std::chrono::years(100));
     if (!outcome->has_opened_any) throw Error(*outcome->first_failure);
   }
   for (const auto& [name, entry] : table_.named()) {
-    if (!entry.offer) log::error("export {} is unavailable: {}", name, entry.obstacle);
+    if (!entry.exported) log::error("export {} is unavailable: {}", name, entry.obstacle);
   }
   is_started_ = true;
 }
 
-void ExportRetries::try_again(const std::function<void()>& opened) {
+void ExportRetries::try_again() {
   std::erase_if(attempts_, [this](const auto& known) {
     const ExportEntry* entry = table_.named(known.first);
-    return !known.second.is_running && (entry == nullptr || entry->offer);
+    return !known.second.is_running && (entry == nullptr || entry->exported);
   });
   for (const auto& [name, entry] : table_.named()) {
-    if (entry.offer || entry.spec.target.empty()) continue;
+    if (entry.exported || entry.spec.target.empty()) continue;
     const Attempts& attempts = attempts_[name];
     if (attempts.is_running && !entry.is_being_opened) {
       ExportEntry slow = entry;
@@ -64,11 +65,8 @@ void ExportRetries::try_again(const std::function<void()>& opened) {
       table_.put(std::move(slow));
     }
     if (attempts.is_running || control_.now() < attempts.next) continue;
-    attempt(entry, Duration::zero(), [opened](const Error* error) {
-      if (error == nullptr) opened();
-    });
+    attempt(entry, Duration::zero(), [](const Error*) {});
   }
-  table_.serve_waiters();
 }
 
 void ExportRetries::end_pauses() {
@@ -81,32 +79,34 @@ void ExportRetries::attempt(const ExportDefinition& definition, Duration patienc
   attempts.is_running = true;
   if (attempts.first == TimePoint()) attempts.first = control_.now();
   ++running_;
-  table_.open(definition, patience,
-              [this, &attempts, done](const ExportEntry& result, const Error* error) {
-                --running_;
-                attempts.is_running = false;
-                const TimePoint now = control_.now();
-                attempts.next = now + std::min((now - attempts.first) / 8, kLongestRetryPause);
-                record(result, error);
-                done(error);
-              });
+  opener_.open(definition, patience,
+               [this, &attempts, done, spec = definition.spec](
+                   std::shared_ptr<const Export> exported, const Error* error) {
+                 --running_;
+                 attempts.is_running = false;
+                 const TimePoint now = control_.now();
+                 attempts.next = now + std::min((now - attempts.first) / 8, kLongestRetryPause);
+                 record(spec, std::move(exported), error);
+                 done(error);
+               });
 }
 
-void ExportRetries::record(const ExportEntry& result, const Error* error) {
-  const std::string& name = result.spec.name;
+void ExportRetries::record(const ExportSpec& tried, std::shared_ptr<const Export> exported,
+                           const Error* error) {
+  const std::string& name = tried.name;
   const ExportEntry* current = table_.named(name);
   // It may have been changed or removed meanwhile.
-  if (current == nullptr || current->offer || !current->spec.is_opened_like(result.spec)) return;
+  if (current == nullptr || current->exported || !current->spec.is_opened_like(tried)) return;
   ExportEntry entry = *current;
   entry.is_being_opened = false;
   if (error == nullptr) {
-    entry.offer = result.offer;
+    entry.exported = std::move(exported);
     if (is_started_) log::info("export {}: it is available now", name);
   } else if (std::exchange(entry.obstacle, error->what()) != entry.obstacle && is_started_) {
     log::error("export {} is unavailable: {}", name, entry.obstacle);
   }
   table_.put(std::move(entry));
-  table_.serve_waiters();
+  if (error == nullptr && is_started_) opened_();
 }
 
 }  // namespace farblk

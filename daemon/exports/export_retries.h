@@ -1,20 +1,25 @@
 // Opens the exports that are unavailable: all of them at a start, and later those that failed.
 #pragma once
 
-#include "core/loop/system_loop.h"
-#include "daemon/exports/export_table.h"
+#include "daemon/exports/export_opener.h"
 
 namespace farblk {
 
+// Runs the control loop until the condition holds, or the time is up.
+using RunUntil = std::function<void(const std::function<bool()>&, Duration)>;
+
 class ExportRetries {
  public:
-  ExportRetries(SystemLoop& control, ExportTable& table) : control_(control), table_(table) {}
+  // `opened` is called for each that succeeds after the start.
+  ExportRetries(EventLoop& control, ExportOpener& opener, ExportTable& table,
+                std::function<void()> opened)
+      : control_(control), opener_(opener), table_(table), opened_(std::move(opened)) {}
 
   // Runs the loop until each export is open, has failed, or is taking long. Throws if the settings
   // contradict each other, or if all exports are from the command line and none can be opened.
-  void open_at_start(const std::vector<ExportDefinition>& definitions, bool has_search_path);
-  // Tries those whose pause is over. `opened` is called for each that succeeds.
-  void try_again(const std::function<void()>& opened);
+  void open_at_start(const std::vector<ExportDefinition>& definitions, bool has_search_path,
+                     const RunUntil& run_until);
+  void try_again();  // Those whose pause is over.
   void end_pauses();
 
  private:
@@ -24,10 +29,12 @@ class ExportRetries {
   };
 
   void attempt(const ExportDefinition& definition, Duration patience, const Done& done);
-  void record(const ExportEntry& result, const Error* error);
+  void record(const ExportSpec& tried, std::shared_ptr<const Export> exported, const Error* error);
 
-  SystemLoop& control_;
+  EventLoop& control_;
+  ExportOpener& opener_;
   ExportTable& table_;
+  std::function<void()> opened_;
   std::map<std::string, Attempts> attempts_;
   std::size_t running_ = 0;
   bool is_started_ = false;

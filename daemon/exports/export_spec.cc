@@ -7,7 +7,7 @@
 #include <bit>
 
 #include "core/text.h"
-#include "storage/choice.h"
+#include "storage/storages.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -192,12 +192,16 @@ std::vector<std::string> ExportSpec::option_words() const {
   return words;
 }
 
+void ExportSpec::take_live_options(const ExportSpec& other) {
+  access = other.access;
+  no_trim = other.no_trim;
+  limits = other.limits;
+  waits_for_room = other.waits_for_room;
+}
+
 bool ExportSpec::is_opened_like(const ExportSpec& other) const {
   ExportSpec adjusted = *this;
-  adjusted.access = other.access;
-  adjusted.no_trim = other.no_trim;
-  adjusted.limits = other.limits;
-  adjusted.waits_for_room = other.waits_for_room;
+  adjusted.take_live_options(other);
   return adjusted == other;
 }
 

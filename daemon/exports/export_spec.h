@@ -42,7 +42,8 @@ struct ExportSpec {
   std::vector<std::string> option_words() const;  // For apply().
   void check() const;
 
-  // Whether the two differ only in what can change without opening anything.
+  void take_live_options(const ExportSpec& other);  // Those that change without opening anything.
+  // Whether the two differ only in those.
   bool is_opened_like(const ExportSpec& other) const;
   bool operator==(const ExportSpec&) const = default;
 };

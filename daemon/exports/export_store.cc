@@ -3,18 +3,17 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "core/system.h"
 #include "daemon/volume/volume_record.h"
-#include "storage/local/new_image.h"
 
 namespace farblk {
 namespace {
 
-constexpr std::string_view kRecordSuffix = ".export";
 // Raise it for anything that an earlier release must not overlook.
 constexpr std::uint64_t kExportFormat = 1;
 
-std::string record_name(const std::string& name) { return name + std::string(kRecordSuffix); }
+std::string record_name(const std::string& name) {
+  return name + std::string(ExportStore::kRecordSuffix);
+}
 
 }  // namespace
 
@@ -26,7 +25,7 @@ StateRecord ExportStore::to_record(const ExportDefinition& definition) {
   const std::vector<std::string> words = definition.spec.option_words();
   record.set("options", words.size());
   for (std::size_t i = 0; i < words.size(); ++i) record.set(fmt::format("option.{}", i), words[i]);
-  record.set("inode", definition.made_inode);
+  record.set("inode", definition.made_id);
   record.set("disk", definition.past.disk_id);
   if (definition.past.sector_size != 0) record.set("sector-size", definition.past.sector_size);
   record.set("rewrites", definition.rewrites);
@@ -51,13 +50,12 @@ ExportDefinition ExportStore::from_record(const std::string& name, const StateRe
   if (record.text("name") != name) record.reject("it belongs to another export");
   ExportDefinition definition{.spec = {.name = name, .target = record.text("target")},
                               .origin = ExportOrigin::store,
-                              .made_inode = record.text("inode")};
+                              .made_id = record.text("inode")};
   std::vector<std::string> words;
   for (std::uint64_t i = 0, count = record.number("options"); i < count; ++i)
     words.push_back(record.text(fmt::format("option.{}", i)));
-  const bool is_tied = record.has("disk");  // Release 0.6.0 did not note the disk,
-  if (!is_tied)
-    std::ranges::replace(words, "allow=local", "allow=unix");  // and meant this by that.
+  const bool is_tied = record.has("disk");  // The oldest records do not name the disk,
+  if (!is_tied) std::ranges::replace(words, "allow=local", "allow=unix");  // and mean this by that.
   definition.spec.apply(words);
   definition.past = {true, is_tied ? record.text("disk") : "", stored_sector_size(record)};
   definition.rewrites = is_tied ? record.number("rewrites") : 0;
@@ -73,30 +71,18 @@ ExportDefinition ExportStore::from_record(const std::string& name, const StateRe
   return definition;
 }
 
-std::vector<ExportEntry> ExportStore::take() {
-  try {
-    make_private_folder(folder_);
-    lock_.emplace(folder_ + "/lock", "the stored exports in " + folder_,
-                  "give each daemon a --state-dir of its own");
-  } catch (const Error& error) {
-    obstacle_ = error;
-    log::warning("{}", error.what());
-    if (error.code() == EADDRINUSE) return {};
-  }
-  return load(lock_.has_value());
-}
-
-std::vector<ExportEntry> ExportStore::load(bool may_settle) {
+std::vector<ExportEntry> ExportStore::load() {
   std::vector<ExportEntry> entries;
-  for (const std::string& file : names_in_folder(folder_)) {
+  if (!files_) return entries;
+  for (const std::string& file : files_->names()) {
     if (!file.ends_with(kRecordSuffix)) continue;
     const std::string name = file.substr(0, file.size() - kRecordSuffix.size());
     ExportEntry entry;
     try {
-      const auto record = files_.load(file);
+      const auto record = files_->load(file);
       if (!record) continue;
       entry = {from_record(name, *record)};
-      if (record->has("tentative") && !settle(entry, may_settle)) continue;
+      if (record->has("tentative") && !settle(entry)) continue;
     } catch (const Error& error) {
       entry = {{.spec = {.name = name}, .origin = ExportOrigin::store}, nullptr, error.what()};
     }
@@ -107,10 +93,10 @@ std::vector<ExportEntry> ExportStore::load(bool may_settle) {
 }
 
 // Returns whether the export exists.
-bool ExportStore::settle(const ExportDefinition& tentative, bool may_write) {
-  const bool exists = is_image(tentative.spec.target, tentative.made_inode);
+bool ExportStore::settle(const ExportDefinition& tentative) {
+  const bool exists = storages_.exists(tentative.spec.target, tentative.made_id);
   try {
-    if (may_write) exists ? save(tentative) : remove(tentative.spec.name);
+    if (!obstacle_) exists ? save(tentative) : remove(tentative.spec.name);
   } catch (const Error& error) {
     log::warning("{}", error.what());  // The next start comes to the same result.
   }
@@ -122,20 +108,20 @@ void ExportStore::require_taken() const {
 }
 
 std::string ExportStore::place_of(const std::string& name) const {
-  return folder_ + "/" + record_name(name);
+  return files_->place_of(record_name(name));
 }
 
 void ExportStore::save(const ExportDefinition& definition) {
-  files_.save(record_name(definition.spec.name), to_record(definition));
+  files_->save(record_name(definition.spec.name), to_record(definition));
 }
 
 void ExportStore::save_tentatively(const ExportDefinition& definition) {
   StateRecord record = to_record(definition);
   record.set("tentative", 1);
-  files_.save(record_name(definition.spec.name), record);
+  files_->save(record_name(definition.spec.name), record);
 }
 
-void ExportStore::remove(const std::string& name) { files_.remove(record_name(name)); }
+void ExportStore::remove(const std::string& name) { files_->remove(record_name(name)); }
 
 std::vector<ExportDefinition> join_definitions(std::vector<ExportDefinition> of_settings,
                                                const std::vector<ExportEntry>& stored) {

@@ -1,27 +1,29 @@
 // The exports and snapshots that commands have made: one state file each, in STATE-DIR/exports.
-// docs/reliability.md has the format. Every call may block, and throws on failure.
+// docs/internals/formats.md has the format. Every call may block, and throws on failure.
 #pragma once
 
-#include "core/process/lock_file.h"
 #include "core/process/state_file.h"
 #include "daemon/exports/export_entry.h"
+#include "storage/storages.h"
 
 namespace farblk {
 
 // Any thread, but one at a time for each name.
 class ExportStore {
  public:
+  static constexpr std::string_view kRecordSuffix = ".export";
   static constexpr std::size_t kLongestName = 240;  // Its file's name must fit too.
 
-  explicit ExportStore(const std::string& state_folder)
-      : folder_(state_folder + "/exports"), files_(folder_) {}
+  // With an `obstacle`, it changes nothing, and may be without files.
+  ExportStore(std::shared_ptr<StateFiles> files, Storages& storages,
+              std::optional<Error> obstacle = {})
+      : files_(std::move(files)), storages_(storages), obstacle_(std::move(obstacle)) {}
 
-  // For a start: takes the store for this daemon, and settles what a crash has left open. If
-  // another daemon has it, this one gets no exports and can make no change.
-  std::vector<ExportEntry> take();
-  // Changes nothing. An entry whose record cannot be read has no target, and says why.
-  std::vector<ExportEntry> read() { return load(false); }
-  // These two do not block. The problem is why take() did not get the store, or empty.
+  // Settles what a crash has left open. An entry whose record cannot be read has no target, and
+  // says why.
+  std::vector<ExportEntry> load();
+
+  // These three do not block. The problem is that of the obstacle, or empty.
   std::string problem() const { return obstacle_ ? obstacle_->what() : ""; }
   void require_taken() const;
 
@@ -36,13 +38,11 @@ class ExportStore {
   static ExportDefinition from_record(const std::string& name, const StateRecord& record);
 
  private:
-  std::vector<ExportEntry> load(bool may_settle);
-  bool settle(const ExportDefinition& tentative, bool may_write);
+  bool settle(const ExportDefinition& tentative);
 
-  std::string folder_;
-  StateDirectory files_;
-  std::optional<LockFile> lock_;
-  std::optional<Error> obstacle_;  // Why there is no lock.
+  std::shared_ptr<StateFiles> files_;
+  Storages& storages_;
+  std::optional<Error> obstacle_;
 };
 
 // All the exports of a start. Throws if a name is in both lists.

@@ -12,7 +12,7 @@ std::shared_ptr<void> Freezes::begin(const std::string& id, std::span<const std:
                                      std::chrono::milliseconds timeout, Done frozen) {
   if (freezes_.contains(id)) throw Error(EEXIST, "cannot freeze", "another freeze has that id");
   std::set<const Volume*> volumes;
-  std::vector<Standstills::Subject> subjects;
+  std::vector<std::shared_ptr<Volume>> subjects;
   for (const std::string& name : names) {
     const ExportEntry* entry = table_.named(name);
     const std::string action = "cannot freeze " + printable(name);
@@ -20,13 +20,13 @@ std::shared_ptr<void> Freezes::begin(const std::string& id, std::span<const std:
       throw Error(ENOENT, action, "there is no such export",
                   "'farblk export list' shows the names");
     }
-    if (!entry->offer) throw Error(ENOMEDIUM, action, "it is unavailable", entry->obstacle);
-    if (entry->offer->volume->gateway() != nullptr) {
+    if (!entry->exported) throw Error(ENOMEDIUM, action, "it is unavailable", entry->obstacle);
+    if (entry->exported->volume->has_other_servers()) {
       throw Error(EOPNOTSUPP, action, "its writer could go on through another gateway",
                   "use 'farblk snapshot create'");
     }
-    if (volumes.insert(entry->offer->volume.get()).second)
-      subjects.push_back(standstills_.subject_for(entry->offer->volume));
+    if (volumes.insert(entry->exported->volume.get()).second)
+      subjects.push_back(entry->exported->volume);
   }
 
   const auto on_timeout = [this, id, seconds = std::chrono::duration<double>(timeout).count()] {
@@ -37,17 +37,15 @@ std::shared_ptr<void> Freezes::begin(const std::string& id, std::span<const std:
   freeze.volumes = std::move(volumes);
   freeze.frozen = std::move(frozen);
   freeze.deadline.start(timeout);
-  freeze.standstill = standstills_.begin(std::move(subjects),
-                                         [this, &freeze, timeout](TimePoint, const Error* error) {
-                                           on_reached(freeze, timeout, error);
-                                         });
+  freeze.standstill =
+      standstills_.begin(subjects, [this, &freeze, timeout](TimePoint, const Error* error) {
+        on_reached(freeze, timeout, error);
+      });
   // Posted, since the lease may end inside a call to `frozen`.
-  return {this, [id](Freezes* self) {
-            self->inbox_.post([self, id] {
-              end_early(self->freezes_.at(id), "the program that asked for it has gone");
-              self->freezes_.erase(id);
-            });
-          }};
+  return {this, lifeline_.guard_on(control_, [id](Freezes* self) {
+            end_early(self->freezes_.at(id), "the program that asked for it has gone");
+            self->freezes_.erase(id);
+          })};
 }
 
 void Freezes::on_reached(Freeze& freeze, Duration timeout, const Error* error) {

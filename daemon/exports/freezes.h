@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "core/loop/inbox.h"
+#include "core/loop/lifeline.h"
 #include "daemon/exports/export_table.h"
 #include "daemon/volume/standstill.h"
 
@@ -13,7 +13,7 @@ namespace farblk {
 class Freezes {
  public:
   Freezes(EventLoop& control, const ExportTable& table, Standstills& standstills)
-      : control_(control), table_(table), standstills_(standstills), inbox_(control) {}
+      : control_(control), table_(table), standstills_(standstills) {}
 
   // Throws, or calls `frozen` later. It thaws when the result is destroyed, or `timeout` after it
   // has frozen, and gives up if that takes as long. The caller chooses the `id`.
@@ -43,7 +43,7 @@ class Freezes {
   const ExportTable& table_;
   Standstills& standstills_;
   std::map<std::string, Freeze> freezes_;
-  LoopInbox inbox_;
+  Lifeline lifeline_;
 };
 
 }  // namespace farblk

@@ -57,20 +57,21 @@ void Procedure::go_on(const Error* error) {
     failure_.emplace(error->code(), action_, error->what());
     steps_ = std::move(undoing_);
   }
-  loop_.post([this, weak = weak_from_this()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    if (steps_.empty()) return std::exchange(done_, {})(failure_ ? &*failure_ : nullptr);
-    const Step step = std::move(steps_.front());
-    steps_.pop_front();
-    try {
-      step([this, weak](const Error* result) {
-        if (!weak.expired()) go_on(result);
-      });
-    } catch (const Error& thrown) {
-      go_on(&thrown);
-    }
-  });
+  loop_.post(lifeline_.guard([this] { take_next_step(); }));
+}
+
+void Procedure::take_next_step() {
+  if (steps_.empty()) {
+    const std::optional<Error> failure = std::move(failure_);
+    return std::exchange(done_, {})(failure ? &*failure : nullptr);
+  }
+  const Step step = std::move(steps_.front());
+  steps_.pop_front();
+  try {
+    step(lifeline_.guard([this](const Error* result) { go_on(result); }));
+  } catch (const Error& thrown) {
+    go_on(&thrown);
+  }
 }
 
 }  // namespace farblk

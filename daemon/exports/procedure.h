@@ -3,13 +3,14 @@
 #include <deque>
 
 #include "core/log_audience.h"
+#include "core/loop/lifeline.h"
 #include "core/loop/offload.h"
 
 namespace farblk {
 
 // The steps of one operator's command, which run in order until one fails. Destroying it cancels
 // the rest. It has a helper thread of its own, so one that hangs holds up no other.
-class Procedure : public std::enable_shared_from_this<Procedure> {
+class Procedure {
  public:
   using Work = std::function<void()>;
 
@@ -34,6 +35,7 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
   Step here(Work work);
   Step aside(Work work);
   void go_on(const Error* error);
+  void take_next_step();
 
   EventLoop& loop_;
   std::string action_;
@@ -44,6 +46,7 @@ class Procedure : public std::enable_shared_from_this<Procedure> {
   std::function<void()> poll_;
   Timer next_poll_;
   Offloader offloader_;
+  Lifeline lifeline_;
 };
 
 }  // namespace farblk

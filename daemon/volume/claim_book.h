@@ -8,17 +8,10 @@
 #include <vector>
 
 #include "core/loop/offload.h"
-#include "core/process/state_file.h"
+#include "daemon/volume/claim_accounts.h"
+#include "daemon/volume/denial.h"
 
 namespace farblk {
-
-struct Claimant {
-  Uuid owner{};
-  std::uint64_t run = 0;  // Counts the owner's restarts. An earlier run is refused for good.
-  std::string hostname, address, session;
-  // Not 0 for a kernel client. It cannot say that it resumes, so we recognise its mapping instead.
-  std::uint64_t kernel_mapping = 0;
-};
 
 std::string describe_claimant(const Claimant& claimant);
 
@@ -50,11 +43,8 @@ struct ClaimRequest {
 };
 
 struct ClaimResult {
-  // 0; EBUSY: another writer holds the disk; ESTALE: another wrote meanwhile, or the owner has
-  // restarted; EAGAIN: the claim could not be stored; ENOMEDIUM: the disk is out of reach.
-  int error = 0;
-  std::string reason;
-  std::uint64_t ticket = 0;  // For detach.
+  std::optional<Denial> denial;  // With one, the rest does not count.
+  std::uint64_t ticket = 0;      // For detach.
   std::uint64_t generation = 0;
   bool is_sole_writer = false;  // No other may write now, and none has over its unflushed writes.
   // Its writes must be durable, since a replay could not make up for their loss: it has a partner,
@@ -78,10 +68,11 @@ struct LostWriter {
 // A value: a change can be tried on a copy.
 class ClaimBook {
  public:
-  ClaimBook(const EventLoop& clock, Duration grace) : clock_(&clock), grace_(grace) {}
+  ClaimBook(const EventLoop& clock, Duration grace, ClaimAccounts accounts)
+      : clock_(&clock), grace_(grace), accounts_(std::move(accounts)) {}
 
   // Why the request must be refused, if so.
-  std::optional<ClaimResult> objection(const ClaimRequest& request) const;
+  std::optional<Denial> objection(const ClaimRequest& request) const;
   // Whether a writer that must be gone before `owner` writes is still attached: an earlier session
   // of that owner, or one whose claim was released. `evict` gets their callbacks, each only once.
   bool evict_predecessors(const Uuid& owner,
@@ -109,54 +100,30 @@ class ClaimBook {
   std::vector<ClaimInfo> holders() const;
   TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
 
-  // Grace periods run from `heard_at`. Throws if it is damaged.
-  void load(const StateRecord& record, TimePoint heard_at);
-  void store_in(StateRecord& record) const;
-  // For the other gateways of a disk, which must know of transient writers too.
-  void list_attached_in(StateRecord& record) const;
-  static bool lists_others_as_attached(const StateRecord& record, const Uuid& owner);
+  void load(ClaimAccounts accounts) { accounts_ = std::move(accounts); }  // Tickets count on.
+  // Whether some client that is away may resume, or must be kept from it.
+  bool expects_anyone() const;
+  const ClaimAccounts& accounts() const { return accounts_; }
 
  private:
-  struct Writer {
-    Claimant claimant;
-    std::uint64_t generation = 0;
-    // The book's last generation when a partner had left it alone with all flushed.
-    std::uint64_t alone_at = 0;
-    bool is_flushed = false;  // So the loss of the cache costs it nothing.
-    bool is_durable = false;  // It has had nothing to flush since it was last granted the disk.
-    bool has_lost_writes = false;
-    bool is_replaying = false;
-    bool owes_flush = false;  // Since it had a partner.
-    bool can_reopen = false, is_reopening = false;
-    bool shared = false;
-    bool transient = false;
-    bool revoked = false;      // By an operator. It leaves the book once its writes have ended.
-    std::uint64_t ticket = 0;  // Not zero while attached.
-    TimePoint held_until;
-    std::function<void()> evict, withdraw;
-  };
+  using Writer = ClaimAccounts::Writer;
 
-  bool holds(const Writer& writer) const;
+  bool holds(const Writer& writer) const { return writer.holds_at(clock_->now()); }
   Writer* find(const Uuid& owner);
   const Writer* find(const Uuid& owner) const;
   const Writer* rival_of(const Writer* own, bool shared) const;
   bool may_resume(const ClaimRequest& request, std::uint64_t generation, const Writer* own) const;
   bool has_had_partner(const Writer& writer) const;
   bool is_sole_writer(const Writer* own) const;
-  std::optional<ClaimResult> objection_to_migration(const Writer* resumer,
-                                                    const Writer& rival) const;
+  std::optional<Denial> objection_to_migration(const Writer* resumer, const Writer& rival) const;
   bool may_join(const ClaimRequest& request, const Writer* own, const Writer& rival) const;
   void dismiss(const Writer& writer);
   void dismiss_where(const std::function<bool(const Writer&)>& condition);
 
   const EventLoop* clock_;
   Duration grace_;
-  std::uint64_t last_generation_ = 0, last_ticket_ = 0;
-  std::vector<Writer> writers_;  // Those that hold the disk, or may resume.
-  // Writers that share have one generation together. It ends when the disk gets an exclusive writer
-  // or its claims are released.
-  std::optional<std::uint64_t> shared_generation_ = 0;
-  std::vector<std::uint64_t> dismissed_;  // Kernel mappings that may not return, oldest first.
+  ClaimAccounts accounts_;
+  std::uint64_t last_ticket_ = 0;
 };
 
 }  // namespace farblk

@@ -3,32 +3,42 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/system.h"
 #include "core/text.h"
-#include "storage/arbiter.h"
 
 namespace farblk {
 
-Claims::Claims(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string disk_id,
-               std::string cache_id, Duration grace, const std::optional<StateRecord>& stored)
+namespace {
+
+// Sharers resume by their generation alone. A disk whose record was removed must not give out the
+// same one again, so it starts with a random one.
+ClaimAccounts fresh_accounts(const Uuid& random) {
+  return {.shared_generation = (std::uint64_t{1} << 32) + crc32c(random)};
+}
+
+}  // namespace
+
+Claims::Claims(EventLoop& loop, VolumeRecord& record, std::string cache_id, Duration grace,
+               const std::optional<StateRecord>& stored)
     : loop_(loop),
-      disk_id_(std::move(disk_id)),
+      record_(record),
       cache_id_(std::move(cache_id)),
+      grace_(grace),
       cache_epoch_(loop.random_uuid()),
-      empty_book_(loop, grace),
+      empty_book_(loop, grace, fresh_accounts(cache_epoch_)),
       book_(empty_book_),
-      record_(loop, std::move(files), record_name(disk_id_)),
       // The end of a grace period is stored too, or a restart would bring the claim back to life.
       grace_ends_(loop, [this] { note_change(); }),
       review_again_(loop, [this] { review_write_through(); }) {
   if (stored) load_epoch(*stored);
 }
 
-std::string Claims::record_name(const std::string& disk_id) {
-  return to_file_name(disk_id) + ".claims";
+void Claims::load_book(const StateRecord& record, TimePoint heard_at) {
+  book_.load(ClaimAccounts::from(record, heard_at + grace_));
 }
 
 bool Claims::load_epoch(const StateRecord& record) {
-  if (record.text("disk") != disk_id_) record.reject("it belongs to another disk");
+  if (record.text("disk") != record_.id()) record.reject("it belongs to another disk");
   is_clean_ = record.number("clean") != 0;
   const bool nothing_was_lost = is_clean_ || record.text("cache") == cache_id_;
   cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
@@ -38,9 +48,9 @@ bool Claims::load_epoch(const StateRecord& record) {
 void Claims::take_over(const std::optional<StateRecord>& stored, TimePoint heard_at) {
   if (stored) {
     const bool has_lasted = load_epoch(*stored);
-    book_.load(*stored, heard_at);
+    load_book(*stored, heard_at);
     if (!has_lasted) book_.note_loss_of_cache();
-    record_.assume_stored(*stored);
+    record_.writer().assume_stored(*stored);
     has_record_ = true;
   }
   keeps_record_ = true;
@@ -50,21 +60,21 @@ void Claims::take_over(const std::optional<StateRecord>& stored, TimePoint heard
 void Claims::follow(const std::optional<StateRecord>& stored, TimePoint heard_at) {
   has_gateways_ = true;
   book_ = empty_book_;
-  record_.assume_stored({});
+  record_.writer().assume_stored({});
   if (!stored) return;
   load_epoch(*stored);
-  book_.load(*stored, heard_at);
+  load_book(*stored, heard_at);
 }
 
 void Claims::stand_down() {
   keeps_record_ = has_record_ = false;
   for (auto& withdraw : book_.withdraw_all()) loop_.post(std::move(withdraw));
-  refuse_waiters({EAGAIN, "another gateway has taken over"});
+  refuse_waiters({Denial::Kind::try_again, "another gateway has taken over"});
 }
 
-void Claims::refuse_waiters(const ClaimResult& refusal) {
+void Claims::refuse_waiters(const Denial& denial) {
   being_served_.reset();
-  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer(refusal);
+  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer({denial});
 }
 
 void Claims::prolong_grace() {
@@ -78,13 +88,12 @@ bool Claims::has_attached_writers() const {
 
 StateRecord Claims::record_of(const ClaimBook& book, bool is_clean) const {
   StateRecord record;
-  record.set("disk", disk_id_);
   record.set("cache", cache_id_);
   record.set("cache-epoch", to_hex(cache_epoch_));
   record.set("clean", is_clean ? 1 : 0);
-  book.store_in(record);
-  has_gateways_ ? book.list_attached_in(record) : notes_.store_in(record);
-  return record;
+  book.accounts().store_in(record, loop_.now());
+  if (has_gateways_) book.accounts().list_attached_in(record);
+  return record_.with_claims(std::move(record));
 }
 
 void Claims::acquire(ClaimRequest request, Answer answer) {
@@ -111,7 +120,7 @@ void Claims::serve_waiters() {
 // leaves nothing to undo, and a reconnect that changes nothing does not need the store at all.
 std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator waiter) {
   const ClaimRequest& request = waiter->request;
-  if (auto refusal = book_.objection(request)) return refusal;
+  if (auto denial = book_.objection(request)) return ClaimResult{std::move(denial)};
   if (evict_predecessors(request.claimant.owner)) return std::nullopt;
 
   ClaimBook with_grant = book_;
@@ -122,14 +131,17 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
       settle(waiter);
       return std::nullopt;
     }
-    return ClaimResult{EAGAIN, "its disk cannot be flushed; see 'farblk status' on the server"};
+    return ClaimResult{Denial{Denial::Kind::try_again,
+                              "its disk cannot be flushed; see 'farblk status' on the server"}};
   }
-  notes_.fingerprint.reset();
+  record_.notes.fingerprint.reset();
+  is_forgotten_ = false;
   StateRecord record = record_of(with_grant, result.writes_through);
-  if (keeps_record_ && !record_.holds(record)) {
+  if (keeps_record_ && !record_.writer().holds(record)) {
     has_record_ = true;
     being_served_ = waiter;
-    record_.save(std::move(record), [this](const Error* error) { on_grant_stored(error); });
+    record_.writer().save(std::move(record),
+                          [this](const Error* error) { on_grant_stored(error); });
     return std::nullopt;
   }
   book_ = std::move(with_grant);
@@ -140,7 +152,7 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
 
 void Claims::set_write_through(bool is_on) {
   if (writes_through_.exchange(is_on) == is_on) return;
-  log::info("disk {}: {}", disk_id_,
+  log::info("disk {}: {}", record_.id(),
             is_on ? "a migration has begun, so each write is synced" : "its migration is over");
 }
 
@@ -189,17 +201,24 @@ bool Claims::awaits_replay() const {
 void Claims::note_standstill() {
   if (is_clean_ || has_attached_writers() || being_served_) return;
   is_clean_ = true;
+  is_forgotten_ = false;
   has_record_ = keeps_record_;  // A disk with snapshots needs its fingerprint.
   note_change();
+}
+
+void Claims::move_to_cache(std::string cache_id) {
+  cache_id_ = std::move(cache_id);
+  has_record_ = true;
+  is_forgotten_ = false;
 }
 
 void Claims::on_grant_stored(const Error* error) {
   const auto waiter = std::exchange(being_served_, std::nullopt);
   if (error != nullptr && waiter) {
-    log::error("disk {}: {}", disk_id_, error->what());
+    log::error("disk {}: {}", record_.id(), error->what());
     const Answer answer = std::move((*waiter)->answer);
     waiters_.erase(*waiter);
-    answer({EAGAIN, "the server cannot store its claim; see its log"});
+    answer({Denial{Denial::Kind::try_again, "the server cannot store its claim; see its log"}});
   }
   serve_waiters();
   // If the request was refused after all, the record still has to lose its claim.
@@ -228,7 +247,7 @@ void Claims::note_rewrite() {
   log::warning(
       "disk {}: a program other than farblkd has written to it, so no earlier writer resumes by "
       "itself",
-      disk_id_);
+      record_.id());
   // If this cannot be stored, neither is the end of the evidence, and so it is found again.
   release_all([](const Error*) {});
 }
@@ -255,7 +274,7 @@ void Claims::note_change() {
   watch_grace();
   store([this](const Error* error) {
     if (error == nullptr || error->code() == kNotServedHere) return;
-    log::warning("disk {}: after a restart, an old claim will be held again: {}", disk_id_,
+    log::warning("disk {}: after a restart, an old claim will be held again: {}", record_.id(),
                  error->what());
   });
   review_write_through();
@@ -263,9 +282,10 @@ void Claims::note_change() {
 
 void Claims::store(Done done) {
   if (!has_record_) return done(nullptr);
+  if (is_forgotten_) return record_.writer().remove(std::move(done));
   StateRecord record = record_of(book_, is_clean_);
-  if (record_.holds(record)) return done(nullptr);
-  record_.save(std::move(record), std::move(done));
+  if (record_.writer().holds(record)) return done(nullptr);
+  record_.writer().save(std::move(record), std::move(done));
 }
 
 }  // namespace farblk

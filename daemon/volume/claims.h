@@ -8,7 +8,6 @@
 #include <atomic>
 #include <list>
 
-#include "core/process/record_writer.h"
 #include "daemon/volume/claim_book.h"
 #include "daemon/volume/volume_record.h"
 
@@ -24,8 +23,8 @@ class Claims {
   using Answer = std::function<void(const ClaimResult&)>;
 
   // Both take the stored record, if there is one, and throw if it is damaged.
-  Claims(EventLoop& loop, std::shared_ptr<StateFiles> files, std::string disk_id,
-         std::string cache_id, Duration grace, const std::optional<StateRecord>& stored);
+  Claims(EventLoop& loop, VolumeRecord& record, std::string cache_id, Duration grace,
+         const std::optional<StateRecord>& stored);
   // For when the disk's write lock is ours. Until then another daemon may be keeping the record.
   // The stored claims were last known to be in use at `heard_at`.
   void take_over(const std::optional<StateRecord>& stored, TimePoint heard_at);
@@ -33,11 +32,11 @@ class Claims {
 
   // For a Gateway. While another one keeps the record, these claims only follow it.
   void follow(const std::optional<StateRecord>& stored, TimePoint heard_at);
-  std::optional<ClaimResult> objection(const ClaimRequest& request) const {
+  std::optional<Denial> objection(const ClaimRequest& request) const {
     return book_.objection(request);
   }
   void stand_down();  // Stops keeping the record, and withdraws the disk from every writer.
-  void refuse_waiters(const ClaimResult& refusal);
+  void refuse_waiters(const Denial& denial);
   void prolong_grace();
   bool has_attached_writers() const;
   bool is_at_rest() const { return holders().empty() && waiters_.empty() && !is_storing(); }
@@ -67,16 +66,21 @@ class Claims {
   void mark_clean() { is_clean_ = true; }
   void note_standstill();  // No write is under way, and all is flushed.
   void note_rewrite();     // By another program. No earlier writer resumes over that.
-  // They are stored with the claims, and so before anyone can have written.
-  VolumeNotes& notes() { return notes_; }
-  bool lacks_fingerprint() const { return has_record_ && !has_gateways_ && !notes_.fingerprint; }
+  // For a new storage, in a standstill. Nothing is lost, so the epoch stays.
+  void move_to_cache(std::string cache_id);
+
+  bool lacks_fingerprint() const {
+    return has_record_ && !has_gateways_ && !record_.notes.fingerprint;
+  }
+  bool may_be_forgotten() const { return has_record_ && !has_gateways_ && !book_.expects_anyone(); }
+  void forget() { is_forgotten_ = true; }  // store() removes the record, until the next claim.
+
   // Brings the record up to date. Destroy the claims only when they are not storing, or a late
   // write could replace the record of their successor.
   void store(Done done);
-  bool is_storing() const { return !record_.is_idle(); }
+  bool is_storing() const { return !record_.writer().is_idle(); }
 
   EventLoop& loop() const { return loop_; }
-  static std::string record_name(const std::string& disk_id);
 
  private:
   struct Waiter {
@@ -95,23 +99,25 @@ class Claims {
   void on_grant_stored(const Error* error);
   void note_change();
   void watch_grace();
+  void load_book(const StateRecord& record, TimePoint heard_at);
   bool load_epoch(const StateRecord& record);  // Returns whether it has lasted.
   StateRecord record_of(const ClaimBook& book, bool is_clean) const;
 
   EventLoop& loop_;
-  std::string disk_id_, cache_id_;
+  VolumeRecord& record_;
+  std::string cache_id_;
+  Duration grace_;
   Uuid cache_epoch_{};
   const ClaimBook empty_book_;
   ClaimBook book_;
   bool has_gateways_ = false;
   bool keeps_record_ = false;
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.
-  bool is_clean_ = false;    // No answered write is unflushed, and none can come to be.
+  bool is_forgotten_ = false;
+  bool is_clean_ = false;  // No answered write is unflushed, and none can come to be.
   std::atomic<bool> writes_through_ = false;
-  VolumeNotes notes_;
   std::list<Waiter> waiters_;
   std::optional<std::list<Waiter>::iterator> being_served_;  // The other waiters wait for it.
-  RecordWriter record_;
   Timer grace_ends_, review_again_;
 };
 

@@ -49,7 +49,8 @@ bool has_changed(const ManagedStorage& storage, const Fingerprint& left, const F
          (found.stamp_scope == left.stamp_scope && found.stamp != left.stamp);
 }
 
-bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, VolumeNotes& notes) try {
+bool notice_rewrite(const ManagedStorage& storage, const VolumeRequest& request,
+                    VolumeNotes& notes) try {
   const auto left = std::exchange(notes.fingerprint, std::nullopt);
   if (!left) return false;
   const Fingerprint found = present_fingerprint(storage);
@@ -59,7 +60,7 @@ bool notice_rewrite(const ManagedStorage& storage, const ExportSpec& spec, Volum
   if (was_rewritten) ++notes.rewrites;
   return was_rewritten;
 } catch (const Error& error) {
-  log::warning("cannot tell whether another program has written to {}: {}", spec.target,
+  log::warning("cannot tell whether another program has written to {}: {}", request.target,
                error.what());
   return false;
 }
@@ -73,10 +74,11 @@ std::string way_to_unpack(const Container& container, const std::string& target)
       container.name, target);
 }
 
-void check_format(ManagedStorage& storage, const ExportSpec& spec, bool may_be_a_guests_work) {
+void check_format(ManagedStorage& storage, const VolumeRequest& request,
+                  bool may_be_a_guests_work) {
   const auto container = find_container(peek_into(storage), storage.geometry().size);
   if (!container) return;
-  const std::string target = printable(spec.target);
+  const std::string target = printable(request.target);
   const std::string fix =
       way_to_unpack(*container, target) + "; if it is a raw disk, add format=raw";
   if (may_be_a_guests_work) {
@@ -105,14 +107,14 @@ std::uint32_t sectors_for_disk_in_use(const ManagedStorage& storage) {
                                                                                 : unshared;
 }
 
-void warn_of_hidden_partitions(const ManagedStorage& storage, const ExportSpec& spec,
+void warn_of_hidden_partitions(const ManagedStorage& storage, const VolumeRequest& request,
                                std::uint32_t sector) {
   const std::uint32_t written_for = sectors_of_gpt(peek_into(storage));
   if (written_for == 0 || written_for == sector) return;
   log::warning(
       "{0} has a GPT for sectors of {1} bytes but is served with {2}, so clients will not find its "
       "partitions; export it with sector-size={1}",
-      spec.target, written_for, sector);
+      request.target, written_for, sector);
 }
 
 // Someone may have just made it or grown it. A failure here is that of the first flush too.
@@ -125,28 +127,30 @@ void settle_size(ManagedStorage& storage, VolumeNotes& notes) try {
 
 }  // namespace
 
-DiskSurvey DiskSurvey::of(ManagedStorage& storage, const ExportSpec& spec, DiskPast past,
-                          const std::optional<StateRecord>& record, bool is_dry_run) {
-  if (!past.disk_id.empty() && past.disk_id != storage.id()) past = {};
+DiskSurvey DiskSurvey::of(ManagedStorage& storage, const VolumeRequest& request,
+                          const StoredVolume& stored, bool is_dry_run) {
+  const std::optional<StateRecord>& record = stored.record;
+  const bool is_of_this_disk = request.past.disk_id.empty() || request.past.disk_id == stored.id;
+  const DiskPast past = is_of_this_disk ? request.past : DiskPast();
   DiskSurvey survey{.notes = record ? VolumeNotes::from(*record) : VolumeNotes()};
   VolumeNotes& notes = survey.notes;
   const bool is_ours = !storage.geometry().read_only && !is_dry_run;
-  survey.was_rewritten = is_ours && notice_rewrite(storage, spec, notes);
+  survey.was_rewritten = is_ours && notice_rewrite(storage, request, notes);
 
   const bool was_in_use = (record || past.was_exported) && !survey.was_rewritten;
   std::uint32_t sector = notes.sector_size != 0 ? notes.sector_size : past.sector_size;
-  if (!spec.is_raw && !(was_in_use && sector != 0)) check_format(storage, spec, was_in_use);
+  if (!request.is_raw && !(was_in_use && sector != 0)) check_format(storage, request, was_in_use);
 
   if (survey.was_rewritten && sectors_of_gpt(peek_into(storage)) != 0) sector = 0;
-  if (spec.sector_size != 0 || storage.arbiter() != nullptr) {
+  if (request.sector_size != 0 || storage.arbiter() != nullptr) {
     // All gateways must agree, so only their options count.
-    sector = spec.sector_size != 0 ? spec.sector_size : sector_size(storage.geometry());
+    sector = request.sector_size != 0 ? request.sector_size : sector_size(storage.geometry());
   } else if (sector == 0) {
     sector = was_in_use ? sectors_for_disk_in_use(storage) : sectors_for_new_disk(storage);
   }
-  warn_of_hidden_partitions(storage, spec, sector);
+  warn_of_hidden_partitions(storage, request, sector);
   notes.sector_size = sector;
-  if (spec.sector_size != 0 || sector != sector_size(storage.geometry()))
+  if (request.sector_size != 0 || sector != sector_size(storage.geometry()))
     survey.imposed_sector_size = sector;
 
   if (is_ours && notes.settled_size != storage.geometry().size) settle_size(storage, notes);
@@ -154,13 +158,21 @@ DiskSurvey DiskSurvey::of(ManagedStorage& storage, const ExportSpec& spec, DiskP
   return survey;
 }
 
-std::optional<Fingerprint> take_fingerprint(ManagedStorage& storage) try {
+DiskFarewell DiskFarewell::of(ManagedStorage& storage, const VolumeNotes& notes,
+                              bool may_forget) try {
+  if (may_forget && notes.storage_id.empty() &&
+      notes.sector_size == sectors_for_new_disk(storage) &&
+      !find_container(peek_into(storage), storage.geometry().size) &&
+      storage.find_snapshots().empty()) {
+    return {.is_record_needless = true};
+  }
   storage.settle();  // Or a power cut could set the stamp back.
   Fingerprint fingerprint = present_fingerprint(storage);
-  return fingerprint.stamp_scope.empty() ? std::nullopt : std::optional(std::move(fingerprint));
+  if (fingerprint.stamp_scope.empty()) return {};
+  return {.fingerprint = std::move(fingerprint)};
 } catch (const Error& error) {
   log::warning("{}", error.what());
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace farblk

@@ -2,17 +2,16 @@
 // and whether another program has written to it since we left it. Every call may block.
 #pragma once
 
-#include "daemon/exports/export_spec.h"
-#include "daemon/volume/disk_past.h"
 #include "daemon/volume/volume_record.h"
+#include "daemon/volume/volume_request.h"
 #include "storage/managed_storage.h"
 
 namespace farblk {
 
 struct DiskSurvey {
-  // Throws if the disk must not be served. `record` is that of its claims.
-  static DiskSurvey of(ManagedStorage& storage, const ExportSpec& spec, DiskPast past,
-                       const std::optional<StateRecord>& record, bool is_dry_run);
+  // Throws if the disk must not be served.
+  static DiskSurvey of(ManagedStorage& storage, const VolumeRequest& request,
+                       const StoredVolume& stored, bool is_dry_run);
 
   VolumeNotes notes;
   bool was_rewritten = false;
@@ -20,7 +19,12 @@ struct DiskSurvey {
   std::optional<Space> space;
 };
 
-// For a disk that is flushed and has no writer. Empty if it cannot be taken.
-std::optional<Fingerprint> take_fingerprint(ManagedStorage& storage);
+// The last look, at a disk that is flushed and has no writer.
+struct DiskFarewell {
+  static DiskFarewell of(ManagedStorage& storage, const VolumeNotes& notes, bool may_forget);
+
+  bool is_record_needless = false;         // A survey without it would come to the same result.
+  std::optional<Fingerprint> fingerprint;  // Empty if it cannot be taken.
+};
 
 }  // namespace farblk

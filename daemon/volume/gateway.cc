@@ -20,7 +20,9 @@ constexpr int kTicksUntilCutOffInTakeover = 20;  // That waits for the cluster's
 constexpr Duration kSilenceOfTheDead = 3s;
 constexpr Duration kDrainRecheck = 20ms;
 
-ClaimResult unreachable() { return {ENOMEDIUM, "the server cannot reach its disk; see its log"}; }
+Denial unreachable() {
+  return {Denial::Kind::unavailable, "the server cannot reach its disk; see its log"};
+}
 
 }  // namespace
 
@@ -51,7 +53,7 @@ Gateway::Gateway(Claims& claims, const SharedRecord& record, std::string disk_id
 }
 
 void Gateway::acquire(ClaimRequest request, Claims::Answer answer) {
-  if (is_cut_off_) return answer(unreachable());
+  if (is_cut_off_) return answer({unreachable()});
   waiters_.push_back({std::move(request), std::move(answer)});
   go_on();
 }
@@ -140,32 +142,32 @@ void Gateway::on_look(const Arbiter::Standing& standing) {
   on_disk_reached();
 
   bool may_take_over = false;
-  std::vector<std::pair<Claims::Answer, ClaimResult>> refusals;
+  std::vector<std::pair<Claims::Answer, Denial>> refusals;
   waiters_.remove_if([&](Waiter& waiter) {
     auto refusal = waiter.is_due ? judge(waiter, standing, silence, may_take_over) : std::nullopt;
     if (refusal) refusals.emplace_back(std::move(waiter.answer), std::move(*refusal));
     return refusal.has_value();
   });
   if (may_take_over) take_over(standing, heard_at);
-  for (const auto& [answer, refusal] : refusals) answer(refusal);
+  for (const auto& [answer, refusal] : refusals) answer({refusal});
 }
 
 // Writers that may be at work together must all use one gateway, or they would depose each other's.
 // So while others are attached, the waiter stays until their gateway proves to be alive or dead.
-std::optional<ClaimResult> Gateway::judge(Waiter& waiter, const Arbiter::Standing& standing,
-                                          Duration silence, bool& may_take_over) {
+std::optional<Denial> Gateway::judge(Waiter& waiter, const Arbiter::Standing& standing,
+                                     Duration silence, bool& may_take_over) {
   if (auto refusal = claims_.objection(waiter.request)) return refusal;
   if (!standing.record || silence >= kSilenceOfTheDead ||
-      !ClaimBook::lists_others_as_attached(*standing.record, waiter.request.claimant.owner)) {
+      !ClaimAccounts::lists_others_as_attached(*standing.record, waiter.request.claimant.owner)) {
     may_take_over = true;
     return std::nullopt;
   }
   if (!waiter.changes_at_first) waiter.changes_at_first = changes_seen_;
   // The first change may be from before the waiter came.
   if (changes_seen_ < *waiter.changes_at_first + 2) return std::nullopt;
-  return ClaimResult{waiter.request.transient ? EBUSY : EAGAIN,
-                     fmt::format("another writer has it open through the gateway on {}",
-                                 printable(standing.gateway))};
+  return Denial{waiter.request.transient ? Denial::Kind::held_by_another : Denial::Kind::try_again,
+                fmt::format("another writer has it open through the gateway on {}",
+                            printable(standing.gateway))};
 }
 
 // Taking over.
@@ -197,11 +199,11 @@ void Gateway::give_up_taking_over(const Error* error) {
   step_down();
   if (error == nullptr) return;
   log::warning("{}", error->what());
-  refuse_waiters(
-      {EAGAIN, error->code() == EBUSY
-                   ? "a Ceph client other than farblkd has its lock; see the server's log"
-                   : fmt::format("the server cannot take it over ({}); see its log",
-                                 errno_text(error->code()))});
+  refuse_waiters({Denial::Kind::try_again,
+                  error->code() == EBUSY
+                      ? "a Ceph client other than farblkd has its lock; see the server's log"
+                      : fmt::format("the server cannot take it over ({}); see its log",
+                                    errno_text(error->code()))});
 }
 
 // Serving.
@@ -245,8 +247,8 @@ void Gateway::set_cut_off(std::string problem) {
   if (on_cut_off_) on_cut_off_();
 }
 
-void Gateway::refuse_waiters(const ClaimResult& refusal) {
-  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer(refusal);
+void Gateway::refuse_waiters(const Denial& denial) {
+  for (const Waiter& waiter : std::exchange(waiters_, {})) waiter.answer({denial});
 }
 
 }  // namespace farblk

@@ -9,7 +9,7 @@
 
 namespace farblk {
 
-// The shared record, as a store for Claims. Its one thread makes all calls to the arbiter.
+// The shared record, in the place of state files. Its one thread makes all calls to the arbiter.
 class SharedRecord final : public StateFiles {
  public:
   explicit SharedRecord(std::shared_ptr<Arbiter> shared) : arbiter(std::move(shared)) {}
@@ -24,7 +24,7 @@ class SharedRecord final : public StateFiles {
 // All calls but is_cut_off() belong on the claims' loop.
 class Gateway {
  public:
-  // `claims` must have `record` as their store. `on_cut_off` is called when is_cut_off() begins.
+  // `claims` must have `record` as their files. `on_cut_off` is called when is_cut_off() begins.
   Gateway(Claims& claims, const SharedRecord& record, std::string disk_id,
           std::function<void()> on_cut_off);
 
@@ -55,15 +55,15 @@ class Gateway {
   void look();
   void on_look(const Arbiter::Standing& standing);
   void on_disk_reached();
-  std::optional<ClaimResult> judge(Waiter& waiter, const Arbiter::Standing& standing,
-                                   Duration silence, bool& may_take_over);
+  std::optional<Denial> judge(Waiter& waiter, const Arbiter::Standing& standing, Duration silence,
+                              bool& may_take_over);
   void take_over(const Arbiter::Standing& standing, TimePoint heard_at);
   void finish_taking_over(const Arbiter::Standing& standing, TimePoint heard_at);
   void give_up_taking_over(const Error* error);
   void beat();
   void step_down();
   void set_cut_off(std::string problem);
-  void refuse_waiters(const ClaimResult& refusal);
+  void refuse_waiters(const Denial& denial);
 
   Claims& claims_;
   EventLoop& loop_;

@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "core/loop/join.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -11,6 +12,14 @@ namespace {
 
 constexpr std::chrono::seconds kPatienceWithReplay{20};
 constexpr Duration kReplayRecheck = std::chrono::milliseconds(20);
+
+// Derives from Io to be its own flush. That goes through the sync queue, and so fails if any sync
+// has: the file may then lack answered writes.
+struct Subject : Io {
+  std::shared_ptr<Volume> volume;
+  std::shared_ptr<Disk> view;
+  std::function<void()> flushed;
+};
 
 Error lack_of_writes(const LostWriter& writer) {
   return {EAGAIN, "the disk may lack answered writes",
@@ -25,24 +34,27 @@ Error lack_of_writes(const LostWriter& writer) {
 
 // Flush, close the gates, wait for the started writes, and flush again. The first flush does most
 // of the work while writes still go on, which keeps the pause short.
-class Standstills::Standstill : public std::enable_shared_from_this<Standstill> {
+class Standstills::Standstill {
  public:
-  Standstill(Standstills& owner, std::vector<Subject> subjects, Reached reached)
+  Standstill(Standstills& owner, std::deque<Subject> subjects, Reached reached,
+             LostWrites lost_writes)
       : owner_(owner),
         subjects_(std::move(subjects)),
         reached_(std::move(reached)),
+        lost_writes_(lost_writes),
         began_at_(owner.loop_.now()),
         recheck_(owner.loop_, [this] { await_lost_writes(); }) {
-    for (std::size_t i = 0; i < subjects_.size(); ++i) {
-      Flush& flush = flushes_.emplace_back();
-      flush.standstill = this;
-      flush.kind = IoKind::flush;
-      flush.done = [](Io& io) { static_cast<Flush&>(io).standstill->on_flushed(io.error); };
-    }
+    recheck_.start({});
   }
 
-  void start() { recheck_.start({}); }
+  // Its release ends the standstill.
+  Handle handle() {
+    return {this, lifeline_.guard([](Standstill* standstill) { standstill->end(); })};
+  }
 
+  bool is_over() const { return has_ended_ && !is_flushing_; }
+
+ private:
   void end() {
     has_ended_ = true;
     reached_ = nullptr;
@@ -50,17 +62,11 @@ class Standstills::Standstill : public std::enable_shared_from_this<Standstill> 
     holds_.clear();
     owner_.sweep_.schedule();
   }
-  bool is_over() const { return has_ended_ && flushes_out_ == 0; }
-
- private:
-  struct Flush : Io {
-    Standstill* standstill = nullptr;
-  };
 
   void await_lost_writes() {
     for (const Subject& subject : subjects_) {
       const auto writer = subject.volume->claims().lost_writer();
-      if (!writer || !subject.awaits_lost_writes) continue;
+      if (!writer || lost_writes_ == LostWrites::ignore) continue;
       if (writer->holds && !owner_.loop_.has_passed(kPatienceWithReplay, began_at_))
         return recheck_.start(kReplayRecheck);
       const Error failure = lack_of_writes(*writer);
@@ -70,67 +76,67 @@ class Standstills::Standstill : public std::enable_shared_from_this<Standstill> 
   }
 
   void flush_all() {
-    flushes_out_ = subjects_.size();
-    for (std::size_t i = 0; i < subjects_.size(); ++i) subjects_[i].view->submit(flushes_[i]);
+    is_flushing_ = true;
+    Join all([this] { on_flushed(); });
+    for (Subject& subject : subjects_) {
+      subject.flushed = all.add_part();
+      subject.kind = IoKind::flush;
+      subject.done = [](Io& io) { std::exchange(static_cast<Subject&>(io).flushed, {})(); };
+      subject.view->submit(subject);
+    }
   }
 
-  void on_flushed(int error) {
-    if (error != 0) error_ = error;
-    if (--flushes_out_ != 0) return;
+  void on_flushed() {
+    is_flushing_ = false;
     if (has_ended_) return owner_.sweep_.schedule();
-    if (error_ == 0 && holds_.empty()) return close_gates();
-    if (error_ == 0) {
+    const int error = std::ranges::max_element(subjects_, {}, &Io::error)->error;
+    if (error == 0 && holds_.empty()) return close_gates();
+    if (error == 0) {
       for (const Subject& subject : subjects_) subject.volume->claims().note_standstill();
       return std::exchange(reached_, {})(closed_at_, nullptr);
     }
     holds_.clear();
-    const Error failure(error_, "the disk cannot be flushed", errno_text(error_),
+    const Error failure(error, "the disk cannot be flushed", errno_text(error),
                         "writes may be lost; see 'farblk status'");
     std::exchange(reached_, {})({}, &failure);
   }
 
   void close_gates() {
     closed_at_ = owner_.loop_.now();
-    gates_draining_ = subjects_.size();
-    for (const Subject& subject : subjects_) {
-      holds_.push_back(subject.gate->quiesce(owner_.loop_, [weak = weak_from_this()] {
-        const auto self = weak.lock();
-        if (self && !self->has_ended_ && --self->gates_draining_ == 0) self->flush_all();
-      }));
-    }
+    Join all_drained(lifeline_.guard([this] {
+      if (!has_ended_) flush_all();
+    }));
+    for (const Subject& subject : subjects_)
+      holds_.push_back(
+          subject.volume->stack().gate().quiesce(owner_.loop_, all_drained.add_part()));
   }
 
   Standstills& owner_;
-  std::deque<Flush> flushes_;
-  std::vector<Subject> subjects_;
+  std::deque<Subject> subjects_;
   std::vector<Gate::Hold> holds_;
   Reached reached_;
-  std::size_t flushes_out_ = 0, gates_draining_ = 0;
-  int error_ = 0;
-  bool has_ended_ = false;
+  LostWrites lost_writes_;
+  bool is_flushing_ = false, has_ended_ = false;
   TimePoint began_at_, closed_at_;
   Timer recheck_;
+  Lifeline lifeline_;
 };
 
 Standstills::Standstills(EventLoop& loop)
     : loop_(loop),
-      sweep_(loop, [this] { all_.remove_if([](const auto& one) { return one->is_over(); }); }) {}
+      sweep_(loop, [this] { all_.remove_if([](const auto& one) { return one.is_over(); }); }) {}
 
 Standstills::~Standstills() = default;
 
-Standstills::Subject Standstills::subject_for(std::shared_ptr<Volume> volume) {
-  Gate* gate = &volume->gate();
-  auto view = volume->open(loop_);
-  return {std::move(volume), gate, std::move(view)};
-}
-
-Standstills::Handle Standstills::begin(std::vector<Subject> subjects, Reached reached) {
-  Standstill& standstill = *all_.emplace_back(
-      std::make_shared<Standstill>(*this, std::move(subjects), std::move(reached)));
-  standstill.start();
-  return {&standstill, [weak = standstill.weak_from_this()](Standstill*) {
-            if (const auto ended = weak.lock()) ended->end();
-          }};
+Standstills::Handle Standstills::begin(const std::vector<std::shared_ptr<Volume>>& volumes,
+                                       Reached reached, LostWrites lost_writes) {
+  std::deque<Subject> subjects;
+  for (const auto& volume : volumes) {
+    Subject& subject = subjects.emplace_back();
+    subject.volume = volume;
+    subject.view = volume->stack().open_ungated(loop_);
+  }
+  return all_.emplace_back(*this, std::move(subjects), std::move(reached), lost_writes).handle();
 }
 
 }  // namespace farblk

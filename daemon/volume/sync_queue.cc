@@ -8,7 +8,7 @@ namespace farblk {
 
 class SyncQueue::DurableDisk final : public Disk {
  public:
-  DurableDisk(SyncQueue& queue, EventLoop& loop, std::unique_ptr<Disk> view)
+  DurableDisk(SyncQueue& queue, EventLoop& loop, std::shared_ptr<Disk> view)
       : queue_(queue), loop_(loop), answer_(loop, [this] { answer(); }), view_(std::move(view)) {
     sync_.queue = &queue;
     sync_.kind = IoKind::flush;
@@ -88,7 +88,7 @@ class SyncQueue::DurableDisk final : public Disk {
   Task answer_;
   Sync sync_;
   Pool<Relay<DurableDisk>> relays_;
-  std::unique_ptr<Disk> view_;
+  std::shared_ptr<Disk> view_;
 };
 
 SyncQueue::SyncQueue(EventLoop& control, std::shared_ptr<StateFiles> files, std::string disk_id)
@@ -106,8 +106,8 @@ void SyncQueue::load_error(const std::optional<StateRecord>& stored) {
              disk_id_, errno_text(error_));
 }
 
-std::unique_ptr<Disk> SyncQueue::make_durable(EventLoop& loop, std::unique_ptr<Disk> view) {
-  return std::make_unique<DurableDisk>(*this, loop, std::move(view));
+std::shared_ptr<Disk> SyncQueue::make_durable(EventLoop& loop, std::shared_ptr<Disk> view) {
+  return std::make_shared<DurableDisk>(*this, loop, std::move(view));
 }
 
 void SyncQueue::request_sync(DurableDisk& disk, Io& io) {

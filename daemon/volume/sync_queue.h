@@ -21,7 +21,7 @@ class SyncQueue {
   void load_error(const std::optional<StateRecord>& stored);
 
   // Wraps one loop's view of the storage, so that its flushes and FUA go through this queue.
-  std::unique_ptr<Disk> make_durable(EventLoop& loop, std::unique_ptr<Disk> view);
+  std::shared_ptr<Disk> make_durable(EventLoop& loop, std::shared_ptr<Disk> view);
 
   // The errno value with which every flush fails, or 0.
   int error() const { return error_; }

@@ -15,8 +15,8 @@ constexpr Duration kLongestRest = std::chrono::seconds(20);
 constexpr std::uint64_t kRoomThatCounts = 4 << 20;  // Filesystems refuse writes with less left.
 
 bool is_quiet(Volume& volume) {
-  const bool has_requests = volume.gate().oldest_request().has_value();
-  return !volume.gate().take_write_mark() && !has_requests;
+  const bool has_requests = volume.stack().gate().oldest_request().has_value();
+  return !volume.stack().gate().take_write_mark() && !has_requests;
 }
 
 }  // namespace
@@ -26,9 +26,8 @@ VolumeWatch::VolumeWatch(EventLoop& control, std::shared_ptr<Helpers> helpers)
       go_on_(control, [this] { go_on(); }),
       readers_(control, std::move(helpers)) {}
 
-void VolumeWatch::add(const std::shared_ptr<Volume>& volume,
-                      const std::shared_ptr<ManagedStorage>& storage, std::string name) {
-  subjects_.push_back({volume, storage, std::move(name)});
+void VolumeWatch::add(const std::shared_ptr<Volume>& volume, std::string name) {
+  subjects_.push_back({volume, std::move(name)});
   // At once, so that the command which adds it hears the warning.
   const auto& space = volume->vitals.space;
   judge_room(subjects_.back(), *volume, space ? space->may_yet_take : 0);
@@ -55,7 +54,7 @@ void VolumeWatch::start_reading(Subject& subject) {
   awaited_ = &subject;
   go_on_.start(kPatienceWithReading);
   readers_.fetch(
-      [weak = subject.storage] {
+      [weak = std::weak_ptr(subject.volume.lock()->storage())] {
         const auto storage = weak.lock();
         if (!storage) return Reading();
         return Reading{storage->measure_space(), storage->prompt_write_stamp()};
@@ -75,8 +74,8 @@ void VolumeWatch::start_reading(Subject& subject) {
 void VolumeWatch::note_writes(Subject& subject, Volume& volume, const std::string& stamp) {
   const bool has_writers = volume.claims().has_attached_writers();
   const std::pair shape(volume.geometry().size, has_writers);
-  const bool is_steady = std::exchange(subject.shape, shape) == shape &&
-                         !static_cast<ManagedStorage&>(volume.storage()).has_unsettled_growth();
+  const bool is_steady =
+      std::exchange(subject.shape, shape) == shape && !volume.storage()->has_unsettled_growth();
   subject.quiet_readings = is_quiet(volume) && is_steady ? subject.quiet_readings + 1 : 0;
   const bool is_foreign =
       std::exchange(subject.write_stamp, stamp) != stamp && subject.quiet_readings >= 2;
@@ -84,8 +83,8 @@ void VolumeWatch::note_writes(Subject& subject, Volume& volume, const std::strin
   if (has_writers) {
     volume.vitals.is_written_by_another = true;
   } else if (volume.claims().keeps_record()) {
-    ++volume.claims().notes().rewrites;
-    volume.claims().notes().fingerprint.reset();
+    ++volume.notes().rewrites;
+    volume.notes().fingerprint.reset();
     volume.claims().note_rewrite();
   }
 }
@@ -121,7 +120,7 @@ void VolumeWatch::judge_room(Subject& subject, Volume& volume, std::uint64_t dem
                  subject.name, format_size(space.pool_free), format_size(demand_on_pool));
   }
   // Writers that were refused may have given up, which makes no room.
-  const bool is_refusing = volume.fullness().is_full(control_.now());
+  const bool is_refusing = volume.stack().fullness().is_full(control_.now());
   if (is_refusing && !vitals.is_pool_full) subject.free_when_full = space.pool_free;
   vitals.is_pool_full = (is_refusing || vitals.is_pool_full) && vitals.is_pool_nearly_full &&
                         space.pool_free < subject.free_when_full + kRoomThatCounts;

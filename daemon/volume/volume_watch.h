@@ -13,9 +13,8 @@ class VolumeWatch {
  public:
   VolumeWatch(EventLoop& control, std::shared_ptr<Helpers> helpers);
 
-  // It keeps neither of the two open. `name` is for the log.
-  void add(const std::shared_ptr<Volume>& volume, const std::shared_ptr<ManagedStorage>& storage,
-           std::string name);
+  // It does not keep the volume open. `name` is for the log.
+  void add(const std::shared_ptr<Volume>& volume, std::string name);
   void stop();
 
  private:
@@ -25,7 +24,6 @@ class VolumeWatch {
   };
   struct Subject {
     std::weak_ptr<Volume> volume;
-    std::weak_ptr<ManagedStorage> storage;
     std::string name;
     bool is_being_read = false;
     bool is_in_doubt = false;  // Its stamp has changed although it was quiet.

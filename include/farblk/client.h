@@ -128,6 +128,7 @@ class FARBLK_API Client {
   // Sends the parts as one message. Returns 0, EMSGSIZE, ENOTCONN, ENOBUFS or EOPNOTSUPP.
   int send(std::span<const ConstBytes> parts);
 
+  void set_tls(TlsOptions tls);  // For the connections that are made from now on.
   std::vector<PathInfo> paths() const;
   std::uint32_t add_path(const std::string& uri);  // Returns its id.
   // These throw for an unknown id.

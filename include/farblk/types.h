@@ -73,10 +73,14 @@ struct FARBLK_API BufferDescriptor {
   bool operator==(const BufferDescriptor&) const = default;
 };
 
+class TlsCredentials;
+
 // Credentials for tls:// paths: pre-shared keys, certificates or both.
 struct TlsOptions {
   std::string psk_file;         // Lines of NAME:HEX.
   std::string certificate_dir;  // ca-cert.pem, and server- or client-{cert,key}.pem.
+  // What a helper thread has read from those files, so that the loop need not. Leave it empty.
+  std::shared_ptr<const TlsCredentials> loaded;
 };
 
 struct PathStats {

@@ -16,6 +16,7 @@
 #include "storage/local/local_disk.h"
 #include "storage/local/loop_users.h"
 #include "storage/local/probes.h"
+#include "storage/local/snapshot_files.h"
 #include "storage/local/write_stamp.h"
 
 namespace farblk {
@@ -165,6 +166,18 @@ std::string LocalStorage::prompt_write_stamp() const {
 
 std::optional<ManagedStorage::ImageFile> LocalStorage::image_file() const {
   return target_.is_device() ? std::nullopt : std::optional(ImageFile{first_path_, file_});
+}
+
+std::string LocalStorage::snapshot_target(const std::string& name) const {
+  return target_.is_device() ? "" : first_path_ + "@" + name;
+}
+
+std::vector<FoundSnapshot> LocalStorage::find_snapshots() const {
+  return target_.is_device() ? std::vector<FoundSnapshot>() : find_snapshot_files(first_path_);
+}
+
+void LocalStorage::label_snapshot(const std::string& name, const std::string& label) const {
+  label_snapshot_file(snapshot_target(name), label);
 }
 
 std::string LocalStorage::how_it_has_vanished() const {

@@ -32,6 +32,9 @@ class LocalStorage final : public ManagedStorage {
   void grow(std::uint64_t size) override;
   void make_writable() override;
   std::optional<ImageFile> image_file() const override;
+  std::string snapshot_target(const std::string& name) const override;
+  std::vector<FoundSnapshot> find_snapshots() const override;
+  void label_snapshot(const std::string& name, const std::string& label) const override;
   bool may_replace(const std::string& earlier_id, const std::string& target) const override;
   std::uint32_t unshared_block_size() const override { return unshared_block_size_; }
   std::optional<Space> measure_space() const override;

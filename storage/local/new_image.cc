@@ -6,11 +6,14 @@
 #include <sys/ioctl.h>
 #include <sys/statvfs.h>
 
+#include "block/mount_table.h"
+#include "core/fd.h"
 #include "core/process/locations.h"
 #include "core/process/state_file.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "storage/local/disk_id.h"
+#include "storage/local/snapshot_files.h"
 
 namespace farblk {
 namespace {
@@ -29,9 +32,29 @@ Error path_is_taken(const std::string& action) {
   return {EEXIST, action, "a file has that name already", "nothing is ever overwritten"};
 }
 
-}  // namespace
+// It has no name until it is complete, so a failure or a crash leaves nothing half-made.
+class NewImage final : public NewDisk {
+ public:
+  explicit NewImage(DiskRecipe recipe) : recipe_(std::move(recipe)) {}
 
-std::string NewImage::action() const { return "cannot create " + printable(path_); }
+  void begin() override;
+  void copy_origin() override;  // It shares all the blocks.
+  std::string finish() override;
+  void publish() override;
+  void discard() override;
+
+ private:
+  void grow(std::uint64_t size);
+  void preallocate();
+  std::uint64_t size() const;
+  std::string action() const { return "cannot create " + printable(path_); }
+  std::string pinned_path() const { return "/proc/self/fd/" + std::to_string(file_.get()); }
+
+  DiskRecipe recipe_;
+  const std::string& path_ = recipe_.target;
+  Fd file_;
+  std::string inode_;
+};
 
 void NewImage::begin() {
   struct stat status{};
@@ -46,7 +69,8 @@ void NewImage::begin() {
               "make the image with 'truncate', and add it as it is");
 }
 
-void NewImage::clone(int file) {
+void NewImage::copy_origin() {
+  const int file = recipe_.origin->image_file().value_or(ManagedStorage::ImageFile()).descriptor;
   copy_no_cow_flag(file, file_.get());
   if (ioctl(file_.get(), FICLONE, file) == 0) return;
   const int code = errno;
@@ -93,9 +117,12 @@ void NewImage::preallocate() {
     throw Error(errno, "cannot preallocate " + printable(path_));
 }
 
-std::string NewImage::finish(bool read_only) {
-  if ((read_only && fchmod(file_.get(), 0400) != 0) || fsync(file_.get()) != 0)
-    throw Error(errno, action());
+std::string NewImage::finish() {
+  recipe_.origin.reset();
+  if (recipe_.size) grow(*recipe_.size);
+  if (recipe_.preallocate) preallocate();
+  if (!recipe_.snapshot_label.empty()) label_snapshot_file(pinned_path(), recipe_.snapshot_label);
+  if (fsync(file_.get()) != 0) throw Error(errno, action());
   return inode_ = inode_id(pinned_path());
 }
 
@@ -112,6 +139,14 @@ void NewImage::discard() {
   delete_image(path_, inode_);
 }
 
+}  // namespace
+
+std::shared_ptr<NewDisk> prepare_image(DiskRecipe recipe) {
+  if (recipe.origin && !recipe.origin->image_file())
+    throw Error(EOPNOTSUPP, "its origin is not a file", "it has no reflinks", kFixWithoutReflinks);
+  return std::make_shared<NewImage>(std::move(recipe));
+}
+
 void refuse_private_folder(const std::string& path) {
   struct statx status{};
   std::string folder = folder_of(path);
@@ -119,17 +154,12 @@ void refuse_private_folder(const std::string& path) {
        folder = folder_of(folder)) {
     if (folder == folder_of(folder)) return;
   }
-  const std::string mounts = read_file("/proc/self/mountinfo").value_or("");
-  for (const std::string_view line : split(mounts, '\n')) {
-    const auto fields = split(line, ' ');
-    constexpr std::size_t kRoot = 3, kMountPoint = 4;
-    if (fields.size() <= kMountPoint || parse_number(fields[0]) != status.stx_mnt_id ||
-        fields[kRoot].find("/systemd-private-") == std::string_view::npos) {
+  for (const Mount& mount : mount_table()) {
+    if (mount.id != status.stx_mnt_id || mount.root.find("/systemd-private-") == std::string::npos)
       continue;
-    }
     throw Error(EINVAL, "cannot use " + printable(path),
                 fmt::format("the daemon's {} is private, and systemd deletes it at each restart",
-                            printable(fields[kMountPoint])),
+                            printable(mount.folder)),
                 "choose a folder that lasts, such as /srv");
   }
 }

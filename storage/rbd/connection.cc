@@ -4,6 +4,8 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "core/log.h"
 #include "core/process/locations.h"
 #include "core/system.h"
@@ -54,8 +56,13 @@ Entry& load_module(const std::string& action) {
 std::shared_ptr<Client> connect(const Address& address, const std::string& action) {
   const std::string user = address.user.empty() ? "admin" : address.user;
   Entry& new_client = load_module(action);
+  // Ceph's library would wait for ever on a named pipe.
+  const char* from_environment = secure_getenv("CEPH_CONF");
+  const std::string conf =
+      address.conf.empty() && from_environment != nullptr ? from_environment : address.conf;
   std::shared_ptr<Client> client;
   try {
+    if (access(conf.c_str(), R_OK) == 0) check_readable(conf);
     client.reset(new_client(user.c_str()));
     client->configure(default_settings(), address.conf, fixed_settings());
   } catch (const std::system_error& error) {
@@ -86,6 +93,33 @@ std::shared_ptr<Client> connect(const Address& address, const std::string& actio
   return client;
 }
 
+struct SharedClient {
+  static SharedClient& of(Address address) {
+    static std::mutex all_mutex;
+    static auto* const all =
+        new std::map<std::string, SharedClient>;  // Helpers may outlast main().
+    address.snapshot.clear();
+    const std::lock_guard lock(all_mutex);
+    return (*all)[address.to_string()];
+  }
+
+  std::mutex mutex;
+  std::weak_ptr<Client> client;
+};
+
+std::shared_ptr<Client> connect_for_reading(const Address& address, const std::string& action) {
+  SharedClient& shared = SharedClient::of(address);
+  std::unique_lock lock(shared.mutex);
+  if (auto client = shared.client.lock()) return client;
+  lock.unlock();  // Or each would wait its turn for a cluster that does not answer.
+  const auto fresh = connect(address, action);
+  lock.lock();
+  const auto quicker = shared.client.lock();
+  if (!quicker) shared.client = fresh;
+  lock.unlock();
+  return quicker ? quicker : fresh;
+}
+
 void check_settings(const Values& in_force, const std::string& action) {
   for (const auto& [name, wanted] : fixed_settings()) {
     const auto found = in_force.find(name);
@@ -104,14 +138,20 @@ std::string nonce_of(std::string_view address) {
   return std::string(tail.substr(0, tail.find(']')));
 }
 
-Connection::Connection(const Address& address, bool writable, std::shared_ptr<Client> present)
-    : is_writable(writable) {
+void Connection::drop_shared_client(const Address& address) {
+  SharedClient& shared = SharedClient::of(address);
+  const std::lock_guard lock(shared.mutex);
+  shared.client.reset();
+}
+
+Connection::Connection(const Address& address, bool writable) : is_writable(writable) {
   const std::string action = "cannot open " + printable(address.to_string());
-  client = present ? std::move(present) : connect(address, action);
+  client = writable ? connect(address, action) : connect_for_reading(address, action);
   try {
     image = client->open(address.image, address.snapshot, writable);
   } catch (const std::system_error& error) {
     const int code = error.code().value();
+    if (code == ESHUTDOWN && !writable) drop_shared_client(address);
     if (code == ENOENT) {
       throw Error(code, action,
                   address.snapshot.empty() ? "there is no such image"

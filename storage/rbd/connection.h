@@ -27,9 +27,12 @@ std::string nonce_of(std::string_view address);
 
 // Making and destroying it may block.
 struct Connection {
-  // Throws if the image is out of reach, or set up so that it is not safe to serve. With a null
-  // `present`, it makes a client of its own.
-  Connection(const Address& address, bool writable, std::shared_ptr<Client> present = nullptr);
+  // Throws if the image is out of reach, or set up so that it is not safe to serve. A writable one
+  // has a client of its own. The others share one for each image and its snapshots, since a client
+  // takes some 16 threads.
+  Connection(const Address& address, bool writable);
+  // After the cluster has shut their client out, the next of those gets a new one.
+  static void drop_shared_client(const Address& address);
 
   std::string header_object() const { return "rbd_header." + facts.id; }
   bool has_lock() const;  // It asks the cluster.

@@ -31,9 +31,7 @@ void make_way(Connection& connection, const SharedObject& shared, Values first) 
   }
 }
 
-}  // namespace
-
-void run_errand(Connection& connection, const std::function<void()>& work) {
+void run_under_seal(Connection& connection, const std::function<void()>& work) {
   const SharedObject shared(connection.client, connection.facts.id);
   Values record = shared.read();
   if (record.empty()) return work();  // It has never had a gateway.
@@ -50,6 +48,17 @@ void run_errand(Connection& connection, const std::function<void()>& work) {
     throw;
   }
   seal_again();
+}
+
+}  // namespace
+
+void run_errand(Address address, const std::string& disk_id, const std::string& action,
+                const std::function<void(Connection&)>& work) {
+  address.snapshot.clear();
+  Connection connection(address, true);
+  if (!disk_id.empty() && connection.disk_id != disk_id)
+    throw Error(ENOENT, action, "another image has its name now");
+  calling_ceph(action, [&] { run_under_seal(connection, [&] { work(connection); }); });
 }
 
 }  // namespace farblk::rbd

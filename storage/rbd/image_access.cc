@@ -126,7 +126,7 @@ void ImageAccess::renew_reader() {
     return false;
   };
   if (client_ && calling_ceph(action("reach"), is_unchanged)) return;
-  auto fresh = std::make_shared<Connection>(address_, false, client_);
+  auto fresh = std::make_shared<Connection>(address_, false);
   if (fresh->disk_id != disk_id_) throw Error(ENOENT, "another image has its name");
   if (!fresh->client->has_pool(fresh->facts.data_pool)) throw Error(ENOENT, "its data has gone");
   client_ = fresh->client;
@@ -141,7 +141,8 @@ void ImageAccess::follow_image() {
   try {
     renew_reader();
   } catch (const Error& error) {
-    if (error.code() == ESHUTDOWN) client_.reset();
+    if (error.code() == ESHUTDOWN && std::exchange(client_, nullptr))
+      Connection::drop_shared_client(address_);
     if (error.code() != ENOENT) throw;
     replace(reader_, nullptr);  // It would read zeroes where the objects were.
     throw Error(ENOENT, action("serve"), "it has been deleted, renamed or migrated",

@@ -52,6 +52,11 @@ class Image {
     bool knows_its_holes = false;  // So that used_ranges() is quick and right.
   };
 
+  struct Snapshot {
+    std::uint64_t id = 0, taken_at = 0;
+    std::string name;
+  };
+
   virtual ~Image() = default;
 
   virtual Facts facts() = 0;
@@ -66,6 +71,7 @@ class Image {
   virtual void release_lock() = 0;
 
   virtual void grow(std::uint64_t size) = 0;
+  virtual std::vector<Snapshot> snapshots() = 0;
   virtual void create_snapshot(const std::string& name) = 0;
   virtual std::uint64_t snapshot_id(const std::string& name) = 0;
   virtual void remove_snapshot(std::uint64_t id) = 0;
@@ -108,7 +114,7 @@ class Client {
 };
 
 // The module's one symbol. Its number goes up with any change to this header.
-inline constexpr const char* kEntryName = "farblk_new_ceph_client_2";
+inline constexpr const char* kEntryName = "farblk_new_ceph_client_3";
 using Entry = Client*(const char* user);
 
 }  // namespace farblk::rbd

@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "storage/rbd/errand.h"
 #include "storage/rbd/rbd_disk.h"
+#include "storage/rbd/snapshots.h"
 #include "storage/rbd/space_gauge.h"
 
 namespace farblk {
@@ -12,7 +13,7 @@ namespace {
 
 constexpr std::size_t kMostThreads = 16;
 
-class RbdStorage final : public ManagedStorage, OwnSnapshots {
+class RbdStorage final : public ManagedStorage {
  public:
   RbdStorage(const rbd::Address& address, bool read_only) : access_(address) {
     if (!read_only) make_writable();
@@ -26,13 +27,12 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
     return std::make_unique<rbd::RbdDisk>(loop, *this, access_, helpers_);
   }
   Arbiter* arbiter() override { return &access_; }
-  const OwnSnapshots* own_snapshots() const override { return this; }
 
   void refresh_size() override { access_.show_growth(); }  // The arbiter's calls measure it.
   void accept_size() override { access_.accept_shrink(); }
   void grow(std::uint64_t size) override {
     const std::string action = "cannot resize " + name();
-    with_image(action, [&](rbd::Connection& connection) {
+    rbd::run_errand(access_.address(), id(), action, [&](rbd::Connection& connection) {
       if (size < connection.facts.size) throw Error(EINVAL, action, "it can only grow");
       connection.image->grow(size);
     });
@@ -58,59 +58,35 @@ class RbdStorage final : public ManagedStorage, OwnSnapshots {
                              [&] { return reader->image->read(offset, length); });
   }
 
+  std::string snapshot_target(const std::string& snapshot) const override {
+    rbd::Address address = access_.address();
+    return std::exchange(address.snapshot, snapshot).empty() ? address.to_string() : "";
+  }
+
+  std::vector<FoundSnapshot> find_snapshots() const override {
+    if (!access_.address().snapshot.empty()) return {};
+    const auto reader = fresh_reader();
+    return rbd::calling_ceph("cannot list the snapshots of " + name(),
+                             [&] { return rbd::list_snapshots(*reader); });
+  }
+
+  void label_snapshot(const std::string& snapshot, const std::string& label) const override {
+    const auto reader = fresh_reader();
+    rbd::calling_ceph("cannot label a snapshot of " + name(),
+                      [&] { rbd::set_label(*reader, snapshot, label); });
+  }
+
  private:
   std::string name() const { return printable(access_.address().to_string()); }
 
-  // With a client of its own. librbd hands such work to whoever has the lock, so any gateway can
-  // ask for it.
-  void with_image(const std::string& action,
-                  const std::function<void(rbd::Connection&)>& work) const {
-    rbd::Address head = access_.address();
-    head.snapshot.clear();
-    rbd::Connection connection(head, true);
-    if (connection.disk_id != id().substr(0, id().find('@')))
-      throw Error(ENOENT, action, "another image has its name now");
-    rbd::calling_ceph(action, [&] { rbd::run_errand(connection, [&] { work(connection); }); });
+  std::shared_ptr<rbd::Connection> fresh_reader() const {
+    access_.follow_image();
+    auto reader = access_.reader();
+    if (!reader) throw Error(ENOENT, "cannot reach " + name(), "it has gone");
+    return reader;
   }
 
-  std::string target_of(const std::string& snapshot) const override {
-    rbd::Address address = access_.address();
-    address.snapshot = snapshot;
-    return address.to_string();
-  }
-
-  Taken take(const std::string& snapshot) const override {
-    const std::string action = "Ceph cannot make a snapshot of " + name();
-    if (!access_.address().snapshot.empty()) throw Error(EINVAL, action, "it is a snapshot itself");
-    Taken taken;
-    with_image(action, [&](rbd::Connection& connection) {
-      const auto began = std::chrono::steady_clock::now();
-      try {
-        connection.image->create_snapshot(snapshot);
-      } catch (const std::system_error& error) {
-        if (error.code().value() != EEXIST) throw;
-        throw Error(EEXIST, action, "it has one with that name", "see 'rbd snap ls'");
-      }
-      taken.pause = std::chrono::steady_clock::now() - began;
-      taken.id = std::to_string(connection.image->snapshot_id(snapshot));
-    });
-    return taken;
-  }
-
-  void remove(const std::string& snapshot_id) const override {
-    const std::string action = "Ceph cannot remove the snapshot of " + name();
-    with_image(action, [&](rbd::Connection& connection) {
-      try {
-        connection.image->remove_snapshot(parse_number(snapshot_id).value_or(UINT64_MAX));
-      } catch (const std::system_error& error) {
-        if (error.code().value() == EBUSY)
-          throw Error(EBUSY, action, "it is protected", "run 'rbd snap unprotect' first");
-        if (error.code().value() != ENOENT) throw;
-      }
-    });
-  }
-
-  rbd::ImageAccess access_;
+  mutable rbd::ImageAccess access_;
   mutable rbd::SpaceGauge gauge_;
   std::atomic<bool> read_only_ = true;
   std::shared_ptr<Helpers> helpers_ = std::make_shared<Helpers>(kMostThreads);

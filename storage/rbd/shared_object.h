@@ -1,4 +1,5 @@
-// The object in which the gateways of an image keep their record. docs/ceph.md has its format.
+// The object in which the gateways of an image keep their record. docs/internals/formats.md has its
+// format.
 #pragma once
 
 #include "storage/rbd/connection.h"

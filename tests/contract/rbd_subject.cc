@@ -24,16 +24,17 @@ class RbdSubject final : public Subject, Backing {
       run_rbd({"create", "--object-size=1M",
                "--size=" + std::to_string(std::filesystem::file_size(setting.image) >> 20)});
     }
-    export_.volume = std::make_shared<Volume>(
-        loop_, std::make_shared<StateDirectory>(folder_),
-        find_rbd_image(uri_)->open({.read_only = setting.read_only}), VolumeRecords(), Duration());
+    const auto storage = find_rbd_image(uri_)->open({.read_only = setting.read_only});
+    export_.volume =
+        std::make_shared<Volume>(loop_, std::make_shared<StateDirectory>(folder_), storage,
+                                 StoredVolume{storage->id()}, Duration(), 0, nullptr);
     std::optional<ClaimResult> claim;
     if (!setting.read_only) {
       export_.volume->acquire_claim({}, [&](const ClaimResult& result) { claim = result; });
       FARBLK_CHECK(loop_.run_until([&] { return claim.has_value(); }, kPatience));
-      if (claim->error != 0) throw std::runtime_error(claim->reason);
+      if (const auto& denial = claim->denial) throw std::runtime_error(denial->reason);
     }
-    disk_ = export_.open(loop_);
+    disk_ = export_.open(loop_, false);
   }
 
   Disk& disk() override { return *disk_; }

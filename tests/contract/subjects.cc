@@ -2,8 +2,7 @@
 
 #include <filesystem>
 
-#include "client/remote/further_queue.h"
-#include "client/remote/replay_disk.h"
+#include "client/remote/remote_volume.h"
 #include "core/loop/worker.h"
 #include "daemon/exports/export.h"
 #include "storage/local/local_storage.h"
@@ -24,14 +23,14 @@ std::string environment_or(const char* name, const std::string& otherwise) {
 // Storage as the daemon hands it out.
 class ExportSubject : public Subject {
  public:
-  ExportSubject(const Setting& setting, std::shared_ptr<Storage> storage,
+  ExportSubject(const Setting& setting, const std::shared_ptr<ManagedStorage>& storage,
                 std::uint32_t sector_size = 0)
       : export_{.volume = std::make_shared<Volume>(
-                    setting.loop, std::make_shared<StateDirectory>(setting.folder),
-                    std::move(storage), VolumeRecords(), Duration::zero(), sector_size)},
-        disk_(export_.open(setting.loop)) {}
+                    setting.loop, std::make_shared<StateDirectory>(setting.folder), storage,
+                    StoredVolume{storage->id()}, Duration::zero(), sector_size, nullptr)},
+        disk_(export_.open(setting.loop, false)) {}
   Disk& disk() override { return *disk_; }
-  const Export& offer() const { return export_; }
+  const Export& exported() const { return export_; }
 
  private:
   Export export_;
@@ -50,8 +49,8 @@ std::unique_ptr<Subject> make_limited(const Setting& setting) {
   auto subject = std::make_unique<ExportSubject>(
       setting, std::make_shared<LocalStorage>(PinnedFile::at(setting.image),
                                               StorageOptions{.read_only = setting.read_only}));
-  subject->offer().throttle->set({.requests_per_second = 20'000, .burst = {}});
-  *subject->offer().no_trim = true;
+  subject->exported().throttle->set({.requests_per_second = 20'000, .burst = {}});
+  *subject->exported().no_trim = true;
   return subject;
 }
 
@@ -111,19 +110,22 @@ class RemoteSubject : public Subject {
   RemoteSubject(const Setting& setting, const std::string& export_options, std::size_t queues = 1,
                 std::size_t replay_memory = 0)
       : daemon_(command(setting, export_options), setting.folder + "/farblkd"),
-        client_(setting.loop, {.paths = {daemon_.first_line()}}, [](const PathEvent&) {}),
-        disk_(client_,
-              {.export_name = "disk",
-               .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
-               .queues = queues,
-               .replay_memory = replay_memory,
-               .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}) {
-    const auto is_open = [this] { return disk_.state() == RemoteState::open; };
+        volume_(setting.loop,
+                {.name = "contract",
+                 .export_name = "disk",
+                 .mode = setting.read_only ? AccessMode::read_only : AccessMode::read_write,
+                 .session = {.paths = {daemon_.first_line()}},
+                 .queues = queues,
+                 .replay = {replay_memory, {}},
+                 .evidence = Evidence::for_new_run(std::nullopt, setting.loop.random_uuid())}),
+        view_(volume_.open(setting.loop)) {
+    const auto is_open = [this] { return volume_.is_reachable(); };
     if (!setting.loop.run_until(is_open, kStartLimit)) {
       throw std::runtime_error(daemon_.transcript());
     }
   }
-  FirstQueue& disk() override { return disk_; }
+  Disk& disk() override { return *view_; }
+  FirstQueue& first_queue() { return volume_.first_queue(); }
   std::string uri() { return daemon_.first_line(); }
 
  private:
@@ -136,8 +138,8 @@ class RemoteSubject : public Subject {
   }
 
   e2e::Process daemon_;
-  BlockClient client_;
-  FirstQueue disk_;
+  RemoteVolume volume_;
+  std::unique_ptr<Disk> view_;
 };
 
 std::unique_ptr<Subject> make_remote(const Setting& setting) {
@@ -152,21 +154,9 @@ std::unique_ptr<Subject> make_remote_sync(const Setting& setting) {
   return std::make_unique<RemoteSubject>(setting, ",sync");
 }
 
-// Its store is so small that it fills, is flushed and overflows.
-class ReplaySubject : public Subject {
- public:
-  explicit ReplaySubject(const Setting& setting)
-      : remote_(std::make_shared<RemoteSubject>(setting, "", 1, 256 << 10)),
-        disk_(setting.loop, {remote_, &remote_->disk()}, remote_->disk().replay_log()) {}
-  Disk& disk() override { return disk_; }
-
- private:
-  std::shared_ptr<RemoteSubject> remote_;
-  ReplayDisk disk_;
-};
-
+// Its log is so small that it fills, is flushed and overflows.
 std::unique_ptr<Subject> make_replay(const Setting& setting) {
-  return std::make_unique<ReplaySubject>(setting);
+  return std::make_unique<RemoteSubject>(setting, "", 1, 256 << 10);
 }
 
 class FurtherQueueSubject : public Subject {
@@ -174,7 +164,7 @@ class FurtherQueueSubject : public Subject {
   FurtherQueueSubject(const Setting& setting, bool joins)
       : first_(setting, "", 2),
         client_(setting.loop, {.paths = {first_.uri()}}, [](const PathEvent&) {}),
-        disk_(client_, first_.disk(), 1) {
+        disk_(client_, first_.first_queue(), 1) {
     if (!joins) client_.session().close();
     if (!setting.loop.run_until([&] { return disk_.is_joined() == joins; }, kStartLimit))
       throw std::runtime_error("the queue has not joined");

@@ -17,6 +17,11 @@ TEST(Text, OnlyHarmlessCharactersStay) {
             "\\xc2\\x9b \\xc0\\xaf \\xed\\xa0\\x80 \\xe6");
 }
 
+TEST(Text, NothingReordersOrBreaksALine) {
+  EXPECT_EQ(printable("\u2028"), "\\xe2\\x80\\xa8");
+  EXPECT_EQ(printable(std::string{'\xe2', '\x80', '\xae'}), "\\xe2\\x80\\xae");
+}
+
 TEST(Text, SizesAndTimes) {
   EXPECT_EQ(parse_size("128K"), 128U << 10);
   EXPECT_EQ(parse_size("1 MiB"), 1U << 20);

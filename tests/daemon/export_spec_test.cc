@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
-#include "storage/choice.h"
+#include "storage/storages.h"
 
 namespace farblk {
 namespace {

@@ -8,6 +8,7 @@
 #include "core/system.h"
 #include "core/text.h"
 #include "daemon/exports/command_tree.h"
+#include "daemon/exports/snapshot_label.h"
 #include "daemon/volume/claims.h"
 #include "daemon/volume/sync_queue.h"
 #include "storage/contents.h"
@@ -116,16 +117,17 @@ bool run_state_files(ConstBytes input) {
   const auto unused = std::make_shared<StateDirectory>("");
   int accepted = accepts([&] { Evidence::for_new_run(record(), {}); });
   accepted += accepts([&] { ExportStore::from_record("a@b", record()); });
+  accepted += SnapshotLabel::parse(text) ? 1 : 0;
   accepted += accepts([&] { SyncQueue(loop, unused, "d").load_error(record()); });
   accepted += accepts([&] {
-    const Claims claims(loop, unused, "d", "boot", {}, record());
+    VolumeRecord of_volume(loop, unused, "d", true);
+    const Claims claims(loop, of_volume, "boot", {}, record());
     StateRecord again;
-    ClaimBook book(loop, {});
-    book.load(record(), loop.now());
-    ClaimBook::lists_others_as_attached(record(), {});
+    ClaimBook book(loop, {}, ClaimAccounts::from(record(), loop.now()));
+    ClaimAccounts::lists_others_as_attached(record(), {});
     if (!book.objection({})) book.grant({}, false);
     VolumeNotes::from(record()).store_in(again);
-    book.store_in(again);
+    book.accounts().store_in(again, loop.now());
   });
   return accepted > 0;
 }

@@ -191,11 +191,11 @@ class ServerFixture : public testing::Test, public Catalog {
     Offer offer{.name = name.empty() ? "disk" : name,
                 .geometry = disk->shape,
                 .gate = &gate,
-                .open =
-                    [this](EventLoop& own) {
-                      return std::make_shared<GatedDisk>(own, open_disk(own), gate);
-                    },
-                .is_allowed = [this, name] { return name != withdrawn; }};
+                .open = [this, name](EventLoop& own) {
+                  auto view = std::make_shared<GatedDisk>(own, open_disk(own), gate);
+                  if (name == "view") last_read_only_view = view.get();
+                  return view;
+                }};
     offer.geometry.read_only = name == "view";
     found(offer);
   }
@@ -206,7 +206,7 @@ class ServerFixture : public testing::Test, public Catalog {
   std::shared_ptr<test::MemoryDisk> disk =
       std::make_shared<test::MemoryDisk>(loop, contents.bytes());
   std::function<std::shared_ptr<Disk>(EventLoop&)> open_disk = [this](EventLoop&) { return disk; };
-  std::string withdrawn = "nothing";
+  GatedDisk* last_read_only_view = nullptr;
   std::optional<Server> server;
   Uri uri;
 };

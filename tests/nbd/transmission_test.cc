@@ -131,12 +131,11 @@ TEST_F(NbdRequests, ShutdownAnswersWhatIsInFlight) {
   EXPECT_EQ(disk.use_count(), 1);
 }
 
-TEST_F(NbdRequests, RecheckDropsOnlyClientsThatAreNoLongerAllowed) {
+TEST_F(NbdRequests, AWithdrawnViewDropsOnlyItsOwnClient) {
   RawClient kept = open("disk");
   RawClient dropped = open("view");
-  wait_for([&] { return server->client_count() == 2; });
-  withdrawn = "view";
-  server->recheck();
+  wait_for([&] { return last_read_only_view != nullptr; });
+  last_read_only_view->on_withdrawn();
   EXPECT_TRUE(dropped.sees_end());
   EXPECT_EQ(kept.write(0, "alive"), 0);
   wait_for([&] { return server->client_count() == 1; });

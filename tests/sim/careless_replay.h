@@ -28,6 +28,7 @@ class CarelessReplayDisk final : public Disk {
 
   Geometry geometry() const override { return disk_->geometry(); }
   Arena* arena() override { return disk_->arena(); }
+  std::string_view holdup(TimePoint since) const override { return disk_->holdup(since); }
 
   // It never orders writes, so its user must overlap them only to show that mistake.
   void submit(Io& io) override {

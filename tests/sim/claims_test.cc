@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "core/text.h"
+#include "daemon/targets/rnbd/rnbd_translation.h"
 #include "daemon/volume/kernel_claimant.h"
 #include "tests/sim/medium.h"
 
@@ -27,7 +28,9 @@ class ClaimRules : public testing::Test {
   void restart() {
     let_store_finish();
     const auto stored = files_->load("disk.claims");
-    claims_.emplace(loop_, files_, "disk", "boot", kGrace, stored).take_over(stored, world_.now());
+    claims_.reset();
+    claims_.emplace(loop_, record_.emplace(loop_, files_, "disk", true), "boot", kGrace, stored)
+        .take_over(stored, world_.now());
   }
   void let_grace_pass() {
     world_.run_until([] { return false; }, 2 * kGrace);
@@ -46,16 +49,17 @@ class ClaimRules : public testing::Test {
 
   // Opens it, or resumes as a client does if it has been open before.
   int open(Mapping& mapping) {
-    const auto answer = std::make_shared<ClaimResult>(ClaimResult{.error = EINPROGRESS});
+    const auto answer = std::make_shared<std::optional<ClaimResult>>();
     claims_->acquire(mapping.request, [answer](const ClaimResult& given) { *answer = given; });
     let_store_finish();
-    const ClaimResult& result = *answer;
+    if (!*answer) return EINPROGRESS;
+    const ClaimResult& result = **answer;
     mapping.ticket = result.ticket;
-    if (result.error == 0 && mapping.request.claimant.kernel_mapping == 0) {
+    if (!result.denial && mapping.request.claimant.kernel_mapping == 0) {
       mapping.request.generation = result.generation;
       mapping.request.has_written = true;
     }
-    return result.error;
+    return result.denial ? open_reply_for(*result.denial).error : 0;
   }
   int override_block(Mapping& mapping) {
     mapping.request.generation.reset();
@@ -71,6 +75,7 @@ class ClaimRules : public testing::Test {
   World world_{1};
   SimLoop loop_{world_};
   std::shared_ptr<MemoryFiles> files_ = std::make_shared<MemoryFiles>();
+  std::optional<VolumeRecord> record_;
   std::optional<Claims> claims_;
 };
 

@@ -21,7 +21,7 @@ struct Cluster {
 };
 
 // One run of a gateway has it open.
-class ClusterImage final : public Storage, Arbiter {
+class ClusterImage final : public SimStorage, Arbiter {
  public:
   ClusterImage(World& world, Cluster& cluster) : world_(world), cluster_(cluster) {}
   ~ClusterImage() override = default;

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <list>
 
-#include "daemon/volume/direct_writer.h"
 #include "tests/sim/server.h"
 #include "tests/sim/user.h"
 
@@ -20,7 +19,6 @@ class DirectUser {
         ledger_(ledger),
         number_(number),
         holds_others_(holds_others) {
-    connect();
     act();
   }
 
@@ -40,9 +38,30 @@ class DirectUser {
     std::array<std::byte, kBlockSize> contents{};
   };
 
-  void connect() { connections_.push_back(writer_->open(server_.worker(), server_.offer(), {})); }
+  // It gives up unless the answer comes at once.
+  std::shared_ptr<Attachment> attach() {
+    const auto result = std::make_shared<std::shared_ptr<Attachment>>();
+    server_.exports().attachments().attach("disk",
+                                           {.peers = {Peer()}, .late_writer_name = "client"},
+                                           [result](const std::shared_ptr<Attachment>& attachment,
+                                                    const Denial&) { *result = attachment; });
+    return std::move(*result);
+  }
+
+  void reconnect() {
+    const auto attachment = attach();
+    drop_connection();
+    if (!attachment) return;
+    const auto hear = [this](Attachment::News news, GatedDisk& view) {
+      if (news == Attachment::News::withdrawn && &view == live_) drop_connection();
+    };
+    connections_.push_back(
+        attachment->open(server_.worker(), {[] { return std::vector{Peer()}; }, hear}));
+    live_ = connections_.back().get();
+  }
 
   void drop_connection() {
+    if (std::exchange(live_, nullptr) == nullptr) return;
     const auto dead = std::prev(connections_.end());
     if (holds_others_) (*dead)->hold_others();
     (*dead)->close([this, dead] { connections_.erase(dead); });
@@ -52,27 +71,25 @@ class DirectUser {
   void act() {
     world_.after(world_.up_to(world_.one_in(4) ? 100ms : 1ms), &server_.worker(), life_,
                  [this] { act(); });
-    if (world_.one_in(30)) {
-      drop_connection();
-      connect();
-    }
+    if (live_ == nullptr || world_.one_in(30)) reconnect();
+    if (live_ == nullptr) return;
     const std::size_t block = world_.below(kUsedBlocks);
     if (std::exchange(busy_[block], true)) return;
     Write& write = writes_.emplace_back();
     const Stamp stamp{++ledger_.last_serial, static_cast<std::uint16_t>(block), number_};
     std::memcpy(write.contents.data(), &stamp, sizeof stamp);
     write.user = this;
-    write.connection = connections_.back().get();
+    write.connection = live_;
     write.kind = IoKind::write;
     write.offset = block * kBlockSize;
     write.length = kBlockSize;
     write.data = write.contents.data();
     write.done = [](Io& io) { static_cast<Write&>(io).user->on_done(static_cast<Write&>(io)); };
-    connections_.back()->submit(write);
+    live_->submit(write);
   }
 
   void on_done(const Write& write) {
-    if (write.connection == connections_.back().get()) busy_[write.offset / kBlockSize] = false;
+    if (write.connection == live_) busy_[write.offset / kBlockSize] = false;
     writes_.remove_if([&](const Write& other) { return &other == &write; });
   }
 
@@ -81,11 +98,10 @@ class DirectUser {
   Ledger& ledger_;
   std::uint16_t number_;
   bool holds_others_;
-  std::shared_ptr<DirectWriter> writer_ =
-      std::make_shared<DirectWriter>(server_.offer()->volume, false);
   std::array<bool, kUsedBlocks> busy_{};
   std::list<Write> writes_;
-  std::list<std::shared_ptr<GatedDisk>> connections_;  // The last is the live one.
+  std::list<std::shared_ptr<GatedDisk>> connections_;
+  GatedDisk* live_ = nullptr;  // The last of them, unless that has been dropped too.
   Life life_ = new_life();
 };
 

@@ -12,8 +12,8 @@ namespace {
 
 class GatewayScenario {
  public:
-  GatewayScenario(std::uint64_t seed, Sabotage sabotage)
-      : world_(seed), gateways_(2 + world_.below(2)) {
+  GatewayScenario(std::uint64_t seed, Sabotage sabotage) : world_(seed) {
+    for (std::uint64_t left = 2 + world_.below(2); left > 0; --left) gateways_.emplace_back(world_);
     cluster_.has_blocklist = sabotage != Sabotage::blocklist;
     cluster_.shows_claims = sabotage != Sabotage::claims_across_gateways;
     ledger_.blocking_is_justified = !cluster_.shows_claims;
@@ -50,7 +50,9 @@ class GatewayScenario {
   }
 
  private:
-  struct Site {
+  struct Host {
+    explicit Host(World& world) : site(world) {}
+    Site site;
     std::shared_ptr<ClusterImage> image;
     std::unique_ptr<SimServer> server;
   };
@@ -62,12 +64,14 @@ class GatewayScenario {
   }
 
   void start_gateway(std::size_t index) {
-    Site& site = gateways_[index];
-    site.server.reset();
-    site.image = std::make_shared<ClusterImage>(world_, cluster_);
-    site.server = std::make_unique<SimServer>(
-        world_, network_, std::make_shared<MemoryFiles>(), site.image,
-        SimServer::Options{.queue_depth = 8, .host = fmt::format("gateway{}", index)});
+    Host& host = gateways_[index];
+    host.server.reset();
+    host.image = std::make_shared<ClusterImage>(world_, cluster_);
+    host.site.put("/image", [&host] { return host.image; });
+    host.server =
+        std::make_unique<SimServer>(world_, network_, host.site,
+                                    SimServer::Options{.host = fmt::format("gateway{}", index),
+                                                       .exports = {sim_export("disk", "/image")}});
   }
 
   // It has paths to so many gateways.
@@ -78,7 +82,7 @@ class GatewayScenario {
     last_writes_.emplace_back();
     return users_.emplace_back(
         world_, network_, ledger_, users_.size(), options,
-        FirstQueueOptions{.export_name = "disk", .queues = 1 + world_.below(2)});
+        RemoteOptions{.export_name = "disk", .queues = 1 + world_.below(2), .replay = {0, {}}});
   }
 
   void check_write(Stamp stamp) {
@@ -98,12 +102,12 @@ class GatewayScenario {
     const std::uint64_t how = world_.below(4);
     log::info("fault: gateway {} is upset in way {}", index, how);
     healed_at_ = std::max(healed_at_, world_.now() + time);
-    Site& site = gateways_[index];
+    Host& host = gateways_[index];
     if (how != 2) network_.hold_route(fmt::format("a{}", index), time);
     if (how == 0) return start_gateway(index);
     if (how == 1) return;
-    site.image->cut_off_until = world_.now() + time;
-    site.server->control().helpers_hang_until = world_.now() + time;
+    host.image->cut_off_until = world_.now() + time;
+    host.server->control().helpers_hang_until = world_.now() + time;
   }
 
   void await_service(Duration limit) {
@@ -132,7 +136,7 @@ class GatewayScenario {
   void expect_quick_move() {
     pass(2s);
     for (std::size_t index = 0; index < gateways_.size(); ++index) {
-      if (!gateways_[index].server->volume().gateway()->is_serving()) continue;
+      if (gateways_[index].server->volume().is_served_elsewhere()) continue;
       upset(index, 8s);
       pass(10ms);
       return await_service(5s);
@@ -165,7 +169,7 @@ class GatewayScenario {
   World world_;
   SimNetwork network_{world_};
   Cluster cluster_;
-  std::vector<Site> gateways_;
+  std::deque<Host> gateways_;
   Ledger ledger_;
   std::deque<User> users_;
   std::vector<TimePoint> last_writes_;  // By user.
@@ -174,8 +178,10 @@ class GatewayScenario {
 
 }  // namespace
 
-Outcome run_gateway_scenario(std::uint64_t seed, Sabotage sabotage) {
+Outcome run_gateway_scenario(std::uint64_t seed, Sabotage sabotage) try {
   return GatewayScenario(seed, sabotage).run();
+} catch (const Abort& abort) {
+  return {abort.violation};
 }
 
 }  // namespace farblk::sim

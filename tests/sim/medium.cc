@@ -16,13 +16,22 @@ using LastWriters = std::array<const SimLoop*, kBlocks>;
 
 class MediumView final : public Disk {
  public:
-  MediumView(World& world, Hardware& hardware, Medium& medium, LastWriters& writers, SimLoop& loop)
-      : world_(world), hardware_(hardware), medium_(medium), writers_(writers), loop_(loop) {}
+  MediumView(World& world, Hardware& hardware, Medium& medium, LastWriters& writers, SimLoop& loop,
+             unsigned number)
+      : world_(world),
+        hardware_(hardware),
+        medium_(medium),
+        writers_(writers),
+        loop_(loop),
+        number_(number) {}
 
   Geometry geometry() const override { return geometry_of(hardware_); }
 
   void submit(Io& io) override {
     if (validate(io, geometry()) != 0) world_.report("the storage got a request that it cannot do");
+    if (number_ < medium_.newest_written)
+      world_.report("corruption: a storage was used after its replacement");
+    if (modifies(io.kind)) medium_.newest_written = number_;
     const Duration stall = std::max(hardware_.stalled_until, world_.now()) - world_.now();
     const Duration delay = stall + world_.up_to(hardware_.stalls && world_.one_in(40) ? 5s : 2ms);
     if (modifies(io.kind)) {
@@ -95,6 +104,7 @@ class MediumView final : public Disk {
   Medium& medium_;
   LastWriters& writers_;
   SimLoop& loop_;
+  unsigned number_;
   Life life_ = new_life();
 };
 
@@ -119,17 +129,21 @@ class UnlockedSectors final : public Disk {
   std::list<SectorDisk> disks_;
 };
 
-class MediumStorage final : public Storage {
+class MediumStorage final : public SimStorage {
  public:
-  MediumStorage(World& world, Hardware& hardware, Medium& medium, std::string id)
-      : world_(world), hardware_(hardware), medium_(medium), id_(std::move(id)) {}
+  MediumStorage(World& world, Hardware& hardware, Medium& medium, std::string id, unsigned number)
+      : world_(world), hardware_(hardware), medium_(medium), id_(std::move(id)), number_(number) {}
 
   const std::string& id() const override { return id_; }
   std::string cache_id() const override {
-    return std::to_string(hardware_.boots +
-                          (hardware_.names_cache_after_boot ? 0 : hardware_.mounts));
+    const unsigned mounts = hardware_.names_cache_after_boot ? 0 : hardware_.mounts;
+    return fmt::format("{}.{}", hardware_.boots + mounts, number_);
   }
-  Geometry geometry() const override { return geometry_of(hardware_); }
+  Geometry geometry() const override {
+    Geometry geometry = geometry_of(hardware_);
+    geometry.read_only = is_read_only;
+    return geometry;
+  }
   std::unique_ptr<Disk> open(EventLoop& loop) override {
     if (!hardware_.modifies_without_lock) return open_view(loop);
     return std::make_unique<UnlockedSectors>(loop, [this, &loop] { return open_view(loop); });
@@ -138,7 +152,7 @@ class MediumStorage final : public Storage {
  private:
   std::unique_ptr<Disk> open_view(EventLoop& loop) {
     return std::make_unique<MediumView>(world_, hardware_, medium_, writers_,
-                                        static_cast<SimLoop&>(loop));
+                                        static_cast<SimLoop&>(loop), number_);
   }
 
   World& world_;
@@ -146,6 +160,7 @@ class MediumStorage final : public Storage {
   Medium& medium_;
   LastWriters writers_{};
   std::string id_;
+  unsigned number_;
 };
 
 }  // namespace
@@ -167,9 +182,9 @@ void Medium::drop_clean_pages() {
   }
 }
 
-std::shared_ptr<Storage> make_storage(World& world, Hardware& hardware, Medium& medium,
-                                      std::string reported_id) {
-  return std::make_shared<MediumStorage>(world, hardware, medium, std::move(reported_id));
+std::shared_ptr<SimStorage> make_storage(World& world, Hardware& hardware, Medium& medium,
+                                         std::string reported_id, unsigned number) {
+  return std::make_shared<MediumStorage>(world, hardware, medium, std::move(reported_id), number);
 }
 
 }  // namespace farblk::sim

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "core/process/state_file.h"
-#include "storage/storage.h"
+#include "storage/managed_storage.h"
 #include "tests/sim/world.h"
 
 namespace farblk::sim {
@@ -32,6 +32,9 @@ struct Medium {
   std::array<bool, kBlocks> dirty{};
   // Not written since a power cut or a failed sync has set it back to what was stable.
   std::array<bool, kBlocks> is_set_back{};
+
+  // It may be reached through a series of storages, each of which has replaced the last.
+  unsigned storages = 1, newest_written = 0;
 
   void lose_power(World& world);
   void drop_clean_pages();
@@ -61,25 +64,54 @@ struct Hardware {
   Life power = new_life();
 };
 
-std::shared_ptr<Storage> make_storage(World& world, Hardware& hardware, Medium& medium,
-                                      std::string reported_id);
+// What all simulated storages have in common. The Site fills it in.
+class SimStorage : public ManagedStorage {
+ public:
+  void refresh_size() override {}
+  void grow(std::uint64_t /*size*/) override { throw Error(EOPNOTSUPP, "cannot resize it"); }
+  void make_writable() override { is_read_only = false; }
+  std::string snapshot_target(const std::string& name) const override {
+    return target + "@" + name;
+  }
+  std::vector<FoundSnapshot> find_snapshots() const override { return list_snapshots(); }
+
+  std::string target;
+  bool is_read_only = false;
+  std::function<std::vector<FoundSnapshot>()> list_snapshots;
+};
+
+std::shared_ptr<SimStorage> make_storage(World& world, Hardware& hardware, Medium& medium,
+                                         std::string reported_id, unsigned number = 0);
 
 class MemoryFiles final : public StateFiles {
  public:
   std::optional<StateRecord> load(const std::string& name) override {
     const auto found = files_.find(name);
     if (found == files_.end()) return std::nullopt;
-    return StateRecord::parse(found->second, name);
+    StateRecord record = StateRecord::parse(found->second, name);
+    if (falsify) falsify(record);
+    return record;
   }
   void save(const std::string& name, const StateRecord& record) override {
     // A failed sync that cannot be stored is a documented limit, so there is always room for one.
     if (is_full && !name.ends_with(".sync-error")) throw Error(ENOSPC, "cannot write " + name);
     if (forgets_claims && name.ends_with(".claims") && files_.contains(name)) return;
     files_[name] = record.serialize();
+    if (fails_late) throw NotDurable(EIO, "cannot sync the folder");
   }
-  void remove(const std::string& name) override { files_.erase(name); }
+  void remove(const std::string& name) override {
+    files_.erase(name);
+    if (fails_late) throw NotDurable(EIO, "cannot sync the folder");
+  }
+  std::vector<std::string> names() override {
+    std::vector<std::string> all;
+    all.reserve(files_.size());
+    for (const auto& [name, text] : files_) all.push_back(name);
+    return all;
+  }
 
-  bool is_full = false;
+  std::function<void(StateRecord&)> falsify;  // What is loaded.
+  bool is_full = false, fails_late = false;
   bool forgets_claims =
       false;  // But for the first, so that a claim is granted without being stored.
 

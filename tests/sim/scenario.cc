@@ -7,7 +7,6 @@
 #include "core/log.h"
 #include "tests/sim/direct_user.h"
 #include "tests/sim/server.h"
-#include "tests/sim/snapshot_taker.h"
 #include "tests/sim/user.h"
 
 namespace farblk::sim {
@@ -15,11 +14,11 @@ namespace {
 
 class Scenario {
  public:
-  Scenario(std::uint64_t seed, Sabotage sabotage, bool has_replay)
-      : world_(seed), sabotage_(sabotage), has_replay_(has_replay) {
+  Scenario(std::uint64_t seed, Sabotage sabotage, bool is_about_deadlines)
+      : world_(seed), sabotage_(sabotage), is_about_deadlines_(is_about_deadlines) {
     network_.fakes_fences = sabotage == Sabotage::fence;
     network_.disguises_servers = sabotage == Sabotage::fence_past_late_welcome;
-    network_.stops_slowly = has_replay && seed % 2 == 0;
+    network_.stops_slowly = seed % 2 == 0;
     network_.hides_slow_stops = sabotage == Sabotage::stop_of_adapter;
     network_.dawdles = world_.one_in(4);
     if (sabotage == Sabotage::generation_of_migration) role_ = Role::migrates;
@@ -28,12 +27,17 @@ class Scenario {
                                     sabotage == Sabotage::generation_of_sharers;
     network_.vouches_for_replay = sabotage == Sabotage::replay_over_other_writers;
     if (is_about_replay()) role_ = Role::writes_alone;
-    store_->forgets_claims = sabotage == Sabotage::stored_claim;
+    state_files().forgets_claims = sabotage == Sabotage::stored_claim;
+    state_files().falsify = [sabotage](StateRecord& record) {
+      if (sabotage == Sabotage::replay_before_snapshot) record.set("writer.0.flushed", 1);
+      if (sabotage == Sabotage::record_of_replacement) record.erase("storage");
+    };
+    site_.skips_standstills = sabotage == Sabotage::gate_of_snapshot;
     if (world_.one_in(4)) hardware_.smallest_write = 4 * kBlockSize;
     hardware_.modifies_without_lock = sabotage == Sabotage::range_lock;
     hardware_.syncs_only_own_writes = sabotage == Sabotage::flush_of_all_queues;
     hardware_.names_cache_after_boot = sabotage == Sabotage::replay_after_remount;
-    hardware_.stalls = world_.one_in(2);
+    hardware_.stalls = !is_about_deadlines && world_.one_in(2);
     ledger_.disk_may_be_slow = hardware_.stalls || network_.dawdles;
     hardware_.on_write = [this](const Medium& medium, Stamp stamp) { check_write(medium, stamp); };
     if (sabotage == Sabotage::sticky_sync_error) {
@@ -42,7 +46,7 @@ class Scenario {
       };
     }
     ledger_.medium_of = [this](const std::string& id) -> Medium& {
-      return media_[id == media_[0].id ? 0 : 1];
+      return media_[id.starts_with(media_[0].id) ? 0 : 1];
     };
     start_server();
     add_user('a', role_).end_block = kPartnersFirstBlock;
@@ -56,7 +60,7 @@ class Scenario {
     // Each seed has its own few kinds of fault, so that no kind always hides another.
     std::vector<const Fault*> faults;
     const std::size_t kinds =
-        world_.one_in(3) ? kNetworkFaults : kFaults.size() - (has_replay_ ? 0 : kReplayFaults);
+        is_about_deadlines_ || world_.one_in(3) ? kNetworkFaults : kFaults.size();
     while (faults.empty()) {
       for (const Fault& fault : std::span(kFaults).first(kinds)) {
         if (world_.one_in(3)) faults.push_back(&fault);
@@ -64,7 +68,7 @@ class Scenario {
     }
     if (sabotage_ != Sabotage::none) faults = faults_that_expose(sabotage_, faults);
     // Most other faults give a reason to block, after which a needless block goes unseen.
-    if (sabotage_ == Sabotage::none && has_replay_ && world_.one_in(5))
+    if (sabotage_ == Sabotage::none && !is_about_deadlines_ && world_.one_in(5))
       faults = faults_that_expose(Sabotage::replay_cuts_beneath_failed_writes, faults);
     for (std::uint64_t left = 3 + world_.below(10); left > 0 && world_.violation().empty();
          --left) {
@@ -84,7 +88,9 @@ class Scenario {
             ledger_.blocks,
             ledger_.on_further_queues,
             ledger_.snapshots,
-            ledger_.replays};
+            ledger_.replays,
+            0,
+            replacements_};
   }
 
  private:
@@ -94,9 +100,8 @@ class Scenario {
     std::set<Sabotage> exposes;  // Picking such faults only shortens the search.
   };
   enum class Role : std::uint8_t { writes_alone, migrates, shares };
-  static const std::array<Fault, 33> kFaults;
+  static const std::array<Fault, 34> kFaults;
   static constexpr std::size_t kNetworkFaults = 6;  // The first of them.
-  static constexpr std::size_t kReplayFaults = 10;  // The last of them.
   static constexpr Duration kPatience = 300s;
   static constexpr std::size_t kAmpleMemory = 2 << 20;
   static constexpr std::size_t kPartnersFirstBlock = kBlocks - 2;
@@ -114,6 +119,7 @@ class Scenario {
   bool is_about_replay() const {
     return sabotage_ >= Sabotage::replay_keeps_before_the_answer && !is_about_queues();
   }
+  MemoryFiles& state_files() const { return *site_.volume_files; }
   User& owner() { return users_.front(); }
   void pass(Duration time) {
     world_.run_until([] { return false; }, time);
@@ -130,8 +136,7 @@ class Scenario {
     const bool has_queues = (world_.one_in(2) || is_about_queues()) &&
                             sabotage_ != Sabotage::replay_keeps_its_own_ledger;
     // It would catch the forgery.
-    if (network_.hides_earlier_writes || meets_old_servers_ || is_about_queues() ||
-        network_.vouches_for_replay)
+    if (network_.hides_earlier_writes || is_about_queues() || network_.vouches_for_replay)
       options.checksum = false;
     for (std::uint64_t path = 0, count = 1 + world_.below(3); path < count; ++path) {
       options.paths.push_back(fmt::format("tcp://{}{}{}", letter, path,
@@ -139,26 +144,24 @@ class Scenario {
     }
     if (world_.one_in(2)) options.session_name = fmt::format("user{}", users_.size());
     // A partner's failed write could land after it has left, among those of the next partner.
-    const bool has_limit = letter != 'c' && world_.one_in(4);
+    const bool has_limit = letter != 'c' && (is_about_deadlines_ || world_.one_in(4));
     const std::chrono::seconds limit(1 + 3 * world_.below(2));
     if (has_limit) ledger_.errors_are_justified = true;
     if (has_limit && sabotage_ != Sabotage::deadline) options.outage_limit = limit;
     last_writes_.emplace_back();
-    FirstQueueOptions wanted{
+    constexpr std::array<std::size_t, 5> kMemory{0, 20 << 10, kAmpleMemory, kAmpleMemory,
+                                                 kAmpleMemory};
+    RemoteOptions wanted{
         .export_name = role == Role::shares ? "alias" : "disk",
         .mode = role == Role::migrates ? AccessMode::migration : AccessMode::read_write,
-        .queues = has_queues ? 2 + world_.below(2) : 1};
-    if (has_replay_) {
-      constexpr std::array<std::size_t, 5> kMemory{0, 20 << 10, kAmpleMemory, kAmpleMemory,
-                                                   kAmpleMemory};
-      wanted.replay_memory = kMemory[world_.below(kMemory.size())];
-      if (world_.one_in(2)) wanted.idle_flush = 10ms + world_.up_to(1s);
-      wanted.waits_for_room = !world_.one_in(3);
-    }
+        .queues = has_queues ? 2 + world_.below(2) : 1,
+        .replay = {kMemory[world_.below(kMemory.size())], 0ms},
+        .waits_for_room = !world_.one_in(3)};
+    if (world_.one_in(2)) wanted.replay.idle_flush = 10ms * (1 + world_.below(100));
     User& user = users_.emplace_back(world_, network_, ledger_, users_.size(), options, wanted);
     user.forgets_flush_errors = sabotage_ == Sabotage::stored_flush_error;
-    user.has_room_for_all_writes = role != Role::shares && wanted.replay_memory == kAmpleMemory;
-    if (has_replay_ && letter == 'a') give_habits(user);
+    user.has_room_for_all_writes = role != Role::shares && wanted.replay.memory == kAmpleMemory;
+    if (letter == 'a') give_habits(user);
     user.counts_only_first_queue = sabotage_ == Sabotage::count_of_all_queues;
     if (has_limit) user.expected_limit = limit;
     return user;
@@ -208,23 +211,57 @@ class Scenario {
     last_writes_[stamp.writer][index] = world_.now();
   }
 
-  void start_server() {
+  std::shared_ptr<SimStorage> storage_number(unsigned number, const std::string& suffix = "") {
     const std::string& id = media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id;
-    const auto queue_depth = static_cast<std::uint32_t>(1 + world_.below(12));
+    return make_storage(world_, hardware_, media_[mounted_],
+                        (number == 0 ? id : fmt::format("{}.{}", id, number)) + suffix, number);
+  }
+
+  std::string place_storage(unsigned number, const std::string& suffix = "") {
+    const std::string target = fmt::format("/storage{}{}", number, suffix);
+    site_.put(target, [=, this] { return storage_number(number, suffix); });
+    return target;
+  }
+
+  // Of all that the disk has been on, the daemon must accept just one.
+  unsigned valid_storage() {
+    std::vector<unsigned> valid;
+    for (unsigned number = 0; number < media_[mounted_].storages; ++number) {
+      try {
+        const StoredVolume::StorageNames names(*storage_number(number));
+        if (StoredVolume::load(state_files(), names).id == storage_number(0)->id())
+          valid.push_back(number);
+      } catch (const Error& refusal) {
+        log::info("{}", refusal.what());
+      }
+    }
+    if (valid.size() != 1)
+      throw Abort{fmt::format("corruption: {} storages are valid", valid.size())};
+    return valid.front();
+  }
+
+  void start_server() {
+    const unsigned number = valid_storage();
+    const std::string target = place_storage(number);
+    ExportSpec disk = sim_export("disk", target);
+    disk.sync = world_.one_in(8);
+    disk.waits_for_room = sabotage_ != Sabotage::wait_for_room;
+    ExportSpec alias = sim_export("alias", sabotage_ == Sabotage::claims_across_names
+                                               ? place_storage(number, "-alias")
+                                               : target);
+    alias.shared = true;
     network_.fixed_round.reset();
-    if (meets_old_servers_ && world_.one_in(2)) network_.fixed_round = 0;
     if (sabotage_ == Sabotage::fence_of_all_queues) network_.fixed_round = 1;
-    server_.emplace(world_, network_, store_, make_storage(world_, hardware_, media_[mounted_], id),
-                    SimServer::Options{.queue_depth = queue_depth,
-                                       .claims_by_name = sabotage_ == Sabotage::claims_across_names,
-                                       .sync = has_replay_ && world_.one_in(8)});
-    *server_->offer()->waits_for_room = sabotage_ != Sabotage::wait_for_room;
+    server_.emplace(
+        world_, network_, site_,
+        SimServer::Options{.queue_depth = static_cast<std::uint32_t>(1 + world_.below(12)),
+                           .exports = {sim_export("unused", target), disk, alias}});
   }
 
   // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
   void let_sync_error_be_stored() {
-    const std::string name = SyncQueue::record_name(server_->volume().storage().id());
-    world_.run_until([&] { return !hardware_.sync_has_failed || store_->load(name); }, 30s);
+    const std::string name = SyncQueue::record_name(media_[mounted_].id);
+    world_.run_until([&] { return !hardware_.sync_has_failed || state_files().load(name); }, 30s);
     hardware_.sync_has_failed = false;
   }
 
@@ -264,7 +301,7 @@ class Scenario {
     ledger_.disk_may_be_slow = true;
     hardware_.stalled_until = world_.now() + world_.up_to(12s);
   }
-  MemoryFiles& either_store() { return world_.one_in(3) ? owner().store() : *store_; }
+  MemoryFiles& either_store() { return world_.one_in(3) ? owner().store() : state_files(); }
   void stall_store() {
     world_.stall(*either_store().helpers(), world_.up_to(12s));
     if (world_.one_in(2)) kill_daemon();
@@ -283,7 +320,8 @@ class Scenario {
 
   void limit_export() {
     ledger_.disk_may_be_slow = true;
-    const auto& throttle = server_->offer()->throttle;
+    if (!server_->exported("disk")) return;
+    const auto throttle = server_->exported("disk")->throttle;
     throttle->set({.requests_per_second = 1 + world_.below(40)});
     world_.after(world_.up_to(12s), nullptr, life_, [throttle] { throttle->set({}); });
   }
@@ -310,16 +348,49 @@ class Scenario {
     take_snapshot_now(true);
   }
   void take_snapshot_now(bool may_be_refused) {
-    SnapshotTaker taker(world_, *server_, media_[mounted_], owner(),
-                        {.leaves_gate_open = sabotage_ == Sabotage::gate_of_snapshot,
-                         .passes_sync_queue_by = sabotage_ == Sabotage::flush_of_snapshot,
-                         .overlooks_lost_writes = sabotage_ == Sabotage::replay_before_snapshot});
-    await("the snapshot", [&] { return taker.has_ended(); });
-    if (taker.has_succeeded()) {
+    // The owner was promised the writes that have been answered by now.
+    const bool is_owners = owner().medium() == &media_[mounted_];
+    site_.on_copy = [this, promised = is_owners ? owner().answered_writes() : User::Serials()] {
+      check_snapshot(promised);
+    };
+    if (sabotage_ == Sabotage::flush_of_snapshot)
+      server_->volume().syncs().clear_error([](const Error*) {});
+    ExportCommands& commands = server_->exports().commands();
+    const auto succeeds = [this](const Answer& answer) {
+      await("a snapshot command", [&] { return answer->has_value(); });
+      return *answer == "";
+    };
+    if (succeeds(server_->command(
+            [&](const Done& done) { commands.create_snapshot("unused", "now", done); }))) {
       ++ledger_.snapshots;
+      if (!succeeds(server_->command(
+              [&](const Done& done) { commands.delete_snapshot("unused", "now", false, done); })))
+        world_.report("a snapshot could not be deleted");
     } else if (!ledger_.errors_are_justified && !may_be_refused) {
       world_.report("a snapshot failed for no reason");
     }
+  }
+
+  // A reflink shares what is on the disk, so it misses a page that a failed sync has left clean.
+  void check_snapshot(const User::Serials& promised) {
+    if (!hardware_.writes_in_flight.empty())
+      world_.report("corruption: a write was under way during a snapshot");
+    const Medium& medium = media_[mounted_];
+    Contents copy;
+    for (std::size_t block = 0; block < kBlocks; ++block)
+      copy[block] = medium.dirty[block] ? medium.cached[block] : medium.stable[block];
+    owner().check_holds("a snapshot", copy, promised);
+  }
+
+  void replace_storage() {
+    ledger_.disk_may_be_slow = true;
+    const Answer answer = server_->replace_storage(place_storage(media_[mounted_].storages++));
+    if (world_.one_in(2)) {
+      pass(world_.up_to(15ms));
+      return world_.one_in(2) ? kill_daemon() : cut_power();
+    }
+    await("the replacement", [&] { return answer->has_value(); });
+    replacements_ += *answer == "" ? 1 : 0;
   }
 
   void kill_daemon() {
@@ -339,9 +410,9 @@ class Scenario {
   }
 
   void reboot_server() {
-    store_->is_full = false;  // A shutdown that cannot be recorded is no clean one.
-    server_->shut_down();
-    await("a clean shutdown", [&] { return server_->has_shut_down; });
+    state_files().is_full = false;  // A shutdown that cannot be recorded is no clean one.
+    const Answer has_shut_down = server_->shut_down();
+    await("a clean shutdown", [&] { return has_shut_down->has_value(); });
     cycle_power();
   }
 
@@ -585,14 +656,14 @@ class Scenario {
 
   World world_;
   Sabotage sabotage_;
-  bool has_replay_;
+  bool is_about_deadlines_;
   Role role_ = world_.one_in(2) ? Role::writes_alone : static_cast<Role>(world_.below(3));
-  bool meets_old_servers_ = world_.one_in(5);
   SimNetwork network_{world_};
   Hardware hardware_;
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
   std::size_t mounted_ = 0;
-  std::shared_ptr<MemoryFiles> store_ = std::make_shared<MemoryFiles>();
+  Site site_{world_};
+  std::uint64_t replacements_ = 0;
   std::optional<SimServer> server_;
   Ledger ledger_;
   std::deque<User> users_;
@@ -604,7 +675,7 @@ class Scenario {
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
 };
 
-const std::array<Scenario::Fault, 33> Scenario::kFaults{{
+const std::array<Scenario::Fault, 34> Scenario::kFaults{{
     {"a route is held", &Scenario::hold_route, {Sabotage::fence, Sabotage::fence_of_all_queues}},
     {"a connection is held",
      &Scenario::hold_connection,
@@ -672,17 +743,20 @@ const std::array<Scenario::Fault, 33> Scenario::kFaults{{
     {"a replay finds the pool full",
      &Scenario::cut_power_with_no_room,
      {Sabotage::replay_waits_for_room}},
+    {"the storage is replaced", &Scenario::replace_storage, {Sabotage::record_of_replacement}},
     {"an idle flush fails", &Scenario::fail_idle_flush, {Sabotage::stored_flush_error}},
 }};
 
 }  // namespace
 
-Outcome run_scenario(std::uint64_t seed, Sabotage sabotage) {
-  return Scenario(seed, sabotage, true).run();
+Outcome run_scenario(std::uint64_t seed, Sabotage sabotage) try {
+  return Scenario(seed, sabotage, false).run();
+} catch (const Abort& abort) {
+  return {abort.violation};
 }
 
-Outcome run_scenario_without_replay(std::uint64_t seed) {
-  return Scenario(seed, Sabotage::none, false).run();
+Outcome run_deadline_scenario(std::uint64_t seed, Sabotage sabotage) {
+  return Scenario(seed, sabotage, true).run();
 }
 
 }  // namespace farblk::sim

@@ -54,7 +54,8 @@ class Simulation : public testing::Test {
       EXPECT_EQ(outcome.violation, "") << "replay it with FARBLK_SIM_SEED=" << seed;
       for (const auto count :
            {&Outcome::reads, &Outcome::writes, &Outcome::flushes, &Outcome::blocks,
-            &Outcome::on_further_queues, &Outcome::snapshots, &Outcome::replays, &Outcome::terms}) {
+            &Outcome::on_further_queues, &Outcome::snapshots, &Outcome::replays, &Outcome::terms,
+            &Outcome::replacements, &Outcome::commands}) {
         total.*count += outcome.*count;
       }
     }
@@ -87,6 +88,7 @@ TEST_F(Simulation, KeepsThePromises) {
   EXPECT_GT(total.reads, 10 * seeds);
   EXPECT_GT(total.blocks, 0U);
   EXPECT_GT(total.snapshots, 0U);
+  EXPECT_GT(total.replacements, 0U);
   EXPECT_GT(total.replays, seeds / 10);
   EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
@@ -98,11 +100,17 @@ TEST_F(Simulation, KeepsThePromisesAcrossGateways) {
   EXPECT_GT(total.terms, 2 * seeds);
 }
 
-// Too rare for the seeds above: an overdue request in line behind one on a silent path, and one
-// that fails on a further queue after its round has ended.
-TEST_F(Simulation, KeepsDeadlinesInRareCases) {
-  for (const std::uint64_t seed : {3388589247U, 440313228U, 2213103802U, 666317162U})
-    EXPECT_EQ(run_scenario_without_replay(seed).violation, "") << "seed " << seed;
+TEST_F(Simulation, KeepsThePromisesUnderAnOperatorsCommands) {
+  const auto [total, seeds] = expect_promises_kept(run_command_scenario, kSeeds / 2);
+  if (seeds < kSeeds / 2) return;
+  EXPECT_GT(total.commands, 5 * seeds);
+  EXPECT_GT(total.snapshots, seeds);
+}
+
+// Few seeds of the first story have both a limit and a network that is bad enough to reach it.
+TEST_F(Simulation, KeepsThePromisesAtShortOutageLimits) {
+  const auto [total, seeds] = expect_promises_kept(run_deadline_scenario, kSeeds / 4);
+  EXPECT_GT(total.writes, seeds);
 }
 
 TEST_F(Simulation, ASeedReplaysExactly) {
@@ -214,6 +222,16 @@ TEST_F(Simulation, FindsCorruptionWithoutTheBlocklist) {
 }
 TEST_F(Simulation, FindsCorruptionIfEachGatewayHasItsOwnClaims) {
   expect_corruption(Sabotage::claims_across_gateways, run_gateway_scenario);
+}
+TEST_F(Simulation, FindsCorruptionIfARecordForgetsThatItsStorageWasReplaced) {
+  expect_corruption(Sabotage::record_of_replacement);
+}
+TEST_F(Simulation, FindsACommandThatChecksForUsersAndActsLater) {
+  expect_violation(Sabotage::hold_on_new_users, "has taken it from a mapping",
+                   run_command_scenario);
+}
+TEST_F(Simulation, FindsSnapshotsThatAreNotTakenUp) {
+  expect_violation(Sabotage::survey_of_snapshots, "the disk has", run_command_scenario);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

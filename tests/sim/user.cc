@@ -5,12 +5,47 @@
 #include <algorithm>
 #include <cstring>
 
-#include "client/remote/replay_disk.h"
-
 namespace farblk::sim {
+namespace {
+
+class SimThread final : public QueueThread {
+ public:
+  explicit SimThread(World& world) : loop_(world) {}
+  EventLoop& loop() override { return loop_; }
+  void stop() override {}
+
+ private:
+  SimLoop loop_;
+};
+
+}  // namespace
+
+class User::EvidenceOnFile final : public EvidenceHome {
+ public:
+  explicit EvidenceOnFile(User& user) : user_(user) {}
+  void store(const Evidence& evidence, Done done) override {
+    user_.store_evidence(evidence, std::move(done));
+  }
+  void remove(Done done) override { user_.process_->evidence_file.remove(std::move(done)); }
+
+ private:
+  User& user_;
+};
+
+User::Process::Process(World& world, const std::shared_ptr<MemoryFiles>& files,
+                       RemoteOptions options)
+    : loop(world),
+      evidence_file(loop, files, "evidence"),
+      volume(loop, std::move(options),
+             [this](const ClientOptions& session) {
+               return std::make_shared<Uplink>(loop, session, 1 << 20);
+             }),
+      loops(volume.start_queues()) {
+  loops.insert(loops.begin(), &loop);
+}
 
 User::User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-           ClientOptions options, FirstQueueOptions wanted)
+           ClientOptions options, RemoteOptions wanted)
     : world_(world),
       ledger_(ledger),
       number_(number),
@@ -30,35 +65,25 @@ void User::start() {
   if (evidence.opened && time != accepted_at_) accept(ledger_.medium_of(evidence.disk_id), time);
   store_->is_full = false;  // A client does not start without room for its evidence.
   store_->save("evidence", record_of(evidence));
-  options_.owner = evidence.owner;
-  FirstQueueOptions wanted = wanted_;
+  RemoteOptions wanted = wanted_;
+  wanted.name = fmt::format("user{}", number_);
+  wanted.session = options_;
   wanted.evidence = evidence;
-  wanted.store_evidence = std::bind_front(&User::store_evidence, this);
+  wanted.evidence_home = std::make_shared<EvidenceOnFile>(*this);
   wanted.changed = [this] { on_disk_changed(); };
-  process_ = std::make_unique<Process>(world_, store_, options_, std::move(wanted));
-  add_filter(process_->loop, process_->disk);
-  for (std::size_t index = 1; index < wanted_.queues; ++index) {
-    ClientOptions options = options_;
-    options.session_name = fmt::format("user{}-q{}", number_, index);
-    QueueThread& queue = process_->further.emplace_back(world_, options, process_->disk, index);
-    add_filter(queue.loop, queue.disk);
+  wanted.start_thread = [this] { return std::make_unique<SimThread>(world_); };
+  if (replay_mistake != ReplayMistake::none) {
+    wanted.replay_filter = [this](std::shared_ptr<Disk> queue, ReplayLog& log) {
+      return std::make_shared<CarelessReplayDisk>(std::move(queue), log, replay_mistake);
+    };
+  }
+  process_ = std::make_unique<Process>(world_, store_, std::move(wanted));
+  RemoteVolume& volume = process_->volume;
+  for (EventLoop* loop : process_->loops) {
+    const auto& ungated = process_->ungated_views.emplace_back(volume.open_ungated(*loop));
+    process_->views.push_back(wanted_.waits_for_room ? volume.open(*loop) : ungated);
   }
   act();
-}
-
-void User::add_filter(EventLoop& loop, Disk& disk) {
-  const std::shared_ptr<Disk> unowned(std::shared_ptr<Disk>(), &disk);
-  ReplayLog& store = process_->disk.replay_log();
-  if (replay_mistake == ReplayMistake::none) {
-    process_->filters.push_back(std::make_unique<ReplayDisk>(loop, unowned, store));
-  } else {
-    process_->filters.push_back(
-        std::make_unique<CarelessReplayDisk>(unowned, store, replay_mistake));
-  }
-  if (!wanted_.waits_for_room) return;
-  auto view = std::make_shared<GatedDisk>(loop, process_->filters.back(), process_->gate);
-  view->set_room_policy({[limit = OutageClock::bounded(options_.outage_limit)] { return limit; }});
-  process_->filters.back() = std::move(view);
 }
 
 StateRecord User::record_of(const Evidence& evidence) const {
@@ -71,17 +96,17 @@ void User::store_evidence(const Evidence& evidence, Done stored) {
   if (accepting_) offered_at_ = world_.now();
   StateRecord record = record_of(evidence);
   if (process_->evidence_file.holds(record)) return stored(nullptr);
-  process_->evidence_file.save(
-      std::move(record), [this, evidence, stored = std::move(stored)](const Error* error) {
-        if (error == nullptr && evidence.owed_flush_error != 0 &&
-            process_->evidence_file.holds(record_of(evidence)) &&
-            process_->disk.account().ledger().owed_flush_error() != 0) {
-          owed_error_since_ = world_.now();
-        }
-        stored(error);
-        if (!accepting_ || state() != RemoteState::open) return;
-        accept(ledger_.medium_of(process_->disk.evidence().disk_id), offered_at_);
-      });
+  process_->evidence_file.save(std::move(record),
+                               [this, evidence, stored = std::move(stored)](const Error* error) {
+                                 if (error == nullptr && evidence.owed_flush_error != 0 &&
+                                     process_->evidence_file.holds(record_of(evidence)) &&
+                                     disk().account().ledger().owed_flush_error() != 0) {
+                                   owed_error_since_ = world_.now();
+                                 }
+                                 stored(error);
+                                 if (!accepting_ || state() != RemoteState::open) return;
+                                 accept(ledger_.medium_of(disk().evidence().disk_id), offered_at_);
+                               });
 }
 
 bool User::may_block() const {
@@ -90,17 +115,17 @@ bool User::may_block() const {
 }
 
 void User::on_disk_changed() {
-  const std::uint64_t replays = process_->disk.replays();
+  const std::uint64_t replays = disk().replays();
   ledger_.replays += replays - std::exchange(process_->replays_counted, replays);
   if (state() == RemoteState::replaying && early_epoch) {
-    Evidence hasty = process_->disk.evidence();
+    Evidence hasty = disk().evidence();
     hasty.cache_epoch = early_epoch();
     store_->save("evidence", record_of(hasty));
   }
   if (state() != RemoteState::blocked) return;
   ++ledger_.blocks;
   if (!may_block())
-    world_.report(fmt::format("blocked for no reason: {}", process_->disk.problem()->what()));
+    world_.report(fmt::format("blocked for no reason: {}", disk().problem()->what()));
 }
 
 void User::crash() {
@@ -124,21 +149,21 @@ void User::accept(const Medium& medium, TimePoint time) {
 
 void User::resume() {
   accepting_ = true;
-  process_->disk.resume([this](const Error* error) {
+  disk().resume([this](const Error* error) {
     if (error != nullptr && state() == RemoteState::blocked) accepting_ = false;
   });
 }
 
 void User::unmap() {
   paused = true;
-  process_->disk.close(
+  process_->volume.close(
       false, [this](int) { world_.after({}, nullptr, process_->life, [this] { crash(); }); });
 }
 
 bool User::has_a_path() const {
-  return process_->client.session().is_connected() ||
-         std::ranges::any_of(process_->further,
-                             [](QueueThread& one) { return one.client.session().is_connected(); });
+  return std::ranges::any_of(process_->ungated_views, [](const auto& view) {
+    return view->holdup(TimePoint::max()) != "the network";
+  });
 }
 
 // Past its deadline, a request may only be waiting for the disk, or for its path to be given up.
@@ -211,7 +236,7 @@ void User::submit(IoKind kind, std::size_t first, std::size_t count, bool fua, b
     std::memcpy(request.data + i * kBlockSize, &stamp, sizeof stamp);
   }
   request.done = [](Io& io) { static_cast<Request&>(io).user->on_done(static_cast<Request&>(io)); };
-  SimLoop& loop = request.queue == 0 ? process_->loop : process_->further[request.queue - 1].loop;
+  auto& loop = static_cast<SimLoop&>(*process_->loops[request.queue]);
   world_.after({}, &loop, process_->life, [this, &request] { disk_of(request).submit(request); });
 }
 
@@ -227,9 +252,9 @@ void User::on_done(Request& request) {
   if (request.error == 0) {
     check_success(request);
     latest_served_ = std::max(latest_served_, request.admitted_at);
-    if (request.queue != 0 && process_->further[request.queue - 1].disk.is_joined())
+    if (request.queue != 0 && process_->volume.queues()[request.queue].is_joined)
       ++ledger_.on_further_queues;
-    WriteLedger& ledger = process_->disk.account().ledger();
+    WriteLedger& ledger = disk().account().ledger();
     if (counts_only_first_queue) ledger.after_flush(ledger.before_flush());
   } else if (!ledger_.errors_are_justified && !may_block()) {
     world_.report(fmt::format("a request failed for no reason, with errno {}", request.error));

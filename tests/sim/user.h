@@ -5,8 +5,7 @@
 #include <list>
 #include <set>
 
-#include "block/gate.h"
-#include "client/remote/further_queue.h"
+#include "client/remote/remote_volume.h"
 #include "core/process/record_writer.h"
 #include "tests/sim/careless_replay.h"
 #include "tests/sim/medium.h"
@@ -32,14 +31,15 @@ struct Ledger {
 class User {
  public:
   User(World& world, SimNetwork& network, Ledger& ledger, std::uint16_t number,
-       ClientOptions options, FirstQueueOptions wanted);
+       ClientOptions options, RemoteOptions wanted);
 
   void start();  // The client process.
   void crash();
   bool is_running() const { return process_ != nullptr; }
-  RemoteState state() const { return process_->disk.state(); }
+  RemoteState state() const { return disk().state(); }
   MemoryFiles& store() { return *store_; }
-  bool may_replay() const { return process_->disk.replay_state() == "ready"; }
+  bool may_replay() const { return disk().replay_state() == "ready"; }
+  const Evidence& evidence() const { return disk().evidence(); }
   bool is_idle() const { return requests_.empty(); }
   // To a request that it made after that time.
   bool has_had_an_answer_since(TimePoint time) const { return latest_served_ > time; }
@@ -84,29 +84,15 @@ class User {
     TimePoint admitted_at;
     Serials floor_at_start{};
   };
-  struct QueueThread {
-    QueueThread(World& world, ClientOptions options, FirstQueue& first, std::size_t index)
-        : loop(world),
-          client(loop, std::move(options), nullptr, 1 << 20),
-          disk(client, first, index) {}
-    SimLoop loop;
-    BlockClient client;
-    FurtherQueue disk;
-  };
+  class EvidenceOnFile;
   struct Process {
-    Process(World& world, const std::shared_ptr<MemoryFiles>& store, ClientOptions options,
-            FirstQueueOptions disk_options)
-        : loop(world),
-          evidence_file(loop, store, "evidence"),
-          client(loop, std::move(options), nullptr, 1 << 20),
-          disk(client, std::move(disk_options)) {}
+    Process(World& world, const std::shared_ptr<MemoryFiles>& files, RemoteOptions options);
     SimLoop loop;
     RecordWriter evidence_file;
-    BlockClient client;
-    FirstQueue disk;
-    std::deque<QueueThread> further;
-    Gate gate;
-    std::vector<std::shared_ptr<Disk>> filters;  // One for each queue.
+    RemoteVolume volume;
+    // One of each for each queue.
+    std::vector<EventLoop*> loops;
+    std::vector<std::shared_ptr<Disk>> views, ungated_views;
     std::uint64_t replays_counted = 0;
     Life life = new_life();
   };
@@ -115,8 +101,8 @@ class User {
   void store_evidence(const Evidence& evidence, Done stored);
   void on_disk_changed();
   bool may_block() const;
-  void add_filter(EventLoop& loop, Disk& disk);
-  Disk& disk_of(const Request& request) { return *process_->filters[request.queue]; }
+  FirstQueue& disk() const { return process_->volume.first_queue(); }
+  Disk& disk_of(const Request& request) { return *process_->views[request.queue]; }
   bool has_a_path() const;
   void check_deadline();
   void act();
@@ -132,7 +118,7 @@ class User {
   Ledger& ledger_;
   std::uint16_t number_;
   ClientOptions options_;
-  FirstQueueOptions wanted_;  // The export, the mode and the number of queues.
+  RemoteOptions wanted_;  // The export, the mode and the number of queues.
   std::shared_ptr<MemoryFiles> store_ = std::make_shared<MemoryFiles>();
   const Medium* medium_ = nullptr;
   TimePoint accepted_at_, latest_served_;

@@ -58,8 +58,10 @@ SimLoop::SimLoop(World& world) : world_(world) {
 
 SimLoop::~SimLoop() {
   std::erase(world_.loops_, this);
-  posted_.clear();
-  drop_pending_work();
+  do {
+    std::exchange(posted_, {}).clear();
+    drop_pending_work();
+  } while (!posted_.empty());
 }
 
 void SimLoop::post(std::function<void()> work) {

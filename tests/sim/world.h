@@ -15,6 +15,11 @@ class SimLoop;
 using Life = std::shared_ptr<void>;
 inline Life new_life() { return std::make_shared<char>(); }
 
+// Thrown where a story cannot go on.
+struct Abort {
+  std::string violation;
+};
+
 class World {
  public:
   explicit World(std::uint64_t seed) : random_(seed) {}

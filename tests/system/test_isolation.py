@@ -32,12 +32,12 @@ def draft_of(folder, pattern):
 
 @contextlib.contextmanager
 def hanging(path):
-    """Opening `path` waits until the end of the block, and that one use of it then fails."""
-    os.mkfifo(path)
-    yield
-    end = os.open(path, os.O_RDWR)
+    """Opening `path` waits until the end of the block. It yields a test for whether anyone does."""
     path.unlink(missing_ok=True)
-    os.close(end)
+    with path.open("w") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)  # The usual one would end this process.
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 def assert_serves(lab, mapping, offset=0):
@@ -124,10 +124,9 @@ def test_a_reload_that_hangs_stops_nothing_and_gives_way_to_the_next(lab):
     text = f"listen = {LISTEN}\n[export.disk]\npath = {lab.image()}\n"
     config.write_text(text)
     daemon = lab.daemon("--config", config)
-    config.unlink()
-    os.mkfifo(config)
-    first = lab.spawn(FARBLK, "set", "reload", "1", "--control", daemon.control)
-    with config.open("w"):  # Returns once the daemon is reading it.
+    with hanging(config) as is_awaited:
+        first = lab.spawn(FARBLK, "set", "reload", "1", "--control", daemon.control)
+        wait_for(is_awaited, "the daemon to read it")
         assert_serves(lab, lab.map("disk", daemon.uri))
         config.unlink()
         config.write_text(text + f"[export.new]\npath = {lab.image()}\n")

@@ -43,7 +43,6 @@ Endpoint::Endpoint(SystemLoop& loop, Path::Pointer path, LinkInfo info, Handler&
     : path_(std::move(path)),
       info_(std::move(info)),
       handler_(handler),
-      inbox_(loop),
       builder_(loop, helpers_for(steps)),
       start_step_(loop, [this] { start_step(); }),
       flush_(loop, [this] { guard([&] { flush(); }); }),
@@ -53,7 +52,7 @@ Endpoint::Endpoint(SystemLoop& loop, Path::Pointer path, LinkInfo info, Handler&
       socket_watcher_(loop, [this](int) { guard([&] { on_socket_ready(); }); }),
       device_watcher_(loop, [this](int) { guard([&] { on_device_ready(); }); }),
       completion_watcher_(loop, [this](int) { guard([&] { on_completion_event(); }); }) {
-  path_->alarm->set_bell([this] { inbox_.post([this] { guard([&] { check_alarm(); }); }); });
+  path_->alarm->set_bell(lifeline_.guard_on(loop, [this] { guard([&] { check_alarm(); }); }));
   refresh();
 }
 

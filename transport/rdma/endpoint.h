@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "core/loop/inbox.h"
+#include "core/loop/lifeline.h"
 #include "core/loop/offload.h"
 #include "core/loop/system_loop.h"
 #include "transport/rdma/background.h"
@@ -129,7 +129,7 @@ class Endpoint {
   std::deque<std::vector<std::byte>> messages_;
   std::array<std::uint64_t, kOutboxBuffers> outbox_sends_{};  // The send that last used each.
 
-  LoopInbox inbox_;
+  Lifeline lifeline_;
   Offloader builder_;
   Task start_step_, flush_, report_failure_;
   Timer next_turn_;

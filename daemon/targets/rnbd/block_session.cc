@@ -10,23 +10,14 @@ namespace {
 
 constexpr std::size_t kMaxDevicesPerSession = 1024;
 
-// On the control loop, which also has to be where an export's last reference goes.
-void detach_claim(EventLoop& control, std::shared_ptr<const Export> offer, std::uint64_t ticket,
-                  bool given_up) {
-  control.post([offer = std::move(offer), ticket, given_up] {
-    offer->volume->claims().detach(ticket, given_up);
-  });
-}
-
 }  // namespace
 
-BlockSession::BlockSession(Session session, EventLoop& control, ExportCatalog& catalog,
-                           Standstills& standstills, QueueGroups& groups)
+BlockSession::BlockSession(Session session, EventLoop& control, Attachments& attachments,
+                           QueueGroups& groups)
     : session_(std::move(session)),
       loop_(EventLoop::of(session_.loop())),
       control_(control),
-      catalog_(catalog),
-      standstills_(standstills),
+      attachments_(attachments),
       groups_(groups) {
   session_.on_path_closed([this] { cancel_abandoned(); });
 }
@@ -54,12 +45,8 @@ int BlockSession::handle(Request request, bool is_write) {
       return join(request);
     case rnbd::kList:
       return list(request, message->number);
-    case rnbd::kQuerySize: {
-      const Device* device = find_open(message->number);
-      if (device == nullptr) return withdrawn_.contains(message->number) ? ENOENT : ENOTCONN;
-      answer_with(request, Encoder()(device->disk->geometry().size).take());
-      return 0;
-    }
+    case rnbd::kQuerySize:
+      return query_size(request, message->number);
     default:
       return EINVAL;
   }
@@ -80,7 +67,7 @@ int BlockSession::start_io(Request request, bool is_write) {
 
   Transfer& transfer = transfers_.take();
   Geometry geometry = device->disk->geometry();
-  geometry.read_only = device->reply.geometry.read_only;
+  geometry.read_only = device->opened.mode == AccessMode::read_only;
   int error = translate_io(*message, is_write, request.data(), session_.peer().is_farblk, transfer);
   if (error == 0) error = validate(transfer, geometry);
   if (error != 0) {
@@ -114,20 +101,14 @@ void BlockSession::finish_io(Transfer& transfer) {
     device.disk->submit(transfer);
     return;
   }
-  if (transfer.kind == IoKind::flush && transfer.error == 0 &&
-      device.opened.awaits_flush_under != 0) {
-    control_.post(
-        [offer = device.opened.offer, ticket = std::exchange(device.opened.awaits_flush_under, 0)] {
-          offer->volume->claims().note_flush(ticket);
-        });
-  }
+  Attachment& attachment = *device.opened.attachment;
+  if (transfer.kind == IoKind::flush && transfer.error == 0) attachment.on_flushed();
   if (transfer.kind == IoKind::extents && transfer.error == 0) {
     answer_with(transfer.request, encode_extents(transfer.extents));
   } else if (transfer.in_file.keeper) {
     resp_mapped(transfer.request, std::move(transfer.in_file));
-  } else if (transfer.error == kNotServedHere &&
-             device.opened.offer->volume->gateway() != nullptr) {
-    withdraw(device.reply.device);
+  } else if (transfer.error == kNotServedHere && attachment.terms().has_other_servers) {
+    attachment.withdraw();
     resp_rdma(transfer.request, ENOTCONN);
   } else if (device.closing && transfer.error == ECANCELED) {
     resp_rdma(transfer.request, ENOTCONN);  // The gate has refused it, so it never ran.
@@ -149,150 +130,167 @@ bool BlockSession::is_abandoned(const Io& io) {
 
 // Opening.
 
-std::unique_ptr<GatedDisk> BlockSession::open_view(const OpenedExport& opened) {
-  auto view = opened.offer->open(loop_, opened.client_waits_for_room);
-  view->is_abandoned = is_abandoned;
-  return view;
+bool BlockSession::is_full() const {
+  return devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession;
 }
 
 int BlockSession::open(Request request, const ClientDialect& dialect) {
   auto attempt = dialect.read_open(session_, request);
-  if (!attempt) return EINVAL;
+  if (!attempt || attempt->request.mode > AccessMode::migration) return EINVAL;
   const OpenRequest& wanted = attempt->request;
-  if (wanted.mode > AccessMode::migration) return EINVAL;
   for (const auto& [id, device] : devices_) {
-    if (device.closing || device.joined_group || device.owner != wanted.owner ||
+    if (device.closing || device.has_joined || device.owner != wanted.owner ||
         device.run != wanted.run || device.opened.requested_name != wanted.name) {
       continue;
     }
     if (wanted.round < device.round) return EAGAIN;  // It was overtaken, and nobody awaits it.
-    if (wanted.round == device.round) {
+    if (wanted.round == device.round && !device.opened.attachment->ending()) {
       // A repeat, after a failover or a kernel's reconnect.
       answer_open(request, dialect, device);
       return 0;
     }
     start_closing(id);
   }
-  if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
+  if (is_full()) return EMFILE;
 
   ++opens_in_progress_;
-  const std::uint32_t id = next_device_++;
-  const auto on_this_loop = [weak = weak_from_this(), &loop = loop_](auto work) {
-    loop.post([weak, work]() mutable {
-      if (const auto self = weak.lock()) work(*self);
-    });
-  };
-  attempt->session_name = session_.name();
-  attempt->peers = peers();
-  attempt->evict = closer_for(id);
-  attempt->withdraw = closer_for(id, &BlockSession::withdraw);
+  Intent& intent = attempt->intent;
+  intent.peers = peers();
+  intent.session_name = intent.claimant.session = session_.name();
+  intent.asks_again = session_.peer().is_farblk;
+  intent.claimant.hostname = intent.peers.front().hostname;
+  intent.claimant.address = intent.peers.front().address;
   control_.post(
-      [=, &dialect, &catalog = catalog_, &standstills = standstills_, asked = std::move(*attempt)] {
-        open_export(catalog, standstills, asked, [=, &dialect](OpenOutcome outcome) {
-          on_this_loop([=, &dialect, outcome = std::move(outcome)](BlockSession& self) mutable {
-            self.finish_open(request, dialect, id, asked, std::move(outcome));
-          });
-        });
+      [&attachments = attachments_, name = wanted.name, intent,
+       finish = lifeline_.guard_on(loop_, std::bind_front(&BlockSession::finish_open, this, request,
+                                                          std::cref(dialect), wanted))] {
+        attachments.attach(name, intent, finish);
       });
   return 0;
 }
 
-void BlockSession::finish_open(Request request, const ClientDialect& dialect, std::uint32_t id,
-                               const OpenAttempt& attempt, OpenOutcome outcome) {
+void BlockSession::finish_open(Request request, const ClientDialect& dialect,
+                               const OpenRequest& wanted,
+                               const std::shared_ptr<Attachment>& attachment, Denial denial) {
   --opens_in_progress_;
-  std::unique_ptr<GatedDisk> disk;
   try {
-    // A path may have joined meanwhile.
-    if (outcome.offer && (!session_.is_open() || !allows_all(catalog_, *outcome.offer, peers()))) {
-      throw Error(ENOENT, "the session has ended, or lost its access");
+    if (attachment) {
+      const bool read_only = attachment->terms().geometry.read_only;
+      const Device& device = add_device(
+          {.opened = {attachment, wanted.name, read_only ? AccessMode::read_only : wanted.mode},
+           .owner = wanted.owner,
+           .run = wanted.run,
+           .round = wanted.round,
+           .group = wanted.round != 0 ? loop_.random_uuid() : Uuid()});
+      if (wanted.round != 0) groups_.add(device.group, device.opened);
+      last_refusal_.clear();
+      log::info("session {}: opened export {} for {}", session_.name(), wanted.name,
+                read_only ? "reading" : "writing");
+      return answer_open(request, dialect, device);
     }
-    if (outcome.offer)
-      disk = open_view(
-          {.offer = outcome.offer, .client_waits_for_room = attempt.request.waits_for_room});
   } catch (const Error& error) {
-    detach_claim(control_, std::move(outcome.offer), outcome.ticket,
-                 session_.is_open() && !attempt.request.expected.has_unflushed_writes);
-    outcome.reply = {.error = static_cast<std::uint16_t>(error.code()), .reason = error.what()};
+    denial = {Denial::Kind::try_again, error.what()};
   }
-  const std::string& name = attempt.request.name;
-  if (!disk) {
-    // A mapping whose export is missing asks again every second.
-    if (const std::string refusal = name + outcome.reply.reason;
-        std::exchange(last_refusal_, refusal) != refusal) {
-      log::warning("session {}: cannot open export {}: {}", session_.name(), name,
-                   outcome.reply.reason);
-    }
-    dialect.answer_open(session_, request, name, outcome.reply);
-    return;
-  }
-
-  last_refusal_.clear();
-  const bool read_only = outcome.reply.geometry.read_only;
-  log::info("session {}: opened export {} for {}", session_.name(), name,
-            read_only ? "reading" : "writing");
-  outcome.reply.device = id;
-  Device& device = devices_[id];
-  device = {.opened = {.offer = std::move(outcome.offer),
-                       .requested_name = name,
-                       .mode = read_only ? AccessMode::read_only : attempt.request.mode,
-                       .client_waits_for_room = attempt.request.waits_for_room,
-                       .awaits_flush_under = outcome.awaits_flush ? outcome.ticket : 0},
-            .owner = attempt.request.owner,
-            .run = attempt.request.run,
-            .round = attempt.request.round,
-            .reply = std::move(outcome.reply),
-            .ticket = outcome.ticket,
-            .disk = std::move(disk)};
-  if (outcome.replays_for_free) device.disk->exempt_replay_from_limit();
-  if (device.round != 0) {
-    device.reply.group = loop_.random_uuid();
-    device.led_group = groups_.add({device.opened, device.reply}, closer_for(id));
-  }
-  answer_open(request, dialect, device);
+  // A mapping whose export is missing asks again every second.
+  if (const std::string refusal = wanted.name + denial.reason;
+      std::exchange(last_refusal_, refusal) != refusal)
+    log::warning("session {}: cannot open export {}: {}", session_.name(), wanted.name,
+                 denial.reason);
+  dialect.answer_open(session_, request, wanted.name, open_reply_for(denial));
 }
 
 int BlockSession::join(Request request) {
   const auto wanted = decode<JoinRequest>(request.header());
   if (!wanted || request.data().size() != kExtensionReplySize) return EINVAL;
-  auto group = groups_.find(wanted->group);
-  if (!group) return ENOTCONN;
+  const auto opened = groups_.find(wanted->group);
+  if (!opened || opened->attachment->ending()) return ENOTCONN;
   const ClientDialect& dialect = *ClientDialect::of_open(rnbd::kOpenWithEvidence);
   for (const auto& [id, device] : devices_) {
-    if (device.joined_group != group) continue;
+    if (!device.has_joined || device.group != wanted->group) continue;
     if (device.closing) return ENOTCONN;
     answer_open(request, dialect, device);  // A repeat, after a failover.
     return 0;
   }
-  if (devices_.size() + opens_in_progress_ >= kMaxDevicesPerSession) return EMFILE;
-
-  const std::uint32_t id = next_device_++;
-  auto place = group->join(*this, closer_for(id));
-  if (!place) return ENOTCONN;
-  Device device{.opened = std::move(place->opened),
-                .reply = std::move(place->reply),
-                .joined_group = std::move(group)};
-  device.reply.device = id;
+  if (is_full()) return EMFILE;
   try {
-    if (!session_.is_open() || !allows_all(catalog_, *device.opened.offer, peers()))
-      throw Error(ENOENT, "the session has ended, or has no access");
-    device.disk = open_view(device.opened);
+    answer_open(request, dialect,
+                add_device({.opened = *opened, .group = wanted->group, .has_joined = true}));
   } catch (const Error& error) {
-    let_go(device);
     return error.code();
   }
-  log::info("session {}: joined export {}", session_.name(), device.opened.requested_name);
-  answer_open(request, dialect, devices_[id] = std::move(device));
+  log::info("session {}: joined export {}", session_.name(), opened->requested_name);
   return 0;
+}
+
+const BlockSession::Device& BlockSession::add_device(Device device) {
+  if (!session_.is_open()) throw Error(ENOENT, "cannot open it", "the session has ended");
+  const std::uint32_t id = device.id = next_device_++;
+  device.disk = device.opened.attachment->open(
+      loop_, {.peers = [this] { return peers(); },
+              .hear = [this, id](Attachment::News news, GatedDisk&) { hear(id, news); }});
+  device.disk->is_abandoned = is_abandoned;
+  return devices_[id] = std::move(device);
 }
 
 void BlockSession::answer_open(Request request, const ClientDialect& dialect,
                                const Device& device) {
-  OpenReply reply = device.reply;
+  OpenReply reply = open_reply_for(device.opened.attachment->terms());
+  reply.device = device.id;
+  reply.group = device.group;
   reply.geometry.size = device.disk->geometry().size;
   dialect.answer_open(session_, request, device.opened.requested_name, reply);
 }
 
-// Closing: refuse new I/O, wait for what has started, and only then let go of the claim.
+// Its answer also tells a client why its device has been closed.
+int BlockSession::query_size(Request request, std::uint32_t id) {
+  const Device* device = find_open(id);
+  // Another queue may have had the news first.
+  if (const auto ending = device != nullptr ? device->opened.attachment->ending() : std::nullopt)
+    hear(id, *ending);
+  if (device == nullptr || device->closing) return withdrawn_.contains(id) ? ENOENT : ENOTCONN;
+  answer_with(request, Encoder()(device->disk->geometry().size).take());
+  return 0;
+}
+
+int BlockSession::list(Request request, std::uint32_t first) {
+  // The answer goes through our loop, where the slot is known to exist.
+  control_.post([request, first, current = peers(), &attachments = attachments_, &loop = loop_] {
+    std::vector<ExportListing> listings;
+    for (ExportSummary& one : attachments.list(current))
+      listings.push_back({std::move(one.name), one.size, one.read_only, one.shared});
+    const auto wanted = std::span(listings).subspan(std::min<std::size_t>(first, listings.size()));
+    loop.post([request, page = encode_listing_page(wanted)] { answer_with(request, page); });
+  });
+  return 0;
+}
+
+// News, and closing.
+
+void BlockSession::hear(std::uint32_t id, Attachment::News news) {
+  using enum Attachment::News;
+  if (news == resized) return announce_news();
+  if (news == withdrawn && find_open(id) != nullptr) {
+    withdrawn_.insert(id);
+    announce_news();  // The client then asks, and so finds out while idle.
+  }
+  if (news != out_of_reach) return start_closing(id);
+  // Devices that are closing count too: their requests are stuck all the same. Linux's client would
+  // fail its I/O instead of turning to another server.
+  const auto is_out_of_reach = [](const auto& entry) {
+    return entry.second.opened.attachment->exported().volume->is_out_of_reach();
+  };
+  if (!session_.is_open() || !session_.peer().is_farblk ||
+      !std::ranges::all_of(devices_, is_out_of_reach))
+    return;
+  log::warning("session {}: closing it, since its disks are out of reach", session_.name());
+  session_.close();
+}
+
+// If it is lost with its path, the client asks by itself when a path changes.
+void BlockSession::announce_news() {
+  const rnbd::Header notice{rnbd::kResizeNotice};
+  session_.send(std::array{wire_bytes(notice)});
+}
 
 int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
   const auto found = devices_.find(id);
@@ -300,69 +298,33 @@ int BlockSession::close(Request request, std::uint32_t id, bool give_up_claim) {
     resp_rdma(request, 0);
     return 0;
   }
-  found->second.claim_given_up = give_up_claim;
-  found->second.close_requests.push_back(request);
+  found->second.opened.attachment->close(give_up_claim, [request] { resp_rdma(request, 0); });
   start_closing(id);
   return 0;
-}
-
-// For any thread.
-std::function<void()> BlockSession::closer_for(std::uint32_t id,
-                                               void (BlockSession::*how)(std::uint32_t)) {
-  return [weak = weak_from_this(), &loop = loop_, id, how] {
-    loop.post([weak, id, how] {
-      if (const auto self = weak.lock()) ((*self).*how)(id);
-    });
-  };
 }
 
 void BlockSession::start_closing(std::uint32_t id) {
   Device* device = find_open(id);
   if (device == nullptr) return;
   device->closing = true;
-  if (device->led_group) device->led_group->end();
+  if (!device->has_joined) {
+    groups_.remove(device->group);
+    device->opened.attachment->close(false);
+  }
   device->disk->close([this] { reap(); });
-}
-
-void BlockSession::withdraw(std::uint32_t id) {
-  if (find_open(id) == nullptr) return;
-  withdrawn_.insert(id);
-  start_closing(id);
-  BlockService::announce_resize(session_);  // The client then asks, and so finds out while idle.
 }
 
 void BlockSession::close_all() {
   for (const auto& [id, device] : devices_) start_closing(id);
 }
 
-void BlockSession::force_close(const Export& offer) {
-  for (const auto& [id, device] : devices_) {
-    if (device.closing || device.opened.offer.get() != &offer) continue;
-    // Otherwise the mapping would take it for an accident, and join again.
-    device.joined_group ? device.joined_group->close_first() : start_closing(id);
-  }
-}
-
 void BlockSession::reap() {
-  for (auto& [id, device] : devices_) {
-    if (!device.closing || !device.disk->is_idle()) continue;
+  std::erase_if(devices_, [this](const auto& entry) {
+    const Device& device = entry.second;
+    if (!device.closing || !device.disk->is_idle()) return false;
     log::info("session {}: closed export {}", session_.name(), device.opened.requested_name);
-    device.disk.reset();
-    let_go(device);
-  }
-  std::erase_if(devices_, [](const auto& entry) { return !entry.second.disk; });
-}
-
-void BlockSession::let_go(Device& device) {
-  auto finish = [&control = control_, offer = std::move(device.opened.offer),
-                 ticket = device.ticket, given_up = device.claim_given_up,
-                 requests = std::move(device.close_requests)]() mutable {
-    detach_claim(control, std::move(offer), ticket, given_up);
-    for (const Request request : requests) resp_rdma(request, 0);
-  };
-  if (device.led_group) return device.led_group->when_empty(std::move(finish));
-  finish();
-  if (device.joined_group) device.joined_group->leave(*this);
+    return true;
+  });
 }
 
 // Access.
@@ -376,22 +338,8 @@ std::vector<Peer> BlockSession::peers() const {
 
 bool BlockSession::admits(const Peer& peer) const {
   return std::ranges::all_of(devices_, [&](const auto& entry) {
-    return entry.second.closing || catalog_.allows(*entry.second.opened.offer, peer);
+    return entry.second.closing || entry.second.opened.attachment->admits(peer);
   });
-}
-
-// Devices that are closing count too: their requests are stuck all the same.
-bool BlockSession::is_cut_off() const {
-  return !devices_.empty() && std::ranges::all_of(devices_, [](const auto& entry) {
-    return entry.second.opened.offer->volume->is_cut_off();
-  });
-}
-
-void BlockSession::recheck_access() {
-  const std::vector<Peer> current = peers();
-  for (const auto& [id, device] : devices_) {
-    if (!device.closing && !allows_all(catalog_, *device.opened.offer, current)) withdraw(id);
-  }
 }
 
 std::vector<OpenedExport> BlockSession::opened() const {
@@ -400,23 +348,6 @@ std::vector<OpenedExport> BlockSession::opened() const {
     if (!device.closing) exports.push_back(device.opened);
   }
   return exports;
-}
-
-int BlockSession::list(Request request, std::uint32_t first) {
-  // Thousands of exports would hold up this loop. The answer goes through our loop, where the slot
-  // is known to exist.
-  control_.post([request, first, current = peers(), &catalog = catalog_, &loop = loop_] {
-    std::vector<ExportListing> listings;
-    for (const auto& offer : catalog.list(current.front())) {
-      if (!allows_all(catalog, *offer, current)) continue;
-      const Geometry geometry = offer->volume->geometry();
-      listings.push_back(
-          {offer->name, geometry.size, offer->read_only || geometry.read_only, offer->shared});
-    }
-    const auto wanted = std::span(listings).subspan(std::min<std::size_t>(first, listings.size()));
-    loop.post([request, page = encode_listing_page(wanted)] { answer_with(request, page); });
-  });
-  return 0;
 }
 
 }  // namespace farblk

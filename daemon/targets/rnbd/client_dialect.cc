@@ -9,11 +9,23 @@
 namespace farblk {
 namespace {
 
+Intent intent_for(const OpenRequest& request, Intent::Use of_writer) {
+  return {.use = request.mode == AccessMode::read_only ? Intent::Use::read : of_writer,
+          .waits_for_room = request.waits_for_room,
+          .claimant = {.owner = request.owner, .run = request.run},
+          .is_migration = request.mode == AccessMode::migration,
+          .resumes = request.resumes,
+          .can_replay = request.can_replay,
+          .expected = request.expected};
+}
+
 class FarblkClient final : public ClientDialect {
   std::optional<OpenAttempt> read_open(const Session& /*session*/, Request request) const override {
     auto wanted = decode<OpenRequest>(request.header());
     if (!wanted || request.data().size() != kExtensionReplySize) return std::nullopt;
-    return OpenAttempt{.request = std::move(*wanted)};
+    Intent intent = intent_for(*wanted, Intent::Use::write_if_allowed);
+    intent.can_reopen = true;
+    return OpenAttempt{std::move(*wanted), std::move(intent)};
   }
 
   void answer_open(const Session& /*session*/, Request request, const std::string& /*name*/,
@@ -32,8 +44,9 @@ class KernelClient final : public ClientDialect {
     // The kernel's users name a device by its path.
     attempt.request.name = name->substr(std::min(name->find_first_not_of('/'), name->size()));
     attempt.request.owner = kernel_owner(session.name(), *name);
-    attempt.accepts_read_only = false;  // RNBD's reply has no way to say so.
-    attempt.kernel_mapping = kernel_mapping(session.id(), attempt.request.name);
+    // RNBD's reply has no way to say that the disk is read-only.
+    attempt.intent = intent_for(attempt.request, Intent::Use::write);
+    attempt.intent.claimant.kernel_mapping = kernel_mapping(session.id(), attempt.request.name);
     return attempt;
   }
 

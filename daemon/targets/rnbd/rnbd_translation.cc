@@ -52,6 +52,37 @@ int status_of_disk_error(int error) {
   return error == ECONNRESET || error == ENOTCONN || error == ESHUTDOWN ? EIO : error;
 }
 
+OpenReply open_reply_for(const Terms& terms) {
+  return {.geometry = terms.geometry,
+          .disk_id = terms.disk_id,
+          .cache_epoch = terms.cache_epoch,
+          .generation = terms.generation,
+          .allows_replay = terms.allows_replay,
+          .writes_are_durable = terms.writes_are_durable,
+          .has_gateways = terms.has_other_servers};
+}
+
+OpenReply open_reply_for(const Denial& denial) {
+  const auto with = [&](std::uint16_t error) {
+    return OpenReply{.error = error, .reason = denial.reason};
+  };
+  switch (denial.kind) {
+    case Denial::Kind::unknown_export:
+      return with(ENOENT);
+    case Denial::Kind::unavailable:
+      return with(ENOMEDIUM);
+    case Denial::Kind::try_again:
+      return with(EAGAIN);
+    case Denial::Kind::read_only:
+      return with(EROFS);
+    case Denial::Kind::held_by_another:
+      return with(EBUSY);
+    case Denial::Kind::cannot_resume:
+      break;
+  }
+  return with(ESTALE);
+}
+
 rnbd::OpenReply kernel_open_reply(const OpenReply& reply, const Limits& limits) {
   constexpr std::uint32_t kLargestBlock = 32 << 10;  // The fields have 16 bits.
   constexpr std::uint16_t kSegments = 128;

@@ -1,7 +1,8 @@
-// Between RNBD's terms and a Disk's.
+// Between RNBD's terms and the daemon's.
 #pragma once
 
 #include "block/disk.h"
+#include "daemon/exports/intent.h"
 #include "protocol/block_extensions.h"
 
 namespace farblk {
@@ -13,6 +14,8 @@ int translate_io(const rnbd::IoMessage& message, bool is_write, Bytes data, bool
 // Keeps a disk's error from looking like the loss of a session or a device.
 int status_of_disk_error(int error);
 
+OpenReply open_reply_for(const Terms& terms);
+OpenReply open_reply_for(const Denial& denial);
 rnbd::OpenReply kernel_open_reply(const OpenReply& reply, const Limits& limits);
 
 }  // namespace farblk

@@ -1,7 +1,7 @@
 find_library(RBD_LIBRARY rbd)
 find_library(RADOS_LIBRARY rados)
 if(NOT RBD_LIBRARY OR NOT RADOS_LIBRARY)
-  message(WARNING "Without librbd-dev, this build cannot serve rbd:// targets.")
+  message(NOTICE "This build cannot serve rbd:// targets; for those, run 'scripts/install-deps ceph'.")
   return()
 endif()
 

@@ -20,9 +20,15 @@ class CephClient final : public Client {
   }
 
   void configure(const Values& defaults, const std::string& file, const Values& fixed) override {
-    set(defaults);
+    // A value that is set directly would outrank the file.
+    for (const auto& [name, value] : defaults) {
+      const std::string option = std::string("--default-").append(name).append("=").append(value);
+      std::array<const char*, 2> words{"farblkd", option.c_str()};
+      checked(rados_conf_parse_argv(cluster_.get(), words.size(), words.data()));
+    }
     checked(rados_conf_read_file(cluster_.get(), file.empty() ? nullptr : file.c_str()));
-    set(fixed);
+    for (const auto& [name, value] : fixed)
+      checked(rados_conf_set(cluster_.get(), name.c_str(), value.c_str()));
   }
   void connect() override { checked(rados_connect(cluster_.get())); }
 
@@ -142,11 +148,6 @@ class CephClient final : public Client {
   }
 
  private:
-  void set(const Values& settings) {
-    for (const auto& [name, value] : settings)
-      checked(rados_conf_set(cluster_.get(), name.c_str(), value.c_str()));
-  }
-
   Handle cluster_{nullptr, rados_shutdown};
   Handle pool_{nullptr, rados_ioctx_destroy};
 };
@@ -154,7 +155,7 @@ class CephClient final : public Client {
 }  // namespace
 }  // namespace farblk::rbd
 
-extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_2(
+extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_3(
     const char* user) {
   return new farblk::rbd::CephClient(user);
 }

@@ -108,6 +108,23 @@ class CephImage final : public Image {
   void grow(std::uint64_t size) override {
     checked(rbd_resize2(image(), size, false, ignore_progress, nullptr));
   }
+  std::vector<Snapshot> snapshots() override {
+    std::vector<rbd_snap_info_t> found;
+    int count = -ERANGE;
+    for (int room = 16; count == -ERANGE;) {
+      found.resize(room);
+      count = rbd_snap_list(image(), found.data(), &room);
+    }
+    std::vector<Snapshot> all;
+    for (const rbd_snap_info_t& one : std::span(found).first(checked(count))) {
+      timespec time{};
+      rbd_snap_get_timestamp(image(), one.id, &time);
+      all.push_back({one.id, static_cast<std::uint64_t>(time.tv_sec), one.name});
+    }
+    rbd_snap_list_end(found.data());
+    return all;
+  }
+
   void create_snapshot(const std::string& name) override {
     // Otherwise it would wait for every watcher, also for a gateway that has just died.
     checked(rbd_snap_create2(image(), name.c_str(), RBD_SNAP_CREATE_SKIP_QUIESCE, ignore_progress,

@@ -1,0 +1,57 @@
+#include "daemon/exports/claim_holder.h"
+
+namespace farblk {
+
+std::uint64_t ClaimHolder::join(std::function<void(Loss)> on_loss) {
+  members_.emplace(++members_joined_, std::move(on_loss));
+  return members_joined_;
+}
+
+void ClaimHolder::leave(std::uint64_t member, bool gives_up) {
+  members_.erase(member);
+  gives_up_ = gives_up;
+  let_go_if_unused();
+}
+
+void ClaimHolder::let_go_if_unused() {
+  if (members_.empty()) volume_->claims().detach(std::exchange(granted_.ticket, 0), gives_up_);
+}
+
+void ClaimHolder::acquire(ClaimRequest request, Claims::Answer answer) {
+  if (is_lost_ || members_.empty())
+    return answer({Denial{Denial::Kind::held_by_another, "its claim has ended"}});
+  if (granted_.ticket != 0) return answer(granted_);
+  if (const auto others = asking_.lock()) return others->push_back(std::move(answer));
+  const auto answers = std::make_shared<Answers>(1, std::move(answer));
+  asking_ = answers;
+  if (request.transient) request.claimant.owner = owner_;
+  request.evict = lifeline_.guard([this] { lose(Loss::evicted); });
+  // A transient writer cannot come back by itself, so it keeps what it can: its reads.
+  if (!request.transient) request.withdraw = lifeline_.guard([this] { lose(Loss::withdrawn); });
+  ask(request, answers, request.transient);
+}
+
+void ClaimHolder::ask(const ClaimRequest& request, const std::shared_ptr<Answers>& answers,
+                      bool may_wait) {
+  // A writer that has just disconnected still counts for a moment.
+  static constexpr std::chrono::milliseconds kLeavingWriterPatience{200};
+  volume_->acquire_claim(request, [this, self = shared_from_this(), request, answers,
+                                   may_wait](const ClaimResult& result) {
+    if (may_wait && result.denial && result.denial->kind == Denial::Kind::held_by_another)
+      return control_.after(kLeavingWriterPatience, lifeline_.guard([this, request, answers] {
+        ask(request, answers, false);
+      }));
+    granted_ = result;
+    asking_.reset();
+    for (const Claims::Answer& answer : *answers) answer(result);
+    let_go_if_unused();  // They may all have left while the claim was being stored.
+  });
+}
+
+// Those that have not written yet hear it too: they may be further connections of the same client.
+void ClaimHolder::lose(Loss loss) {
+  is_lost_ = true;
+  for (const auto& [member, on_loss] : members_) on_loss(loss);
+}
+
+}  // namespace farblk

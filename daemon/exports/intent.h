@@ -1,0 +1,50 @@
+// What a client wants of a disk, and what it is granted, in the terms of no protocol.
+#pragma once
+
+#include <vector>
+
+#include "core/expectation.h"
+#include "core/geometry.h"
+#include "daemon/volume/claim_accounts.h"
+#include "daemon/volume/denial.h"
+
+namespace farblk {
+
+struct Intent {
+  enum class Use : std::uint8_t {
+    read,
+    write,
+    write_if_allowed,  // Otherwise it gets the disk for reading, and is told so.
+  };
+
+  std::vector<Peer> peers;   // One for each path, and at least one.
+  std::string session_name;  // For a search path with a folder for each.
+  Use use = Use::write_if_allowed;
+  // Otherwise it would take a denial as final, and so is kept waiting for what should soon pass.
+  bool asks_again = false;
+  bool waits_for_room = false;  // It repeats a write that ends with kNoRoom.
+
+  // A client that does not say whether it will write claims the disk at its first write, and has no
+  // grace period. All attachments with the same name here are one writer. The rest is then unused,
+  // but for the claimant's description.
+  std::optional<std::string> late_writer_name;
+
+  Claimant claimant;
+  bool is_migration = false;  // See ClaimRequest.
+  bool can_reopen = false;    // It attaches anew by itself when it is withdrawn.
+  bool resumes = false;       // Only if `expected` holds.
+  bool can_replay = false;    // It has all its unflushed writes, so another cache epoch will do.
+  Expectation expected;
+};
+
+struct Terms {
+  Geometry geometry;  // `read_only` is for this client, whose requests must be validated by it.
+  std::string disk_id;
+  Uuid cache_epoch{};
+  std::uint64_t generation = 0;
+  bool allows_replay = false;  // It is the only writer, and its old writes can be fenced.
+  bool writes_are_durable = false;
+  bool has_other_servers = false;  // They offer the same disk, with the same claims.
+};
+
+}  // namespace farblk

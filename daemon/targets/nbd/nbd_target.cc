@@ -1,0 +1,112 @@
+#include "daemon/targets/nbd/nbd_target.h"
+
+#include <set>
+
+#include "core/log.h"
+#include "nbd/server.h"
+#include "nbd/sole_writer.h"
+
+namespace farblk {
+namespace {
+
+nbd::ServerOptions nbd_options(const TargetSetup& setup) {
+  const ServerOptions& common = setup.settings.sessions;
+  return {.workers = setup.workers,
+          .tls = common.tls,
+          .max_connections = setup.settings.max_nbd_connections,
+          .max_connections_per_address = common.max_sessions_per_address,
+          .max_handshakes = common.max_handshakes,
+          .handshake_time = common.handshake_timeout};
+}
+
+Offer offer_of(const std::shared_ptr<Attachment>& attachment, const Peer& peer) {
+  const Export& exported = attachment->exported();
+  const auto hear = [address = peer.address, name = exported.name](Attachment::News news,
+                                                                   GatedDisk& view) {
+    if (news != Attachment::News::withdrawn || !view.on_withdrawn) return;
+    log::info("dropping the NBD client at {}: export '{}' is no longer offered to it", address,
+              name);
+    std::exchange(view.on_withdrawn, {})();
+  };
+  return {.name = exported.name,
+          .geometry = attachment->terms().geometry,
+          .gate = &exported.volume->stack().gate(),
+          .open = [attachment, peer, hear](EventLoop& loop) {
+            return attachment->open(loop, {[peer] { return std::vector{peer}; }, hear});
+          }};
+}
+
+class NbdTarget final : public Target, Catalog {
+ public:
+  explicit NbdTarget(const TargetSetup& setup)
+      : attachments_(setup.attachments), server_(setup.control, *this, nbd_options(setup)) {}
+
+  Uri listen(const Uri& uri, Fd socket) override {
+    return socket ? server_.adopt_listener(std::move(socket), uri) : server_.listen(uri);
+  }
+
+  // With several exports, none is the default.
+  std::vector<Uri> uris_to_use(const Uri& listener,
+                               std::span<const std::string> exports) const override {
+    if (exports.size() < 2) return {listener};
+    std::vector<Uri> uris;
+    for (const std::string& name : exports) uris.emplace_back(listener).path = name;
+    return uris;
+  }
+
+  void reload_tls(const TlsOptions& tls) override { server_.reload_tls(tls); }
+  void stop(std::function<void()> done) override { server_.shutdown(std::move(done)); }
+
+  std::string status() const override {
+    return fmt::format("NBD clients: {}", server_.client_count());
+  }
+
+  ExportLister export_lister() const override {
+    std::multiset<std::string> opened;
+    for (const nbd::ClientInfo& client : server_.clients()) opened.insert(client.export_name);
+    return [opened = std::move(opened)](tree::Directory& out, const std::string& name) {
+      out.value("nbd_clients", opened.count(name));
+    };
+  }
+
+  std::function<void(MetricSheet&)> measure() const override {
+    return [count = server_.client_count()](MetricSheet& sheet) {
+      sheet.gauge("nbd_clients", "Connections on the NBD listeners.", {}, count);
+    };
+  }
+
+ private:
+  using Target::list;
+
+  std::vector<std::string> list(const Peer& peer) override {
+    std::vector<std::string> names;
+    for (ExportSummary& one : attachments_.list({&peer, 1})) names.push_back(std::move(one.name));
+    return names;
+  }
+
+  // NBD has no way to say "try again later", so all denials look alike. The log has the reason.
+  void find(const std::string& name, const Peer& peer, Found found) override {
+    const std::string wanted = name.empty() ? attachments_.default_name({&peer, 1}) : name;
+    if (wanted.empty()) return found(std::nullopt);
+    attachments_.attach(
+        wanted,
+        {.peers = {peer},
+         .late_writer_name = nbd::writer_name(peer),
+         .claimant = {.hostname = "NBD client", .address = peer.address, .session = "nbd"}},
+        [peer, found = std::move(found)](const std::shared_ptr<Attachment>& attachment,
+                                         const Denial&) {
+          found(attachment ? std::optional(offer_of(attachment, peer)) : std::nullopt);
+        });
+  }
+
+  Attachments& attachments_;
+  nbd::Server server_;
+};
+
+}  // namespace
+
+std::unique_ptr<Target> make_nbd_target(const TargetSetup& setup) {
+  return std::make_unique<NbdTarget>(setup);
+}
+
+}  // namespace farblk

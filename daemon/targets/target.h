@@ -1,0 +1,58 @@
+// One protocol by which clients reach the daemon's disks. It gets each from Attachments::attach().
+#pragma once
+
+#include "core/fd.h"
+#include "core/net/uri.h"
+#include "daemon/exports/attachments.h"
+#include "farblk/server.h"
+#include "metrics/sheet.h"
+#include "sysfs-like-config/tree.h"
+
+namespace farblk {
+
+struct TargetSettings {
+  ServerOptions
+      sessions;  // Its keys and its limits on peers and handshakes hold for all protocols.
+  std::size_t max_nbd_connections = 4096;
+};
+
+struct TargetSetup {
+  EventLoop& control;
+  std::vector<EventLoop*> workers;  // They stop before a target is destroyed.
+  Attachments& attachments;
+  TargetSettings settings;
+};
+
+// Control thread only.
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  // With a valid `socket`, it takes that over. Returns the URI with the port that it got, or
+  // throws.
+  virtual Uri listen(const Uri& uri, Fd socket) = 0;
+  // What to print for a listener, if the daemon has these exports.
+  virtual std::vector<Uri> uris_to_use(const Uri& listener,
+                                       std::span<const std::string> /*exports*/) const {
+    return {listener};
+  }
+  // The keys are loaded already. It drops the clients that they no longer admit.
+  virtual void reload_tls(const TlsOptions& /*tls*/) {}
+  // Stops listening and answers what has arrived. `done` runs once its clients have gone.
+  virtual void stop(std::function<void()> done) = 0;
+
+  virtual std::string status() const = 0;  // Such as "sessions: 3".
+  virtual void list(tree::Directory& /*root*/) const {}
+  // The result adds its attributes to the directory of an export.
+  using ExportLister = std::function<void(tree::Directory&, const std::string& export_name)>;
+  virtual ExportLister export_lister() const { return {}; }
+  // It copies its figures. The result runs on another thread, and makes metrics of them.
+  virtual std::function<void(MetricSheet&)> measure() const = 0;
+};
+
+struct TargetKind {
+  std::span<const Scheme> schemes;  // Of its listeners.
+  std::unique_ptr<Target> (*make)(const TargetSetup&);
+};
+
+}  // namespace farblk

@@ -1,0 +1,74 @@
+#include "storage/storages.h"
+
+#include <algorithm>
+#include <array>
+
+#include "storage/local/local_storage.h"
+#include "storage/local/new_image.h"
+#include "storage/nbd/upstream_storage.h"
+#include "storage/rbd/rbd_storage.h"
+#include "storage/rbd/snapshots.h"
+
+namespace farblk {
+namespace {
+
+struct StorageKind {
+  bool (*serves)(const std::string& address);
+  std::shared_ptr<Source> (*find)(const std::string& target);
+  // Null if it makes no disks.
+  std::shared_ptr<NewDisk> (*prepare)(DiskRecipe recipe);
+  void (*remove)(const std::string& target, const std::string& made_id);
+};
+
+// A new kind of storage is one more line here.
+constexpr std::array kKindsWithAddresses{
+    StorageKind{is_rbd_address, find_rbd_image, rbd::prepare_snapshot, rbd::remove_snapshot},
+    StorageKind{is_upstream_address, find_upstream},
+};
+constexpr StorageKind kLocalKind{nullptr, find_local, prepare_image, delete_image};
+
+const StorageKind& kind_for(const std::string& target) {
+  if (!is_address(target)) return kLocalKind;
+  const auto* found = std::ranges::find_if(
+      kKindsWithAddresses, [&](const StorageKind& kind) { return kind.serves(target); });
+  return found == kKindsWithAddresses.end() ? kLocalKind : *found;
+}
+
+class RealStorages final : public Storages {
+  std::shared_ptr<Source> find(const std::string& target) override {
+    return kind_for(target).find(target);
+  }
+
+  std::shared_ptr<NewDisk> prepare(DiskRecipe recipe) override {
+    if (is_address(recipe.target) && recipe.snapshot_label.empty()) {
+      throw Error(EINVAL, "only a file can be created or cloned",
+                  "make an RBD image with 'rbd create' or 'rbd clone', and add that");
+    }
+    const StorageKind& kind = kind_for(recipe.target);
+    return kind.prepare(std::move(recipe));
+  }
+
+  // Asking a cluster could hold up a start.
+  bool exists(const std::string& target, const std::string& made_id) override {
+    return is_address(target) || is_image(target, made_id);
+  }
+
+  void remove(const std::string& target, const std::string& made_id) override {
+    if (const auto remove_disk = kind_for(target).remove) remove_disk(target, made_id);
+  }
+
+  void check_lasts(const std::string& target) override {
+    if (!is_address(target)) refuse_private_folder(target);
+  }
+};
+
+}  // namespace
+
+Storages& real_storages() {
+  static RealStorages storages;
+  return storages;
+}
+
+bool has_storage_for_address(const std::string& target) { return &kind_for(target) != &kLocalKind; }
+
+}  // namespace farblk

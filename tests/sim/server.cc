@@ -1,0 +1,106 @@
+#include "tests/sim/server.h"
+
+#include "daemon/targets/rnbd/rnbd_target.h"
+
+namespace farblk::sim {
+namespace {
+
+std::vector<ExportDefinition> definitions_of(std::span<const ExportSpec> specs) {
+  std::vector<ExportDefinition> definitions;
+  for (const ExportSpec& spec : specs)
+    definitions.push_back({.spec = spec, .place = "the settings"});
+  return definitions;
+}
+
+}  // namespace
+
+ExportSpec sim_export(const std::string& name, const std::string& target) {
+  return ExportSpec::parse(fmt::format("{}={},allow=any,sector-size={}", name, target, kBlockSize));
+}
+
+SimServer::SimServer(World& world, SimNetwork& network, Site& site, Options options)
+    : site_(site),
+      options_(std::move(options)),
+      control_(world),
+      first_worker_(world),
+      second_worker_(world),
+      exports_(control_, site, site.volume_files,
+               std::make_shared<ExportStore>(site.export_files, site),
+               {.volumes = {.claim_grace = kSimGrace, .workers = {&first_worker_}},
+                .outage_limit = 600s}),
+      target_(make_rnbd_target(
+          {control_,
+           {&first_worker_, &second_worker_},
+           exports_.attachments(),
+           {{.limits = {options_.queue_depth, 4096}, .path_timeout = 3s, .network = &network}}})),
+      restore_exports_(control_, [this] { reload(options_.exports); }) {
+  exports_.open(definitions_of(options_.exports), std::nullopt,
+                std::bind_front(&World::run_until, &world));
+  target_->listen(Uri::parse("tcp://" + options_.host), Fd());
+  exports_.start();
+  const auto is_open = [this](const ExportSpec& spec) { return exported(spec.name) != nullptr; };
+  // The scenario needs its volume even after a violation, at which the world stops running.
+  if (!world.run_until([&] { return std::ranges::all_of(options_.exports, is_open); }, 60s))
+    throw Abort{world.violation().empty() ? "an export was never opened" : world.violation()};
+}
+
+std::shared_ptr<const Export> SimServer::exported(const std::string& name) const {
+  const ExportEntry* entry = exports_.table().named(name);
+  return entry != nullptr ? entry->exported : nullptr;
+}
+
+Answer SimServer::command(const std::function<void(const Done&)>& give) {
+  auto answer = std::make_shared<Answer::element_type>();
+  control_.post([give, answer] {
+    const Done done = [answer](const Error* error) {
+      *answer = error != nullptr ? error->what() : "";
+    };
+    try {
+      give(done);
+    } catch (const Error& error) {
+      done(&error);
+    }
+  });
+  return answer;
+}
+
+void SimServer::reload(std::span<const ExportSpec> wanted) {
+  exports_.prepare(definitions_of(wanted), std::nullopt, {},
+                   [this](ExportTable::Contents contents, const Error* error) {
+                     if (error == nullptr) exports_.install(std::move(contents), [] {});
+                   });
+}
+
+void SimServer::withdraw_exports(Duration time) {
+  reload(std::span(options_.exports).first(1));
+  restore_exports_.start(time);
+}
+
+// The two storages are views of one medium, so nothing has to be copied.
+Answer SimServer::replace_storage(const std::string& target) {
+  return command([this, target](const Done& done) {
+    const Done finish = [this, target, done](const Error* error) {
+      standstill_.reset();
+      for (ExportSpec& spec : options_.exports)
+        spec.target = error == nullptr ? target : spec.target;
+      done(error);
+    };
+    standstill_ = exports_.standstills().begin(
+        {exported(options_.exports.front().name)->volume},
+        [this, target, finish](TimePoint, const Error* error) {
+          if (error != nullptr) return finish(error);
+          const auto source = site_.find(target);
+          exports_.volumes().replace_storage(volume(), *source, source->open({}), finish);
+        });
+  });
+}
+
+Answer SimServer::shut_down() {
+  return command([this](const Done& done) {
+    restore_exports_.cancel();
+    exports_.stop([done](bool) { done(nullptr); });
+    target_->stop([] {});
+  });
+}
+
+}  // namespace farblk::sim
