@@ -1,6 +1,7 @@
 """Snapshots and clones, on filesystems that have reflinks."""
 import itertools
 import os
+import shutil
 import struct
 import threading
 
@@ -8,7 +9,7 @@ import nbd
 import pytest
 
 from daemon_tools import ask, error_of, get, put
-from harness import FARBLK, MIB, read_at, wait_for
+from harness import FARBLK, MIB, read_at, values_of, wait_for
 from local_disks import Pool, lasting_image, loop_device
 from recipes import blocks_of, run_block
 
@@ -207,6 +208,29 @@ def test_a_snapshot_whose_filesystem_is_away_is_not_forgotten_or_written_to(lab)
     lab.run("mount", pool.device, pool.folder)
     wait_for(lambda: pool.snapshots()["s"]["status"] == "available", "the snapshot")
     wait_for(lambda: "must not change" in get(lab, pool.daemon, "exports/careless/problem"))
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_snapshots_outlast_the_loss_of_the_state_directory(lab, is_rewritten):
+    pool = Pool(lab)
+    pool.add("vm", "--size", "1M")
+    disk = pool.open("vm")
+    disk.pwrite(b"then", 0)
+    disk.shutdown()
+    pool.ask("snapshot create", "vm", "old")
+    if is_rewritten:  # For another tenant, who must not come to read the snapshot.
+        pool.ask("export remove", "vm", "--force")
+        (pool.folder / "vm").write_bytes(b"else" * (MIB // 4))
+        assert "orphaned" in pool.add("vm").log
+    pool.daemon.stop()
+    shutil.rmtree(lab.dir / values_of("--state-dir", pool.daemon.argv)[0])
+    pool.daemon.start()
+    pool.add("vm")
+    assert pool.snapshots()["old"]["status"] == ("orphaned" if is_rewritten else "available")
+    assert error_of(pool.open, "vm@old") if is_rewritten else (
+        pool.open("vm@old").pread(4, 0) == b"then")
+    pool.ask("snapshot delete", "vm", "old", "--force")
+    assert pool.files() == ["vm"]
 
 
 def test_a_freeze_lets_another_tool_copy_a_device(lab):

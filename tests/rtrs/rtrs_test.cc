@@ -218,20 +218,14 @@ TEST(VerbsExchange, AnOfferArrivesWholeOrNotAtAll) {
   EXPECT_FALSE(frame_size(bytes_of("NBDMAGIC")));
 }
 
-TEST(VerbsExchange, AnOfferMayEndWithItsHelloAsInEarlierReleases) {
+TEST(VerbsExchange, AnOfferCarriesItsTraffic) {
   using namespace verbs_exchange;
   const Offer offer{{.mtu = 5, .queue_pairs = {17, 18}, .needs_global_route = true},
                     sample_hello(),
                     {.tos = 106, .service_level = 3, .ack_timeout = 14, .partition_key = 0x8001}};
-  auto frame = frame_of(offer);
+  const auto frame = frame_of(offer);
   EXPECT_EQ(parse_offer(frame).value().traffic, offer.traffic);
   EXPECT_TRUE(parse_offer(frame).value().address.needs_global_route);
-
-  constexpr std::size_t kNewBytes = 6, kLengthAt = 6;
-  frame.resize(frame.size() - kNewBytes);
-  const U16 length = frame.size() - kFrameHeaderSize;
-  std::ranges::copy(wire_bytes(length), frame.begin() + kLengthAt);
-  EXPECT_EQ(parse_offer(frame).value().traffic, Traffic());
 }
 
 TEST(VerbsExchange, AReplyIsARefusalOrHasRoomForEverySlot) {

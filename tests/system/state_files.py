@@ -1,4 +1,7 @@
-"""Edits state files, in format 1 of docs/reliability.md."""
+"""Edits state files, in format 1 of docs/internals/formats.md, and makes them hang."""
+import contextlib
+import fcntl
+import signal
 from pathlib import Path
 
 from harness import values_of
@@ -26,3 +29,19 @@ def rewrite_state(file, copy=None, **changes):
     body = "".join([signature + "\n", *(f"{key} {value}\n" for key, value in values.items()
                                         if value is not None)])
     (copy or file).write_text(f"{body}crc32c {crc32c(body.encode()):08x}\n")
+
+
+def draft_of(folder, pattern):
+    """Where the next version of the one state file that matches is written first."""
+    (file,) = folder.glob(pattern)
+    return file.with_name(file.name + ".new")
+
+
+@contextlib.contextmanager
+def hanging(path):
+    """Opening `path` waits until the end of the block. It yields a test for whether anyone does."""
+    path.unlink(missing_ok=True)
+    with path.open("w") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)  # The usual one would end this process.
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK

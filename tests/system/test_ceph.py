@@ -2,17 +2,20 @@
 import contextlib
 import errno
 import json
+import os
 import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import nbd
 import pytest
 
 from ceph_cluster import Ceph
 from daemon_tools import NBD, ask, both_ways, get, listed, put, serve
-from harness import BIN, FARBLKD, KIB, MIB, PATIENCE, Pending, error_of, wait_for
+from harness import BIN, FARBLK, FARBLKD, KIB, MIB, PATIENCE, Pending, error_of, wait_for
+from state_files import hanging
 
 OLD, NEW = b"old." * KIB, b"new!" * KIB
 
@@ -56,8 +59,11 @@ def test_snapshots_are_those_of_rbd_and_any_gateway_takes_them(lab, ceph):
     ask(lab, serving, "snapshot create", "disk", "one")
     ask(lab, standby, "snapshot create", "disk", "two")
     disk.pwrite(NEW, 0)
-    assert "has one with that name" in ask(lab, standby, "snapshot create", "disk", "one",
+    ceph.run("rbd", "snap", "create", f"{image}@foreign")
+    assert "has one with that name" in ask(lab, standby, "snapshot create", "disk", "foreign",
                                            status=1).log
+    for gateway in serving, standby:
+        wait_for(lambda: list(listed(lab, gateway, "snapshot")) == ["one", "two"], "both snapshots")
     assert ceph.contents(f"{image}@one")[:len(OLD)] == OLD
 
     standby.restart()
@@ -68,11 +74,52 @@ def test_snapshots_are_those_of_rbd_and_any_gateway_takes_them(lab, ceph):
     assert "unprotect" in ask(lab, standby, "snapshot delete", "disk", "two", status=1).log
     ceph.run("rbd", "snap", "unprotect", f"{image}@two")
     ask(lab, standby, "snapshot delete", "disk", "two")
-    assert not listed(lab, standby, "snapshot")
+    wait_for(lambda: list(listed(lab, serving, "snapshot")) == ["one"], "the other to forget it")
     assert "two" not in ceph.run("rbd", "snap", "ls", image).output
     assert disk.pread(len(NEW), 0) == NEW
     assert "snapshot create" in lab.farblk("freeze", "--control", serving.control, "disk", "--",
                                            "true", status=1).log
+
+
+def test_a_snapshot_whose_command_was_killed_is_listed_and_can_be_deleted(lab, ceph):
+    image, state = ceph.new_image(), lab.path("state")
+    daemon = ceph.gateway(lab, image, "--state-dir", state)
+    with hanging(state / "exports/disk@cut.export.new") as is_awaited:
+        lab.spawn(FARBLK, "snapshot", "create", "--control", daemon.control, "disk", "cut")
+        wait_for(is_awaited, "the record to be written")
+        daemon.kill()
+    daemon.start()
+    wait_for(lambda: list(listed(lab, daemon, "snapshot")) == ["cut"], "it to be taken up")
+    ask(lab, daemon, "snapshot delete", "disk", "cut")
+    assert "cut" not in ceph.run("rbd", "snap", "ls", image).output
+
+
+def test_snapshots_share_the_client_of_their_image(lab, ceph):
+    def clients():
+        threads = Path(f"/proc/{daemon.pid}/task").glob("*/comm")
+        with contextlib.suppress(OSError):  # A thread has just ended.
+            return [thread.read_text() for thread in threads].count("ms_dispatch\n")
+
+    daemon = ceph.gateway(lab, ceph.new_image())
+    for name in "a", "b", "c":
+        ask(lab, daemon, "snapshot create", "disk", name)
+    wait_for(lambda: clients() == 1, "one Ceph client to be left")
+
+
+def test_the_configuration_overrides_our_defaults_but_not_what_safety_needs(lab, ceph):
+    conf, socket_file = lab.path("conf"), lab.path("admin")
+    conf.write_text(f"{ceph.conf.read_text()}\n[client.admin]\nadmin socket = {socket_file}\n"
+                    "rbd io scheduler = simple\nrbd cache = true\n")
+    lab.daemon("--export", f"disk=rbd://{ceph.new_image()}?conf={conf}")
+    in_force = json.loads(lab.run("ceph", "--admin-daemon", socket_file, "config", "show").output)
+    assert [in_force[key] for key in ("rbd_io_scheduler", "rbd_cache")] == ["simple", "false"]
+    assert float(in_force["client_mount_timeout"]) == 5
+
+
+def test_a_named_pipe_as_the_configuration_is_refused(lab):
+    os.mkfifo(lab.dir / "pipe")
+    target = f"rbd://rbd/image?conf={lab.dir}/pipe"
+    assert "named pipe" in ask(lab, lab.daemon(), "export add", "a", target, status=1).log
 
 
 def test_the_environment_a_namespace_and_a_user_with_the_rbd_profile(lab, ceph):

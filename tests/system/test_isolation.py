@@ -15,6 +15,7 @@ from daemon_tools import NBD, get, put
 from faulty_storage import FaultyStorage
 from harness import FARBLK, KIB, LISTEN, Pending, Server, error_of, read_at, wait_for
 from proxy import Proxy
+from state_files import draft_of, hanging
 
 BLOCK = b"data" * KIB
 
@@ -22,22 +23,6 @@ BLOCK = b"data" * KIB
 def status_of(lab, mapping):
     report = lab.farblk("status", "--json", "--control", mapping.control).output
     return re.search(r'"status": *"(\w+)"', report)[1]
-
-
-def draft_of(folder, pattern):
-    """Where the next version of the one state file that matches is written first."""
-    (file,) = folder.glob(pattern)
-    return file.with_name(file.name + ".new")
-
-
-@contextlib.contextmanager
-def hanging(path):
-    """Opening `path` waits until the end of the block. It yields a test for whether anyone does."""
-    path.unlink(missing_ok=True)
-    with path.open("w") as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)  # The usual one would end this process.
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 def assert_serves(lab, mapping, offset=0):

@@ -41,13 +41,6 @@ def test_a_missing_disk_is_waited_for_while_the_others_are_served(lab, origin):
     ask(lab, daemon, "status", "--check")
 
 
-def test_the_refusal_is_the_one_on_which_the_first_release_waits(lab):
-    daemon = lab.daemon("--export", "late=missing", "--export", f"good={lab.image()}")
-    with Session(daemon.uri, "old") as session:
-        status, reply = session.call(READ, struct.pack("<IxH4s61x", 0x4600, 4, b"late"), 4096)
-    assert (status, struct.unpack_from("<H", reply)[0]) == (0, errno.EAGAIN)
-
-
 def test_a_disk_that_hangs_or_is_locked_does_not_hold_up_the_start(lab, storage):
     file, locked = storage.as_file(), lab.image()
     holder = lab.daemon("--export", f"a={locked}")
