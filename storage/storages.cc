@@ -17,7 +17,7 @@ struct StorageKind {
   std::shared_ptr<Source> (*find)(const std::string& target);
   // Null if it makes no disks.
   std::shared_ptr<NewDisk> (*prepare)(DiskRecipe recipe);
-  void (*remove)(const std::string& target, const std::string& made_id);
+  void (*remove)(const std::string& target, const std::string& made_id, const std::string& disk_id);
 };
 
 // A new kind of storage is one more line here.
@@ -25,7 +25,8 @@ constexpr std::array kKindsWithAddresses{
     StorageKind{is_rbd_address, find_rbd_image, rbd::prepare_snapshot, rbd::remove_snapshot},
     StorageKind{is_upstream_address, find_upstream},
 };
-constexpr StorageKind kLocalKind{nullptr, find_local, prepare_image, delete_image};
+constexpr StorageKind kLocalKind{nullptr, find_local, prepare_image,
+                                 [](auto& path, auto& inode, auto&) { delete_image(path, inode); }};
 
 const StorageKind& kind_for(const std::string& target) {
   if (!is_address(target)) return kLocalKind;
@@ -53,8 +54,9 @@ class RealStorages final : public Storages {
     return is_address(target) || is_image(target, made_id);
   }
 
-  void remove(const std::string& target, const std::string& made_id) override {
-    if (const auto remove_disk = kind_for(target).remove) remove_disk(target, made_id);
+  void remove(const std::string& target, const std::string& made_id,
+              const std::string& disk_id) override {
+    if (const auto remove_disk = kind_for(target).remove) remove_disk(target, made_id, disk_id);
   }
 
   void check_lasts(const std::string& target) override {

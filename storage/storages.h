@@ -37,7 +37,9 @@ class Storages {
   // Both are about the disk that NewDisk has made, and no other under the same target. In doubt, it
   // exists.
   virtual bool exists(const std::string& target, const std::string& made_id) = 0;
-  virtual void remove(const std::string& target, const std::string& made_id) = 0;
+  // `disk_id` is what the disk had when it was last open, or empty.
+  virtual void remove(const std::string& target, const std::string& made_id,
+                      const std::string& disk_id) = 0;
   virtual void check_lasts(const std::string& /*target*/) {}  // Beyond a restart of the daemon.
 
  protected:

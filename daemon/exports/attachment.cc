@@ -145,8 +145,11 @@ void Attachment::review(Admission admission, const std::function<void()>& done) 
   settle();
   post_to_views(
       [this](View& view) {
-        if (std::ranges::all_of(view.user.peers(), [this](auto& peer) { return admits(peer); }))
+        // A later review may have given the access back, but an ending stands.
+        if (ending() != News::withdrawn &&
+            std::ranges::all_of(view.user.peers(), [this](auto& peer) { return admits(peer); })) {
           return;
+        }
         withdraw();
         hear(view, News::withdrawn);  // Now, so that it has heard when the review is done.
       },
@@ -202,9 +205,10 @@ void Attachment::on_view_dropped(View& view) {
 
 void Attachment::settle() {
   if (!ending_ || std::ranges::any_of(views_, &View::may_write)) return;
-  // A client that has never learnt of its claim will not come back for it.
-  const bool gives_up =
-      gives_up_claim_ || intent_.late_writer_name || (!was_opened_ && !intent_.resumes);
+  // A client that has never learnt of its claim will not come back for it. Linux's client does not
+  // say whether it has had the disk before, so it may have.
+  const bool may_come_back = was_opened_ || intent_.resumes || intent_.claimant.kernel_mapping != 0;
+  const bool gives_up = gives_up_claim_ || intent_.late_writer_name || !may_come_back;
   if (holder_) {
     control_.post([holder = std::move(holder_), member = member_, gives_up] {
       holder->leave(member, gives_up);

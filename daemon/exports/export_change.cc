@@ -145,7 +145,7 @@ void ExportChange::delete_disk(bool is_best_effort) {
       log::warning("{}", error.what());  // A full filesystem is just when this has to work.
     }
     try {
-      storages.remove(disk->spec.target, disk->made_id);
+      storages.remove(disk->spec.target, disk->made_id, disk->past.disk_id);
     } catch (const Error& error) {
       if (!is_best_effort) throw;
       log::warning("{}", error.what());

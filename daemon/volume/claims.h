@@ -74,6 +74,7 @@ class Claims {
   }
   bool may_be_forgotten() const { return has_record_ && !has_gateways_ && !book_.expects_anyone(); }
   void forget() { is_forgotten_ = true; }  // store() removes the record, until the next claim.
+  void remember() { is_forgotten_ = false; }
 
   // Brings the record up to date. Destroy the claims only when they are not storing, or a late
   // write could replace the record of their successor.

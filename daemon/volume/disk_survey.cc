@@ -125,6 +125,12 @@ void settle_size(ManagedStorage& storage, VolumeNotes& notes) try {
   log::warning("{}", error.what());
 }
 
+bool may_have_snapshots(ManagedStorage& storage) try {
+  return !storage.find_snapshots().empty();
+} catch (const Error&) {
+  return true;
+}
+
 }  // namespace
 
 DiskSurvey DiskSurvey::of(ManagedStorage& storage, const VolumeRequest& request,
@@ -163,7 +169,7 @@ DiskFarewell DiskFarewell::of(ManagedStorage& storage, const VolumeNotes& notes,
   if (may_forget && notes.storage_id.empty() &&
       notes.sector_size == sectors_for_new_disk(storage) &&
       !find_container(peek_into(storage), storage.geometry().size) &&
-      storage.find_snapshots().empty()) {
+      !may_have_snapshots(storage)) {
     return {.is_record_needless = true};
   }
   storage.settle();  // Or a power cut could set the stamp back.

@@ -297,6 +297,7 @@ void VolumeLife::store_claims() {
 void VolumeLife::finish_flushing() {
   if (stage_ == Stage::flushing_in_vain) {
     stage_ = Stage::in_use;
+    volume_->claims().remember();
   } else if (stage_ == Stage::flushing) {
     // A grace period may have ended meanwhile.
     volume_->claims().is_storing() ? store_claims() : release_storage();

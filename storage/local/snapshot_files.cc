@@ -29,9 +29,10 @@ std::vector<FoundSnapshot> find_snapshot_files(const std::string& image_path) {
   const std::string folder = folder_of(image_path);
   const std::string prefix = file_name_of(image_path) + "@";
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
+  if (!listing) throw Error(errno, "cannot look for snapshots in " + printable(folder));
   std::vector<FoundSnapshot> found;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this listing.
-  while (const dirent* entry = listing ? readdir(listing.get()) : nullptr) {
+  while (const dirent* entry = readdir(listing.get())) {
     const std::string_view file = entry->d_name;
     if (!file.starts_with(prefix)) continue;
     const std::string name(file.substr(prefix.size()));

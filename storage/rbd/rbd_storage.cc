@@ -21,6 +21,11 @@ class RbdStorage final : public ManagedStorage {
 
   const std::string& id() const override { return access_.disk_id(); }
   std::string cache_id() const override { return ""; }
+  // Not a snapshot of another image, or deleting ours would delete that.
+  bool may_replace(const std::string& earlier_id, const std::string& /*target*/) const override {
+    const std::size_t at = id().find('@');
+    return at == std::string::npos || earlier_id.starts_with(id().substr(0, at + 1));
+  }
   bool has_cache() const override { return false; }
   Geometry geometry() const override { return {.size = access_.size(), .read_only = read_only_}; }
   std::unique_ptr<Disk> open(EventLoop& loop) override {

@@ -50,7 +50,7 @@ class NewSnapshot final : public NewDisk {
   std::string finish() override { return id_; }
   void publish() override {}
   void discard() override {
-    if (!id_.empty()) remove_snapshot(recipe_.target, id_);
+    if (!id_.empty()) remove_snapshot(recipe_.target, id_, recipe_.origin->id());
   }
   std::optional<Duration> own_pause() const override { return pause_; }
 
@@ -66,13 +66,16 @@ std::shared_ptr<NewDisk> prepare_snapshot(DiskRecipe recipe) {
   return std::make_shared<NewSnapshot>(std::move(recipe));
 }
 
-// No two snapshots of a pool have the same id, so another image under the name loses none.
-void remove_snapshot(const std::string& target, const std::string& snapshot_id) {
+// Another pool or cluster gives the same snapshot ids again, so the image must be the same too.
+void remove_snapshot(const std::string& target, const std::string& snapshot_id,
+                     const std::string& disk_id) {
   const Address address = Address::parse(target);
   const std::string action = "Ceph cannot remove the snapshot " + printable(target);
-  run_errand(address, "", action, [&](Connection& connection) {
+  run_errand(address, disk_id.substr(0, disk_id.find('@')), action, [&](Connection& connection) {
     try {
-      connection.image->remove_snapshot(parse_number(snapshot_id).value_or(UINT64_MAX));
+      const std::uint64_t id = connection.image->snapshot_id(address.snapshot);
+      if (std::to_string(id) != snapshot_id) return;
+      connection.image->remove_snapshot(id);
     } catch (const std::system_error& error) {
       if (error.code().value() == EBUSY)
         throw Error(EBUSY, action, "it is protected", "run 'rbd snap unprotect' first");

@@ -8,7 +8,8 @@
 namespace farblk::rbd {
 
 std::shared_ptr<NewDisk> prepare_snapshot(DiskRecipe recipe);
-void remove_snapshot(const std::string& target, const std::string& snapshot_id);
+void remove_snapshot(const std::string& target, const std::string& snapshot_id,
+                     const std::string& disk_id);
 
 // These two throw what the library does.
 std::vector<FoundSnapshot> list_snapshots(const Connection& connection);

@@ -47,7 +47,7 @@ class Site::NewSnapshot final : public NewDisk {
     };
     site_.disks_[target_] = {open, id_, label_};
   }
-  void discard() override { site_.remove(target_, id_); }
+  void discard() override { site_.remove(target_, id_, ""); }
   std::optional<Duration> own_pause() const override {
     return site_.skips_standstills ? std::optional(Duration()) : std::nullopt;
   }
@@ -79,7 +79,8 @@ bool Site::exists(const std::string& target, const std::string& made_id) {
   return place != disks_.end() && place->second.made_id == made_id;
 }
 
-void Site::remove(const std::string& target, const std::string& made_id) {
+void Site::remove(const std::string& target, const std::string& made_id,
+                  const std::string& /*disk_id*/) {
   if (exists(target, made_id)) disks_.erase(target);
 }
 

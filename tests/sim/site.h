@@ -19,7 +19,8 @@ class Site final : public Storages {
   std::shared_ptr<Source> find(const std::string& target) override;
   std::shared_ptr<NewDisk> prepare(DiskRecipe recipe) override;
   bool exists(const std::string& target, const std::string& made_id) override;
-  void remove(const std::string& target, const std::string& made_id) override;
+  void remove(const std::string& target, const std::string& made_id,
+              const std::string& disk_id) override;
 
   std::shared_ptr<MemoryFiles> volume_files = std::make_shared<MemoryFiles>();
   std::shared_ptr<MemoryFiles> export_files = std::make_shared<MemoryFiles>();

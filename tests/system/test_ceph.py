@@ -94,6 +94,26 @@ def test_a_snapshot_whose_command_was_killed_is_listed_and_can_be_deleted(lab, c
     assert "cut" not in ceph.run("rbd", "snap", "ls", image).output
 
 
+def test_a_forced_delete_spares_the_snapshots_of_another_image_under_the_name(lab, ceph):
+    pool = "remade"
+
+    def make_image():
+        ceph.run("ceph", "osd", "pool", "create", pool, 1)
+        ceph.run("rbd", "create", "--size=8", f"{pool}/image")
+
+    make_image()
+    daemon = ceph.gateway(lab, f"{pool}/image", "--state-dir", lab.path("state"))
+    ask(lab, daemon, "snapshot create", "disk", "one")
+    daemon.kill()
+    ceph.run("ceph", "config", "set", "mon", "mon_allow_pool_delete", "true")
+    ceph.run("ceph", "osd", "pool", "rm", pool, pool, "--yes-i-really-really-mean-it")
+    make_image()
+    ceph.run("rbd", "snap", "create", f"{pool}/image@one")  # A new pool gives the same id again.
+    daemon.start()
+    ask(lab, daemon, "snapshot delete", "disk", "one", "--force")
+    assert "one" in ceph.run("rbd", "snap", "ls", f"{pool}/image").output
+
+
 def test_snapshots_share_the_client_of_their_image(lab, ceph):
     def clients():
         threads = Path(f"/proc/{daemon.pid}/task").glob("*/comm")

@@ -1,6 +1,5 @@
 """Whatever one disk, one folder or one reader does, the rest goes on. What needs a real device or
 a frozen filesystem is in tests/guest/test_slow_disks.py."""
-import contextlib
 import errno
 import fcntl
 import json

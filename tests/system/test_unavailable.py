@@ -1,15 +1,12 @@
 """A disk that cannot be opened keeps no other from being served, and is tried again."""
-import errno
 import os
 import signal
-import struct
 
 import nbd
 import pytest
 
 from daemon_tools import NBD, ask, get, listed, put
 from harness import FARBLKD, LISTEN, Pending, wait_for
-from raw_peers import READ, Session
 
 
 @pytest.mark.parametrize("origin", ["config", "command"])
