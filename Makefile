@@ -17,6 +17,7 @@ RELEASE = $(CONFIGURE) -B $(BUILD) -DCMAKE_BUILD_TYPE=RelWithDebInfo $(CMAKE_FLA
 SANITIZED = $(CONFIGURE) -DCMAKE_CXX_FLAGS='-O0 -g1' -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
 # One more than there are cores, since the tests spend much of their time waiting.
 CTEST = ctest --output-on-failure --no-tests=error -j$$(($(JOBS) + 1)) $(CTEST_FLAGS)
+GUEST_PROGRESS = $(abspath $(BUILD))/guest-progress
 # g++ 12's sanitizers cannot cope with the wide address randomisation of recent kernels.
 FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
@@ -50,9 +51,13 @@ tests:
 	$(RELEASE) -DFARBLK_TESTS=ON
 	cmake --build $(BUILD) -j$(JOBS)
 
-test: tests ## Install what is missing, build and run every test, the guest's included
+test: ## Install what is missing, build and run every test, the guest's included
+	@echo 'On two cores, the build takes 4 minutes, the tests on the host 5 and those in the guest 20.'
+	@$(MAKE) --no-print-directory tests
 	@scripts/install-deps guest package
-	$(CTEST) --test-dir $(BUILD)
+	@: >$(GUEST_PROGRESS)
+	tail -f --pid=$$$$ $(GUEST_PROGRESS) & \
+		GUEST_PROGRESS=$(GUEST_PROGRESS) exec $(CTEST) --test-dir $(BUILD)
 
 test-host: tests ## Run the tests that need no guest (CTEST_FLAGS='-R NAME' picks some)
 	$(CTEST) --test-dir $(BUILD) -LE 'guest|package'
