@@ -1,4 +1,4 @@
-// What two farblk ends say outside any request. See docs/protocol.md.
+// What two farblk ends say outside any request. See docs/internals/protocol.md.
 #pragma once
 
 #include "protocol/handshake.h"

@@ -1,5 +1,5 @@
 // What two farblk ends say when a path connects, the same on every link. An RDMA link makes these
-// up for a kernel peer from what RTRS carries. See docs/protocol.md.
+// up for a kernel peer from what RTRS carries. See docs/internals/protocol.md.
 #pragma once
 
 #include "protocol/codec.h"

@@ -1,4 +1,4 @@
-// RTRS as Linux speaks it, and farblk's additions to it. See docs/rdma.md.
+// RTRS as Linux speaks it, and farblk's additions to it. See docs/internals/protocol.md.
 //
 // Each parser copies what it needs before checking it, since a peer can rewrite a slot at any time.
 #pragma once

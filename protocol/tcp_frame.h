@@ -1,4 +1,4 @@
-// The framing of tcp:// and tls:// paths. See docs/protocol.md.
+// The framing of tcp:// and tls:// paths. See docs/internals/protocol.md.
 #pragma once
 
 #include <boost/endian/arithmetic.hpp>

@@ -1,4 +1,4 @@
-// What the two ends of a verbs:// path tell each other over TCP. See docs/rdma.md.
+// What the two ends of a verbs:// path tell each other over TCP. See docs/internals/protocol.md.
 #pragma once
 
 #include <variant>

@@ -9,7 +9,7 @@ import nbd
 import pytest
 
 from daemon_tools import ask, error_of, get, put
-from harness import FARBLK, MIB, read_at, values_of, wait_for
+from harness import FARBLK, MIB, Server, read_at, values_of, wait_for
 from local_disks import Pool, lasting_image, loop_device
 from recipes import blocks_of, run_block
 
@@ -73,10 +73,11 @@ def test_a_snapshot_is_one_moment_of_a_busy_disk(lab, kind, option):
     assert Counter.moment_of(lab.connect(lab.map("vm@one", pool.daemon.uri).uri)) == moments["one"]
 
 
-def test_provisioning_and_a_backup_as_the_manual_has_them(lab):
-    pool, data = Pool(lab), os.urandom(MIB)
-    (pool.folder / "debian.img").write_bytes(data)
-    provisioning, = blocks_of("Provisioning a guest from a template", {
+def test_a_template_and_a_backup_as_the_guide_has_them(lab):
+    pool, data, raw = Pool(lab), os.urandom(MIB), lab.path("raw")
+    raw.write_bytes(data)
+    lab.run("qemu-img", "convert", "-O", "qcow2", raw, lab.dir / "debian.qcow2")
+    provisioning, = blocks_of("snapshots", "A cloud image as a template", {
         "/srv/disks": pool.folder, "192.0.2.2": "127.0.0.1", "20G": "8M"})
     run_block(lab, provisioning)
     guest = lab.connect(lab.map("web1", pool.daemon.uri).uri)
@@ -84,11 +85,35 @@ def test_provisioning_and_a_backup_as_the_manual_has_them(lab):
     guest.pwrite(b"mine", 0)
     assert read_at(pool.folder / "debian.img@v1", 0, MIB) == data
 
-    backup, = blocks_of("A nightly backup", {"nbd://192.0.2.1": pool.daemon.uri_of("nbd"),
-                                             "/backup": lab.dir})
+    backup, = blocks_of("snapshots", "A nightly backup", {
+        "nbd://192.0.2.1": pool.daemon.uri_of("nbd"), "192.0.2.1": "127.0.0.1",
+        "/backup": lab.dir / "backup"})
     run_block(lab, backup)
-    assert (lab.dir / "web1.img").read_bytes() == b"mine" + data[4:] + bytes(7 * MIB)
+    assert (lab.dir / "backup/web1.img").read_bytes() == b"mine" + data[4:] + bytes(7 * MIB)
     assert pool.files() == ["debian.img", "debian.img@v1", "web1.img"]
+
+
+def test_restoring_one_file_as_the_guide_has_it(lab, machine):
+    pool = Pool(lab)
+    pool.add("web1", "--size", "32M")
+    lab.run("sh", "-c", f"echo , | sfdisk --no-reread {pool.folder}/web1")
+    guest = machine.attach(pool.daemon.uri, export="web1", device="/dev/nbd1")
+    folder = machine.mount_new_ext4("/dev/nbd1p1")
+    lab.run("sh", "-ec", f"cd {folder}; mkdir etc; echo monday >etc/hostname; sync etc/hostname")
+    pool.ask("snapshot create", "web1", "monday")  # While it is mounted, so with a live journal.
+    (folder / "etc/hostname").unlink()
+    lab.run("umount", folder)
+    machine.unmap(guest, name="web1")
+
+    clone, map_it, copy, clean_up = blocks_of("snapshots", "Restoring one file", {
+        "/srv/disks": pool.folder, "192.0.2.2": "127.0.0.1", "tcp://192.0.2.1": pool.daemon.uri,
+        "/mnt/": f"{lab.dir}/", "/root/": lab.dir})
+    run_block(lab, clone)
+    mapping = lab.spawn(FARBLK, *map_it.split()[1:-1], kind=Server).wait_until_ready()
+    run_block(lab, copy.replace("/dev/nbd0", mapping.uri))
+    run_block(lab, clean_up)
+    assert (lab.dir / "hostname").read_text() == "monday\n"
+    assert pool.files() == ["web1", "web1@monday"]
 
 
 def test_a_snapshot_has_the_rules_of_its_export_and_a_clone_has_none(lab):

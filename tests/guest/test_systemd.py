@@ -1,4 +1,4 @@
-"""The Debian package and its units, with systemd as PID 1. They follow docs/deployment.md."""
+"""The Debian package and its units, with systemd as PID 1. They follow docs/guide/install.md."""
 import json
 import os
 import re
@@ -272,6 +272,17 @@ def test_the_walk_through_of_the_readme():
         server.wait()
 
 
+def test_the_installation_of_the_guide():
+    override("farblkd.service", "[Service]\nNetworkNamespacePath=/run/netns/server\n")
+    try:
+        sh("set -e\n" + blocks_of("install", "The server",
+                                  {"192.0.2.1": SERVER, "192.0.2.2": CLIENT, "1G": "64M"})[0])
+        sh("set -e\n" + blocks_of("install", "The client", {"192.0.2.1": SERVER})[0])
+        assert os.listdir("/mnt/vm1") == ["lost+found"]
+    finally:
+        sh(f"umount /mnt/vm1; systemctl disable farblkd {MAP}", check=False)
+
+
 def prepare_for_a_shutdown_that_we_outlive():
     """halt-test.target does all that poweroff.target does, short of the last step."""
     (UNITS / "halt-test.target").write_text(
@@ -320,7 +331,7 @@ def test_two_machines_from_boot_to_shutdown():
     # The guest's root is a copy of the host's, which in a container forbids restarting services.
     Path("/usr/sbin/policy-rc.d").unlink(missing_ok=True)
     before = {show(unit, "MainPID") for unit in [*maps, "farblkd"]}
-    for block in blocks_of("A rolling upgrade", {"sudo ": "", "dpkg -i ": INSTALL}):
+    for block in blocks_of("install", "A rolling upgrade", {"dpkg -i ": INSTALL}):
         sh("set -e\n" + block)
     assert not before & {show(unit, "MainPID") for unit in [*maps, "farblkd"]}
     for file in files:

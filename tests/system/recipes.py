@@ -4,9 +4,9 @@ import re
 from harness import BIN, SOURCE
 
 
-def blocks_of(heading, replacements=(), page="operations.md"):
-    """The section's blocks of shell commands, with each key of `replacements` replaced."""
-    text = (SOURCE / "docs" / page).read_text()
+def blocks_of(page, heading, replacements=()):
+    """The blocks of shell commands in a section of the guide, with `replacements` made."""
+    text = (SOURCE / "docs/guide" / f"{page}.md").read_text()
     section = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
     for old, new in dict(replacements).items():
         assert old in section

@@ -25,10 +25,13 @@ def allocated(path):
 
 
 def test_the_commands_of_the_manual(lab, daemon):
-    block, = blocks_of("Exports", {"/srv/disks": lab.dir, "2G ": "2M "})
-    assert "iops=5000" in run_block(lab, block).output
-    assert list(listed(lab, daemon, "export")) == ["vm1"]
-    assert allocated(lab.dir / "vm1.img") == 0 and allocated(lab.dir / "db.img") >= 2 * MIB
+    block, = blocks_of("exports", "Adding and removing", {"/srv/disks": lab.dir, "2G ": "2M "})
+    assert "allow=192.0.2.2" in run_block(lab, block).output
+    assert allocated(lab.dir / "vm2.img") == 0 and allocated(lab.dir / "db.img") >= 2 * MIB
+    for heading in "Limiting an export", "Growing a disk":
+        run_block(lab, *blocks_of("exports", heading))
+    assert [(name, one["iops"], one["size"])
+            for name, one in listed(lab, daemon, "export").items()] == [("vm2", 5000, 40 << 30)]
 
 
 def test_each_change_outlasts_kill_9(lab, daemon):

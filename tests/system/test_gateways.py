@@ -215,10 +215,10 @@ def test_the_recipe_for_two_gateways(lab, ceph):
     conf.write_text(f"{ceph.conf.read_text()}[client.farblk]\nkeyring = {keys}\n")
     lab.env["CEPH_CONF"] = str(conf)
     gateways = [lab.daemon() for _ in range(2)]
-    prepare, add, map_it = blocks_of("Two gateways", {
+    prepare, add, map_it = blocks_of("ceph", "Two gateways", {
         "/etc/ceph/ceph.client.farblk.keyring": keys, "allow=192.0.2.2": 'allow=127.0.0.1 $AT',
         "tcp://192.0.2.1": gateways[0].uri, "tcp://192.0.2.3": gateways[1].uri,
-        "/run/vm1.sock": lab.dir / "vm1.sock"}, "ceph.md")
+        "/run/vm1.sock": lab.dir / "vm1.sock"})
     run_block(lab, prepare)
     for gateway in gateways:
         run_block(lab, add, AT=f"--control={gateway.control}")

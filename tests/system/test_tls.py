@@ -9,8 +9,10 @@ import struct
 import nbd
 import pytest
 
+from daemon_tools import ask
 from harness import FARBLKD, MIB, read_at, wait_for
 from proxy import Proxy
+from recipes import blocks_of, run_block
 from tls_files import Authority, key_file
 
 LISTENERS = ["--listen", "tls://127.0.0.1:0", "--listen", "nbds://127.0.0.1:0"]
@@ -343,3 +345,34 @@ def test_a_server_certificate_that_no_client_would_take_is_refused(lab, dates, w
         assert words in lab.run(*daemon.argv, mode, status=1).log
     daemon.stop()
     assert daemon.start(wait=False).wait() == 1 and words in daemon.log
+
+
+def test_making_and_rotating_a_key_as_the_guide_has_it(lab):
+    server, client = lab.path("server"), lab.path("client")
+    server.mkdir()
+    client.mkdir()
+    run_block(lab, blocks_of("access", "A pre-shared key", {"/etc/farblk": server})[0])
+    old_key = Key(server / "web1.psk", "web1")
+    (client / "web1.psk").write_text(old_key.file.read_text())
+    daemon = lab.daemon(*LISTENERS, "--psk-file", server / "keys.psk")
+    ask(lab, daemon, "export add", "vm2", lab.image(), "allow=psk:web1")
+    mapping = lab.map("vm2", daemon.uri_of("tls"), "--psk-file", client / "web1.psk")
+    disk = lab.connect(mapping.uri)
+
+    steps = blocks_of("access", "Rotating a key", {
+        "mv web1-new.psk /etc/farblk": f"cp {server}/web1-new.psk {client}", "/etc/farblk": server,
+        "--reload": f"--reload --control {daemon.control}"})
+    for number, step in enumerate(steps):
+        disk.pwrite(b"%d" % number, number)
+        run_block(lab, step)
+    assert disk.pread(3, 0) == b"012"
+    assert "psk:web1 are no longer valid" in daemon.log
+    lab.farblk("list", daemon.uri_of("tls"), "--psk-file", old_key.file, status=1)
+
+
+def test_making_certificates_as_the_guide_has_it(lab):
+    run_block(lab, *blocks_of("access", "Certificates", {"192.0.2.1": "127.0.0.1"}))
+    daemon = lab.daemon("--export", f"disk={lab.image()},allow=cert:web1", *LISTENERS,
+                        "--tls-certificates", lab.dir / "server")
+    mapping = lab.map("disk", daemon.uri_of("tls"), "--tls-certificates", lab.dir / "web1")
+    assert not fails(lab.connect(mapping.uri))

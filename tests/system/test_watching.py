@@ -105,7 +105,7 @@ def test_the_recipe_for_a_blocked_mapping(lab):
     mappings = {name: lab.map(name, daemon.uri, "--control", lab.path("control"))
                 for name in ("vm1", "vm2")}
     block(lab, daemon, mappings["vm1"], "vm1")
-    diagnosis, cure = blocks_of("When a mapping is blocked")
+    diagnosis, cure = blocks_of("troubleshooting", "When a mapping is blocked")
     assert re.match("mapping vm1: blocked.*has closed it", run_block(lab, diagnosis).output)
     run_block(lab, cure)
 
@@ -126,7 +126,8 @@ def test_the_metrics_of_mappings(lab):
     disk.pwrite(bytes(MIB), 0)
     disk.pwrite(bytes(512), 0)
 
-    collector, = blocks_of("Watching", {"/var/lib/prometheus/node-exporter": lab.dir})
+    collector, = blocks_of("monitoring", "Prometheus",
+                           {"/var/lib/prometheus/node-exporter": lab.dir})
     run_block(lab, collector)
     collected = (lab.dir / "farblk.prom").read_text()
     assert samples_in(collected)["farblk_mappings"] == "2" and "\x1b" not in collected

@@ -36,8 +36,8 @@ def test_kills_a_resize_and_a_migration(lab):
     mapping.start()
     check_size(128 * MIB)
 
-    on_destination, on_source = blocks_of("A live migration", {
-        "/run/vm-disks/vm1.sock": lab.path("vhost"), "tcp://192.0.2.1": daemon.uri, "vm1": "disk"})
+    on_destination, on_source = blocks_of("virtual-machines", "A live migration", {
+        "/run/vm1.sock": lab.path("vhost"), "tcp://192.0.2.1": daemon.uri, "vm1": "disk"})
     assert on_destination.startswith("farblk map disk ")
     other = lab.map("disk", [], *shlex.split(on_destination)[3:])
     address = f"unix:{lab.path('migration')}"

@@ -46,8 +46,8 @@ def boot_files(lab):
 
 
 def options_of_the_recipe(path):
-    """So that what docs/recipes.md tells people is what is tested."""
-    text = (SOURCE / "docs/recipes.md").read_text().replace("\\\n", "")
+    """So that what the guide tells people is what is tested."""
+    text = (SOURCE / "docs/guide/virtual-machines.md").read_text().replace("\\\n", "")
     words = shlex.split(re.search(r"qemu-system-x86_64 (.*vhost-user-blk-pci.*)", text)[1])
     return [re.sub(r"path=[^,]*", f"path={path}", word).replace("4G", f"{MEMORY_SIZE}B")
             for word in words if word not in ("-enable-kvm", "...")]

@@ -4,7 +4,7 @@
 
 namespace farblk {
 
-// Serves rdma:// and verbs://, on loops that are UringLoops. See docs/rdma.md.
+// Serves rdma:// and verbs://, on loops that are SystemLoops. See docs/internals/rdma.md.
 Network& rdma_network();
 
 }  // namespace farblk
