@@ -121,7 +121,7 @@ std::shared_ptr<NewDisk> ExportCommands::prepare_disk(DiskRecipe recipe,
   throw Error(error.code(), action, error.what());
 }
 
-void ExportCommands::add(AddRequest request, const Done& done) {
+void ExportCommands::add(const AddRequest& request, const Done& done) {
   ExportDefinition definition{
       .spec = request.spec,
       .origin = request.is_stored ? ExportOrigin::store : ExportOrigin::control_socket,

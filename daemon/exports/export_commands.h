@@ -29,7 +29,7 @@ class ExportCommands {
 
   explicit ExportCommands(const ExportParts& parts) : parts_(parts) {}
 
-  void add(AddRequest request, const Done& done);
+  void add(const AddRequest& request, const Done& done);
   void set(const std::string& name, std::span<const std::string> options, const Done& done);
   void remove(const std::string& name, Removal removal, const Done& done);
   void create_snapshot(const std::string& export_name, const std::string& name, const Done& done);

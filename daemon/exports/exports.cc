@@ -6,7 +6,7 @@
 namespace farblk {
 namespace {
 
-constexpr std::chrono::seconds kChoreInterval{1};
+constexpr std::chrono::seconds kUpkeepInterval{1};
 
 }  // namespace
 
@@ -71,9 +71,9 @@ void Exports::install(ExportTable::Contents contents, const std::function<void()
   do_chores();
 }
 
-void Exports::add(AddRequest request, const Done& done) {
+void Exports::add(const AddRequest& request, const Done& done) {
   const std::string name = request.spec.name;
-  commands_.add(std::move(request), [this, name, done](const Error* error) {
+  commands_.add(request, [this, name, done](const Error* error) {
     error != nullptr ? done(error) : upkeep_.survey_now(name, [done] { done(nullptr); });
   });
 }
@@ -123,7 +123,7 @@ void Exports::do_chores() {
   upkeep_.survey_due();
   table_.forget_unused();
   volumes_.close_unused();
-  chores_.start(kChoreInterval);
+  chores_.start(kUpkeepInterval);
 }
 
 void Exports::stop(std::function<void(bool)> done) {

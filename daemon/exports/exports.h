@@ -34,7 +34,7 @@ class Exports {
   void install(ExportTable::Contents contents, const std::function<void()>& done);
 
   // Like that of the commands, but it also takes up the snapshots that the disk has.
-  void add(AddRequest request, const Done& done);
+  void add(const AddRequest& request, const Done& done);
   // To `size`, or to what the disk has if there is none.
   void resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
               const Done& done);

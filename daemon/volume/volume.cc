@@ -65,7 +65,7 @@ Stack::Base Volume::base() const {
   return {[storage = storage_](EventLoop& loop) { return storage->open(loop); }, sector_size_};
 }
 
-void Volume::replace_storage(std::shared_ptr<ManagedStorage> replacement, std::string place,
+void Volume::replace_storage(const std::shared_ptr<ManagedStorage>& replacement, std::string place,
                              Done done) {
   const std::string action = "cannot put the disk on " + printable(place);
   const Geometry present = storage_->geometry();

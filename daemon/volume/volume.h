@@ -46,7 +46,8 @@ class Volume {
   // Only in a standstill, which must last until `done`. The replacement must be writable, and have
   // the same contents durably. Unless this throws or `done` gets an error, the volume is on it from
   // then on, also after a crash, and the old storage is served no more.
-  void replace_storage(std::shared_ptr<ManagedStorage> replacement, std::string place, Done done);
+  void replace_storage(const std::shared_ptr<ManagedStorage>& replacement, std::string place,
+                       Done done);
 
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
   void release_claims(const Done& done);  // Throws unless they are this daemon's to release.

@@ -207,6 +207,7 @@ void UpstreamLink::await_end_of_old_connection() {
 void UpstreamLink::lose_connection() {
   watcher_.cancel();
   connection_.reset();
+  is_connected_ = false;
   waiting_.splice(sent_);
   // From the start, because the server may have lost the pieces that it answered.
   for (Request& request : waiting_) request.progress_ = 0;
@@ -234,6 +235,7 @@ void UpstreamLink::reconnect() {
 void UpstreamLink::adopt(std::shared_ptr<UpstreamConnection> connection) {
   log::info("connected to {} again", uri_);
   connection_ = std::move(connection);
+  is_connected_ = true;
   outage_timer_.cancel();
   outage_expired_ = false;
   const Geometry& now = connection_->geometry();

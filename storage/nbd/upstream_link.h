@@ -38,10 +38,11 @@ class UpstreamLink {
   void submit(Request& request);
   void clear_fault();  // Throws if requests could only fail.
 
-  // These three on any thread.
+  // These four on any thread.
   SystemLoop& loop() const { return loop_; }
   Geometry geometry() const;
   std::string fault() const;
+  bool is_connected() const { return is_connected_; }
 
  private:
   // A small read, by which a server that is merely slow shows that it is still there.
@@ -73,6 +74,7 @@ class UpstreamLink {
   Duration outage_limit_;
   Geometry geometry_;  // But for the size.
   std::atomic<std::uint64_t> size_;
+  std::atomic<bool> is_connected_ = true;
   mutable std::mutex fault_mutex_;
   std::string fault_;  // Written on the loop, under the mutex.
   bool outage_expired_ = false;

@@ -89,6 +89,10 @@ class UpstreamStorage final : public ManagedStorage {
   }
   void make_writable() override {}
   std::string fault() const override { return link_->fault(); }
+  std::string problem(const std::vector<LoopDevice>& /*loops*/) const override {
+    return link_->is_connected() ? ""
+                                 : "the connection to its NBD server is lost; start that again";
+  }
   void clear_fault() override {
     run_on(link_->loop(), [this] { link_->clear_fault(); });
   }

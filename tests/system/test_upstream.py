@@ -63,6 +63,18 @@ def test_a_read_only_upstream_makes_a_read_only_export(lab):
     assert lab.connect(serve(lab, "direct", Upstream(lab, "-r").uri)[1]).is_read_only()
 
 
+def test_a_lost_upstream_fails_the_check_of_an_idle_daemon(lab, upstream):
+    daemon = lab.daemon("--export", f"disk={upstream.uri}")
+
+    def problems():
+        return lab.farblk("status", "--check", "--control", daemon.control, status=None).output
+
+    upstream.server.kill()
+    wait_for(lambda: "NBD server is lost" in problems(), "the loss to show")
+    upstream.start()
+    wait_for(lambda: not problems(), "all to be well")
+
+
 def test_a_missing_upstream_stops_the_start(lab):
     uri = f"nbd+unix:///?socket={lab.dir}/nothing"
     daemon = lab.daemon("--export", f"disk={uri}", wait=False)

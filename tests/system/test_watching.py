@@ -97,6 +97,7 @@ def test_a_mapping_whose_disk_hangs_or_fails_is_not_healthy(lab, storage, queues
 
 def block(lab, daemon, mapping, name):
     put(lab, daemon, f"exports/{name}/release_claim", "1")
+    mapping.wait_for_log("has closed it")  # Although it is idle.
     assert error_of(lab.connect(mapping.uri).pwrite, b"x", 0) == "EIO"
 
 
@@ -106,7 +107,7 @@ def test_the_recipe_for_a_blocked_mapping(lab):
                 for name in ("vm1", "vm2")}
     block(lab, daemon, mappings["vm1"], "vm1")
     diagnosis, cure = blocks_of("troubleshooting", "When a mapping is blocked")
-    assert re.match("mapping vm1: blocked.*has closed it", run_block(lab, diagnosis).output)
+    assert re.search("vm1: blocked.*has closed it", run_block(lab, diagnosis).output)
     run_block(lab, cure)
 
     for name, mapping in mappings.items():

@@ -269,8 +269,8 @@ int BlockSession::list(Request request, std::uint32_t first) {
 void BlockSession::hear(std::uint32_t id, Attachment::News news) {
   using enum Attachment::News;
   if (news == resized) return announce_news();
-  if (news == withdrawn && find_open(id) != nullptr) {
-    withdrawn_.insert(id);
+  if ((news == withdrawn || news == evicted) && find_open(id) != nullptr) {
+    if (news == withdrawn) withdrawn_.insert(id);
     announce_news();  // The client then asks, and so finds out while idle.
   }
   if (news != out_of_reach) return start_closing(id);
