@@ -41,6 +41,7 @@ bool SystemLoop::run_while_ours() {
   thread_ = std::this_thread::get_id();
   forget_tie();  // Those requests have stayed with the last thread.
   bell_watcher_.cancel();
+  bell_.reset();
   while (!stopping_) {
     if (!turn(TimePoint::max())) return false;
   }
@@ -97,9 +98,12 @@ void SystemLoop::schedule(DiskCaller& caller) {
   if (!caller.is_linked()) callers_.push_back(caller);
 }
 
-bool SystemLoop::tie(DiskCaller& caller, int bell) {
+bool SystemLoop::tie(DiskCaller& caller, const std::shared_ptr<const Fd>& bell) {
   try {
-    if (!bell_watcher_.is_watching(bell)) bell_watcher_.watch(bell, POLLIN);
+    if (!bell_watcher_.is_watching(bell->get())) {
+      bell_watcher_.watch(bell->get(), POLLIN);
+      bell_ = bell;
+    }
   } catch (const Error& error) {
     log::warning("a disk is served more slowly: {}", error.what());
     return false;

@@ -67,7 +67,7 @@ class SystemLoop final : public EventLoop {
   // For a caller that makes requests which only this thread can complete. It is called whenever the
   // eventfd `bell` is written to, and has to untie() before the thread calls another disk, where it
   // might get stuck. Returns false if the bell cannot be watched.
-  [[nodiscard]] bool tie(DiskCaller& caller, int bell);
+  [[nodiscard]] bool tie(DiskCaller& caller, const std::shared_ptr<const Fd>& bell);
   bool is_tied_to(const DiskCaller& caller) const { return tied_ == &caller; }
   void forget_tie() { tied_ = nullptr; }  // Once those requests have ended.
 
@@ -91,6 +91,7 @@ class SystemLoop final : public EventLoop {
   Standby* standby_ = nullptr;
   List<DiskCaller> callers_;
   DiskCaller* tied_ = nullptr;
+  std::shared_ptr<const Fd> bell_;  // Its thread may end before the next one stops watching it.
   EdgeWatcher bell_watcher_;
   const void* last_disk_ = nullptr;
   TimePoint shared_until_;

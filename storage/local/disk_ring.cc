@@ -34,11 +34,11 @@ DiskRing* DiskRing::of_this_thread() {
 
 // With the first setup, which needs Linux 6.1, a completion does not interrupt the thread.
 DiskRing::DiskRing()
-    : bell_(eventfd(0, EFD_CLOEXEC)),
+    : bell_(std::make_shared<Fd>(eventfd(0, EFD_CLOEXEC))),
       ring_({IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_TASKRUN_FLAG,
              0}) {
-  const int result = io_uring_register_eventfd(ring_.get(), bell_.get());
-  if (result < 0) throw Error(bell_ ? -result : EMFILE, "cannot start io_uring");
+  const int result = io_uring_register_eventfd(ring_.get(), bell_->get());
+  if (result < 0) throw Error(*bell_ ? -result : EMFILE, "cannot start io_uring");
 }
 
 void DiskRing::advance(int file, List<FileJob>& jobs, List<FileJob>& ended) {
@@ -74,7 +74,7 @@ void DiskRing::read_cached(int file, List<FileJob>& jobs, List<FileJob>& ended) 
 
 void DiskRing::await_news() const {
   eventfd_t count = 0;
-  eventfd_read(bell(), &count);
+  eventfd_read(bell_->get(), &count);
 }
 
 void DiskRing::start(int file, List<FileJob>& jobs, int most, int flags) {

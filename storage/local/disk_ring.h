@@ -24,12 +24,13 @@ class DiskRing {
   void await_news() const;
   bool is_idle() const { return in_flight_ == 0; }
   bool has_news() { return ring_.needs_entering() || io_uring_cq_ready(ring_.get()) > 0; }
-  int bell() const { return bell_.get(); }  // An eventfd that is written to when it has news.
+  // An eventfd that is written to when it has news.
+  const std::shared_ptr<const Fd>& bell() const { return bell_; }
 
  private:
   void start(int file, List<FileJob>& jobs, int most, int flags);
 
-  Fd bell_;
+  std::shared_ptr<const Fd> bell_;
   Ring ring_;
   std::size_t in_flight_ = 0;
 };

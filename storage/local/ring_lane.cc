@@ -31,7 +31,7 @@ class RingLane::Line final : public JobLine {
       for (FileJob& job : jobs) job.error = EAGAIN;
       return ended.splice(jobs);
     }
-    if (jobs.empty()) sleep_on(ring->bell());
+    if (jobs.empty()) sleep_on(ring->bell()->get());
     advance(*ring, jobs, ended, std::chrono::steady_clock::now());
   }
   bool has_started_jobs() const override { return has_started_jobs_; }

@@ -120,20 +120,27 @@ def test_a_mounted_ext4_outlives_power_cuts_at_the_server(lab, machine, kernel_l
     mapping = machine.attach(host.daemon.uri, "--idle-flush", "0", "--session", "s",
                              "--queues", "2" if machine.kind == "ublk" else "1")
     folder = machine.mount_new_ext4(mapping.uri)
-    data = random.Random(1).randbytes(MIB)
-    (folder / "precious").write_bytes(bytes(len(data)))
+    (folder / "precious").write_bytes(bytes(MIB))
     lab.run("mount", "-o", "remount,commit=600", folder)
     lab.run("sync", "-f", folder)
     source = lab.path("source")
-    source.write_bytes(data)
-    # In place and past the client's cache, so that it is answered and nothing flushes it.
-    lab.run("dd", f"if={source}", f"of={folder}/precious", "bs=1M", "oflag=direct", "conv=notrunc")
-    host.cut_power()
-    assert data[:4096] not in host.image.read_bytes()
-    host.daemon.start()
-    lab.run("dd", f"if={folder}/precious", f"of={source}", "bs=1M", "iflag=direct")
-    assert source.read_bytes() == data
-    assert replays_of(lab, mapping) == 1
+
+    def a_cut_loses_a_write(seed):
+        data, replays = random.Random(seed).randbytes(MIB), replays_of(lab, mapping)
+        source.write_bytes(data)
+        # In place and past the client's cache, so that it is answered and causes no flush.
+        lab.run("dd", f"if={source}", f"of={folder}/precious", "bs=1M", "oflag=direct",
+                "conv=notrunc")
+        host.cut_power()
+        is_lost = data[:4096] not in host.image.read_bytes()
+        host.daemon.start()
+        lab.run("dd", f"if={folder}/precious", f"of={source}", "bs=1M", "iflag=direct")
+        assert source.read_bytes() == data
+        assert not is_lost or replays_of(lab, mapping) == replays + 1
+        return is_lost
+
+    # Either end's kernel may write it out by itself just before the cut.
+    assert any(map(a_cut_loses_a_write, range(3)))
 
     worker = lab.spawn(sys.executable, Path(__file__).with_name("busy_filesystem.py"), folder)
     for _ in range(3):
