@@ -1,6 +1,9 @@
 #include "block/disk_users.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <unistd.h>
+#include <functional>
 
 #include "block/mount_table.h"
 #include "core/system.h"
@@ -42,16 +45,29 @@ std::string describe_loop_on(const std::string& name) {
 }
 
 // Reads only the names of open files: looking at the files could wait for the device.
-std::string describe_opener(const std::string& name) {
+std::string describe_process(const std::function<bool(const std::string& file)>& is_meant,
+                             const std::string& left_out = "") {
   for (const std::string& process : paths_matching("/proc/[0-9]*")) {
+    if (last_part(process) == left_out) continue;
     for (const std::string& link : paths_matching(process + "/fd/*")) {
       const std::string file = read_link(link);
-      if (!is_disk_or_partition(file, name)) continue;
+      if (!is_meant(file)) continue;
       return fmt::format("process {} ({}) has {} open", last_part(process),
                          printable(read_attribute(process + "/comm")), printable(file));
     }
   }
   return "";
+}
+
+std::string describe_opener(const std::string& name) {
+  return describe_process(
+      [&](const std::string& file) { return is_disk_or_partition(file, name); });
+}
+
+// qemu and farblkd announce themselves with locks on single bytes.
+bool is_locked_by_another(int file) {
+  struct flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET};
+  return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK && lock.l_pid != getpid();
 }
 
 }  // namespace
@@ -79,6 +95,17 @@ std::string describe_user_of_disk(const std::string& name) {
     if (std::string user = describe(name); !user.empty()) return user;
   }
   return "";
+}
+
+std::string describe_user_of_file(const std::string& path, int file, Readers readers) {
+  for (const LoopDevice& loop : loop_devices()) {
+    if (loop.backing_path == path) return "it is in use by " + loop.describe();
+  }
+  const bool is_locked = is_locked_by_another(file);
+  if (!is_locked && readers == Readers::ignore) return "";
+  const std::string opener = describe_process([&](const std::string& open) { return open == path; },
+                                              std::to_string(getpid()));
+  return opener.empty() && is_locked ? "another program has locked it" : opener;
 }
 
 std::string explain_busy_disk(const std::string& name, const std::string& doubt) {

@@ -23,6 +23,12 @@ std::vector<LoopDevice> loop_devices();
 // /mnt". Empty if it finds nobody, which proves nothing: it sees neither all of the kernel's users
 // nor, without privileges, the processes of other users.
 std::string describe_user_of_disk(const std::string& name);
+// The same for an image at a path without links, which `file` has open. It finds other processes
+// by their locks too, and leaves out the locks of `file` itself.
+enum class Readers : std::uint8_t { count, ignore };
+std::string describe_user_of_file(const std::string& path, int file,
+                                  Readers readers = Readers::count);
+
 // Why a disk cannot be taken away, never empty. It is known to be open, unless there is a `doubt`.
 std::string explain_busy_disk(const std::string& name, const std::string& doubt);
 

@@ -31,6 +31,8 @@ class Gate {
 
   std::optional<TimePoint> oldest_request() const;                // When it came, on any view.
   bool take_write_mark() { return write_mark_.exchange(false); }  // Whether any has ended since.
+  void set_write_mark() { write_mark_ = true; }  // For a write that has passed the gate by.
+  bool is_closed() const { return is_closed_; }
   bool has_writes_without_room() const { return writes_without_room_ != 0; }
 
  private:

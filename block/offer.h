@@ -26,6 +26,11 @@ struct Offer {
   std::function<std::optional<Keepsake>()> keep;
   // A successor waits for the writes that we leave unfinished, so it can safely repeat them.
   bool can_be_fenced = false;
+  // For a snapshot: the others with which it can be compared, and the choice among them, which
+  // comes before open(). See Extent::unchanged.
+  std::vector<std::string> baselines;
+  std::function<void(std::span<const std::string>)> compare_with;
+
   // For a mapping's front-end: whether a request would get to the server now.
   std::function<bool()> is_reachable;
   // And the loops of the mapping's further queues, over which to spread the work beside its own.

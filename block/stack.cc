@@ -51,6 +51,7 @@ class Stack::Floor final : public Disk {
 
   void on_done(Relay<Floor>& relay) {
     relays_.give_back(relay);
+    stack_.tracker_.note(relay);
     if (exchanged_ && relays_.in_use() == 0) exchange_.start({});  // Not from the base's callback.
     relay.original->finish(relay.error);
   }
@@ -100,6 +101,8 @@ std::unique_ptr<GatedDisk> Stack::open(EventLoop& loop, Use use) {
   if (const auto* is_wanted = setup_.writes_through)
     disk = std::make_shared<WriteThrough>(std::move(disk), use.syncs_each_write, *is_wanted);
   if (use.no_trim) disk = std::make_shared<TrimGuard>(loop, std::move(disk), use.no_trim);
+  if (!use.comparisons.empty())
+    disk = std::make_shared<ChangeMarker>(loop, std::move(disk), std::move(use.comparisons));
   if (use.meter) disk = std::make_shared<MeteredDisk>(loop, std::move(disk), use.meter);
   auto view = use.throttle
                   ? std::make_unique<GatedDisk>(

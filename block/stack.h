@@ -3,19 +3,22 @@
 //   gate            holds writes back, and makes them wait for room
 //   throttle        behind the gate, so that what it delays has not started
 //   meter           counts the time in storage, and not that in line
+//   change marker   for a snapshot that is compared with others
 //   trim guard
 //   write-through
 //   durability      the daemon's sync queue, or a mapping's replay log
 //   room watch      beneath the sync queue: a sync that finds no room has lost data
-//   floor           where the storage can be exchanged
+//   floor           where writes are tracked, and the storage can be exchanged
 //   sectors         if the storage's own blocks will not do
 #pragma once
 
+#include "block/filters/change_marker.h"
 #include "block/filters/disk_meter.h"
 #include "block/filters/range_lock.h"
 #include "block/filters/room_watch.h"
 #include "block/filters/throttle.h"
 #include "block/gate.h"
+#include "block/write_tracker.h"
 
 namespace farblk {
 
@@ -42,6 +45,7 @@ class Stack {
     std::shared_ptr<DiskMeter> meter;
     std::shared_ptr<const std::atomic<bool>> no_trim;
     bool syncs_each_write = false;
+    std::vector<Comparison> comparisons;
   };
 
   explicit Stack(Setup setup) : setup_(std::move(setup)) {}
@@ -57,6 +61,7 @@ class Stack {
 
   Gate& gate() { return gate_; }
   const Gate& gate() const { return gate_; }
+  WriteTracker& tracker() { return tracker_; }  // Only on a storage.
   const Fullness& fullness() const { return fullness_; }
 
  private:
@@ -68,6 +73,7 @@ class Stack {
   Gate gate_;
   RangeLock range_lock_;
   Fullness fullness_;
+  WriteTracker tracker_;
   std::mutex mutex_;  // For the floors and the base.
   std::vector<Floor*> floors_;
 };

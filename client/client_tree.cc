@@ -148,6 +148,7 @@ void list_health(Directory& out, const Mapping& mapping) {
   out.value("oldest_request_ms", milliseconds(health.oldest_request));
   out.value("outage_ms", milliseconds(health.outage));
   out.value("all_outages_ms", milliseconds(health.all_outages));
+  out.value("throttled", mapping.disk().is_throttled() ? "1" : "0");
   out.value("unflushed_bytes", mapping.disk().unflushed_bytes());
   out.value("replay", mapping.disk().replay_state());
   out.value("replays", mapping.disk().replays());

@@ -63,12 +63,13 @@ void apply_map_word(std::string_view key, const std::string& value, MappingOptio
   } else if (key == "idle_flush") {
     options.replay.idle_flush = parse_idle_flush(value);
   } else {
-    const std::string known = nearest(
+    const auto meant = likely_meant(
         key, {"sessname", "device_path", "path", "dest_port", "access_mode", "nr_poll_queues",
               "name", "nbd", "device", "vhost", "socket_group", "socket_mode", "allow", "allow_ro",
               "serial", "queues", "replay_memory", "idle_flush"});
     reject_map_line(EINVAL, fmt::format("unknown option '{}'", printable(key)),
-                    fmt::format("did you mean '{}'?", known));
+                    meant ? fmt::format("did you mean '{}'?", *meant)
+                          : "reading the attribute shows the options");
   }
 }
 

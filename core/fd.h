@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <string>
 #include <utility>
 
 namespace farblk {
@@ -22,6 +23,8 @@ class Fd {
   static Fd copy_of(int fd) { return Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0)); }  // Empty on failure.
 
   int get() const { return fd_; }
+  // Leads to its file, even if that has another name by now, or none.
+  std::string path() const { return "/proc/self/fd/" + std::to_string(fd_); }
   explicit operator bool() const { return fd_ >= 0; }
   int release() { return std::exchange(fd_, -1); }
   void reset(int fd = -1) {

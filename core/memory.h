@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "core/list.h"
@@ -21,6 +22,11 @@ constexpr bool fits(std::uint64_t offset, std::uint64_t length, std::uint64_t si
 inline bool contains(ConstBytes outer, ConstBytes inner) {
   const auto start = reinterpret_cast<std::uintptr_t>(outer.data());
   return fits(reinterpret_cast<std::uintptr_t>(inner.data()) - start, inner.size(), outer.size());
+}
+
+inline bool is_all_zero(ConstBytes bytes) {
+  return bytes.empty() || (bytes[0] == std::byte{0} &&
+                           std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
 }
 
 // Zeroed, page-aligned memory that costs nothing until it is touched.

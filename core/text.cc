@@ -11,6 +11,7 @@
 #include <limits>
 #include <locale>
 #include <system_error>
+#include <utility>
 
 namespace farblk {
 namespace {
@@ -70,11 +71,16 @@ std::optional<std::string> percent_decode(std::string_view text) {
 
 std::string errno_text(int code) { return std::generic_category().message(code); }
 
+// Text that is copied from a web page or a document has the no-break spaces.
 std::string_view trim(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kSpace);
-  if (first == std::string_view::npos) return {};
-  return text.substr(first, text.find_last_not_of(kSpace) - first + 1);
+  constexpr std::array<std::string_view, 6> kSpaces{" ", "\t", "\r", "\n", "\u00a0", "\u202f"};
+  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
+    for (const std::string_view space : kSpaces) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
 }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
@@ -96,18 +102,24 @@ std::optional<std::uint64_t> parse_number(std::string_view text, int base) {
 }
 
 std::optional<std::uint64_t> parse_size(std::string_view text) {
-  const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
-  const auto number = parse_number(text.substr(0, digits));
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto parts = split(text.substr(0, digits), '.');
+  const auto whole = parse_number(parts[0]);
   const std::string unit = to_lower(trim(text.substr(digits)));
-  if (!number || unit.empty() || unit == "b") return number;
+  if (!whole || parts.size() > 2) return std::nullopt;
+  if (unit.empty() || unit == "b") return parts.size() == 1 ? whole : std::nullopt;
   const std::size_t power = std::string_view("kmgtp").find(unit[0]);
   const std::string rest = unit.substr(1);
-  if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "ib")) {
+  if (power == std::string_view::npos ||
+      !(rest.empty() || rest == "b" || rest == "i" || rest == "ib"))
     return std::nullopt;
-  }
-  const std::size_t shift = 10 * (power + 1);
-  if (*number > std::numeric_limits<std::uint64_t>::max() >> shift) return std::nullopt;
-  return *number << shift;
+  const int shift = 10 * (static_cast<int>(power) + 1);
+  if (*whole >= std::numeric_limits<std::uint64_t>::max() >> shift) return std::nullopt;
+  if (parts.size() == 1) return *whole << shift;
+  const auto fraction = parse_number(parts[1]);
+  if (!fraction) return std::nullopt;
+  const double share = static_cast<double>(*fraction) / std::pow(10, parts[1].size());
+  return (*whole << shift) + std::llround(std::ldexp(share, shift));
 }
 
 std::optional<std::chrono::milliseconds> parse_seconds(std::string_view text) {

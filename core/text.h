@@ -23,7 +23,7 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 
 // All of `text` must be the number.
 std::optional<std::uint64_t> parse_number(std::string_view text, int base = 10);
-// "4096", "128K", "1MiB", "2 GB". Every suffix is a power of 1024.
+// "4096", "128K", "1MiB", "10Gi", "1.5 TB". Every suffix is a power of 1024.
 std::optional<std::uint64_t> parse_size(std::string_view text);
 // "15", "0.25", "15s", "250ms".
 std::optional<std::chrono::milliseconds> parse_seconds(std::string_view text);

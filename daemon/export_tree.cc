@@ -6,6 +6,7 @@
 
 #include "core/log.h"
 #include "daemon/daemon.h"
+#include "daemon/exports/command_tree.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -45,14 +46,31 @@ void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entr
     exported->volume->syncs().clear_error(
         [keep_open = exported, done](const Error* error) { done(error); });
   });
-  out.slow_action("resize", "Usage: echo <SIZE|auto> > resize",
-                  [&daemon, exported](const std::string& text, const Done& done) {
-                    std::optional<std::uint64_t> size;
-                    if (text != "auto") size = to_size(text, 0, INT64_MAX);
-                    if (size && exported->read_only)
-                      throw Error(EROFS, "cannot resize a read-only export");
-                    daemon.exports().resize(exported->volume, size, done);
+  out.slow_action("resize", "Usage: echo <[+]SIZE|auto> > resize",
+                  [&daemon, entry](const std::string& text, const Done& done) {
+                    daemon.exports().resize(entry, parse_growth(text), done);
                   });
+}
+
+void list_move(Directory& out, const MoveReport& report) {
+  constexpr std::array kStates{"preparing", "copying", "catching-up", "switching",
+                               "done",      "failed",  "cancelled"};
+  out.value("state", kStates.at(static_cast<std::size_t>(report.state)));
+  out.value("target", report.target);
+  out.value("size_bytes", report.size);
+  out.value("copied_bytes", report.copied_bytes);
+  out.value("left_bytes", report.left_bytes);
+  out.value("pause_us", report.pause / std::chrono::microseconds(1));
+  out.value("error", report.failure ? report.failure->what() : "");
+  out.value("errno", report.failure ? report.failure->code() : 0);
+}
+
+std::string advice_on(Daemon& daemon, const ExportEntry& entry) {
+  if (entry.place_of_disk() == entry.spec.target) return daemon.advice().about(entry);
+  return fmt::format("it has moved to {}, but {} still names {}; keep that until {}",
+                     entry.place_of_disk(), entry.place, entry.spec.target,
+                     entry.origin == ExportOrigin::store ? "the daemon has stored the change"
+                                                         : "you have changed the path there");
 }
 
 // What is looked up once for all exports, so that listing them takes linear time.
@@ -91,7 +109,10 @@ void list_definition(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   const ExportSpec& spec = entry.spec;
   const AccessRules* rules = rules_of(daemon.exports().table(), entry);
   out.value("name", spec.name);
-  out.value("path", spec.target);
+  out.value("path", entry.place_of_disk());
+  out.value("defined_path", spec.target);
+  out.value("id", spec.id);
+  out.value("format", spec.is_raw ? "raw" : "");
   out.value("origin", origin_name(entry.origin));
   out.value("defined_at", entry.place);
   out.value("options", fmt::to_string(fmt::join(spec.option_words(), ",")));
@@ -107,10 +128,13 @@ void list_definition(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   out.value("burst_ms", spec.limits.burst.count());
   out.value("allow", rules != nullptr ? text_of_rules(rules->writers) : "");
   out.value("allow_ro", rules != nullptr ? text_of_rules(rules->readers) : "");
-  out.value("advice", daemon.advice().about(entry));
+  out.value("advice", advice_on(daemon, entry));
   if (!entry.snapshot) return;
   out.value("snapshot_of", entry.snapshot->export_name);
   out.value("taken_at", entry.snapshot->taken_at);
+  out.value("taken_at_us",
+            entry.snapshot->taken_at * std::micro::den + entry.snapshot->taken_at_fraction);
+  out.value("rotates", entry.snapshot->rotates ? "1" : "0");
   out.value("pause_us", entry.snapshot->pause.count());
 }
 
@@ -141,10 +165,18 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
   out.value("pool_nearly_full", volume.vitals.is_pool_nearly_full ? "1" : "0");
   out.value("block_size", volume.geometry().block_size);
   out.value("disk_id", volume.id());
+  out.value("moves", volume.notes().placement.moves);
   out.value("sync_error", volume.sync_error());
   out.value("problem", volume.problem(around.loops));
   for (const auto& [attribute, text] : volume.further_attributes()) out.value(attribute, text);
   out.value("oldest_request_ms", oldest_request_of(volume).count());
+  const Throttle& throttle = *entry.exported->throttle;
+  const bool is_throttled = throttle.is_biting(std::chrono::steady_clock::now());
+  out.value("throttled", is_throttled ? "1" : "0");
+  out.value("limit_wait_us",
+            is_throttled ? throttle.last_delay() / std::chrono::microseconds(1) : 0);
+  if (const auto report = daemon.exports().moves().report_on(name))
+    out.directory("move", [report = *report](Directory& move) { list_move(move, report); });
   out.value("connections", entry.exported->meter->view_count());
   out.directory("claims", [exported = entry.exported](Directory& claims) {
     list_claims(claims, *exported->volume);

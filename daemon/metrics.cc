@@ -8,6 +8,8 @@
 namespace farblk {
 namespace {
 
+constexpr const char* kBytesHelp = "Bytes of successful requests.";
+
 // What the control loop copies for a scrape. The far larger work of making metrics of it is left
 // to the scrape's own thread.
 struct ExportFigures {
@@ -17,6 +19,8 @@ struct ExportFigures {
   std::shared_ptr<const DiskMeter> meter;  // Null if it is unavailable.
   std::shared_ptr<const Throttle> throttle;
   Vitals vitals;
+  bool is_idle_snapshot = false;
+  std::optional<MoveReport> move;
 };
 
 struct DaemonFigures {
@@ -33,15 +37,18 @@ DaemonFigures take_figures(Daemon& daemon) {
       continue;
     }
     Volume& volume = *entry.exported->volume;
-    figures.exports.push_back({.name = entry.exported->name,
-                               .size = volume.geometry().size,
-                               .claims = volume.claims().holders().size(),
-                               .has_sync_error = !volume.sync_error().empty(),
-                               .has_problem = !volume.problem(loops).empty(),
-                               .is_frozen = daemon.exports().freezes().is_frozen(volume),
-                               .meter = entry.exported->meter,
-                               .throttle = entry.exported->throttle,
-                               .vitals = volume.vitals});
+    figures.exports.push_back(
+        {.name = entry.exported->name,
+         .size = volume.geometry().size,
+         .claims = volume.claims().holders().size(),
+         .has_sync_error = !volume.sync_error().empty(),
+         .has_problem = !volume.problem(loops).empty(),
+         .is_frozen = daemon.exports().freezes().is_frozen(volume),
+         .meter = entry.exported->meter,
+         .throttle = entry.exported->throttle,
+         .vitals = volume.vitals,
+         .is_idle_snapshot = entry.snapshot && entry.exported->meter->view_count() == 0,
+         .move = daemon.exports().moves().report_on(entry.spec.name)});
   }
   for (const auto& target : daemon.targets()) figures.of_targets.push_back(target->measure());
   return figures;
@@ -54,9 +61,21 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
   if (!figures.meter) return;
   const DiskStats stats = figures.meter->since_start();
   sheet.gauge("export_size_bytes", "Size of the disk.", labels, figures.size);
-  if (const auto& space = figures.vitals.space) {
+  const auto& space = figures.vitals.space;
+  if (space) {
     sheet.gauge("export_allocated_bytes", "What it takes of its pool, shared blocks included.",
                 labels, space->allocated);
+  }
+  sheet.gauge(
+      "export_problem",
+      "1 while the disk is deleted, moved, cut down, used by another, full or out of reach.",
+      labels, figures.has_problem ? 1 : 0);
+  // Most exports of a server are these. Their one counter shows a backup between two scrapes.
+  if (figures.is_idle_snapshot) {
+    return sheet.counter("request_bytes_total", kBytesHelp, {labels[0], {"op", "read"}},
+                         stats.of(IoKind::read).bytes);
+  }
+  if (space) {
     sheet.gauge("export_pool_free_bytes", "What its pool has left.", labels, space->pool_free);
     sheet.gauge("export_pool_nearly_full",
                 "1 while its pool is nearly full, and its disks are thin.", labels,
@@ -64,12 +83,16 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
   }
   sheet.gauge("export_sync_error", "1 while a sync error waits for an operator.", labels,
               figures.has_sync_error ? 1 : 0);
-  sheet.gauge(
-      "export_problem",
-      "1 while the disk is deleted, moved, cut down, used by another, full or out of reach.",
-      labels, figures.has_problem ? 1 : 0);
   sheet.gauge("export_claims", "Writers that hold the disk.", labels, figures.claims);
   sheet.gauge("export_frozen", "1 while a freeze holds its writes.", labels, figures.is_frozen);
+  if (const auto& move = figures.move) {
+    sheet.gauge("export_move_left_bytes", "What its move has yet to copy or look at.", labels,
+                move->has_ended() ? 0 : move->left_bytes);
+    sheet.gauge("export_move_failed", "1 if its last move has failed.", labels,
+                move->state == MoveReport::State::failed);
+  }
+  sheet.gauge("export_throttled", "1 while requests wait for the export's limits.", labels,
+              figures.throttle->is_biting(std::chrono::steady_clock::now()));
   sheet.counter("limit_delayed_requests_total",
                 "Requests that have waited for the export's limits.", labels,
                 figures.throttle->delayed_requests());
@@ -81,7 +104,7 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
     const auto& counters = stats.kinds[kind];
     sheet.counter("requests_total", "Requests that have ended.", of_kind, request_count(counters));
     sheet.counter("request_errors_total", "Requests that failed.", of_kind, counters.errors);
-    sheet.counter("request_bytes_total", "Bytes of successful requests.", of_kind, counters.bytes);
+    sheet.counter("request_bytes_total", kBytesHelp, of_kind, counters.bytes);
     if (!has_latency_metric(static_cast<IoKind>(kind))) continue;
     sheet.latency("request_duration_seconds", "Time that requests spent in storage.", of_kind,
                   counters);
@@ -90,7 +113,7 @@ void describe_export(MetricSheet& sheet, const ExportFigures& figures) {
 
 void describe_daemon(MetricSheet& sheet, const DaemonFigures& figures) {
   sheet.gauge("build_info", "The version.", {{"version", std::string(version())}}, 1);
-  sheet.gauge("exports", "Exports on exported.", {}, figures.exports.size());
+  sheet.gauge("exports", "Exports and snapshots on offer.", {}, figures.exports.size());
   for (const ExportFigures& one : figures.exports) describe_export(sheet, one);
   for (const auto& describe_target : figures.of_targets) describe_target(sheet);
 }

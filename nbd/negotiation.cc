@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "block/filters/change_marker.h"
 #include "core/net/access_rule.h"
 #include "core/text.h"
 
@@ -55,7 +56,8 @@ Negotiation::Negotiation(Catalog& catalog, Peer peer, bool requires_tls,
 }
 
 std::optional<Negotiation::Progress> Negotiation::progress() const {
-  if (next_ != Next::negotiate || requires_tls_ || bytes_to_skip_ > 0) return std::nullopt;
+  if (next_ != Next::negotiate || requires_tls_ || bytes_to_skip_ > 0 || !bitmaps_.empty())
+    return std::nullopt;
   return Progress{client_flags_, features_.structured_replies, context_export_};
 }
 
@@ -112,7 +114,7 @@ std::size_t Negotiation::skip_long_option(ConstBytes input) {
   const std::size_t count = std::min(input.size(), bytes_to_skip_);
   bytes_to_skip_ -= count;
   if (bytes_to_skip_ == 0) {
-    if (option_ == Option::set_meta_context) context_export_.reset();
+    if (option_ == Option::set_meta_context) forget_contexts();
     refuse(OptionReply::too_big, "an option may have up to " + format_size(kMaxOptionSize));
   }
   return count;
@@ -242,14 +244,15 @@ void Negotiation::describe_export(ConstBytes data) {
 
 void Negotiation::choose_contexts(ConstBytes data) {
   const bool is_listing = option_ == Option::list_meta_context;
-  if (!is_listing) context_export_.reset();
+  if (!is_listing) forget_contexts();
 
   OptionFields fields(data);
   const std::string_view name = fields.string();
   auto count = fields.number<Be32>();
   bool matches = is_listing && count == 0;
+  std::vector<std::string_view> queries;
   for (; count > 0 && fields.is_good(); --count) {
-    const std::string_view query = fields.string();
+    const std::string_view query = queries.emplace_back(fields.string());
     matches = matches || query == kAllocationContext || (is_listing && query == "base:");
   }
   if (!fields.is_complete()) {
@@ -267,11 +270,38 @@ void Negotiation::choose_contexts(ConstBytes data) {
     reply(OptionReply::meta_context, {as_wire(id), bytes_of(kAllocationContext)});
     if (!is_listing) context_export_ = offer->name;
   }
+  name_bitmaps(*offer, queries);
   reply(OptionReply::ack);
+}
+
+void Negotiation::name_bitmaps(const Offer& offer, std::span<const std::string_view> queries) {
+  const bool is_listing = option_ == Option::list_meta_context;
+  const auto is_asked = [&](std::string_view text) {
+    return std::ranges::count(queries, text) != 0;
+  };
+  const bool wants_all =
+      is_listing && (queries.empty() || is_asked("qemu:") || is_asked(kBitmapContext));
+  for (const std::string& baseline : offer.baselines) {
+    const std::string context = std::string(kBitmapContext) + baseline;
+    if (!wants_all && !is_asked(context)) continue;
+    if (!is_listing && bitmaps_.size() == kMostComparisons) return;
+    const Be32 id = is_listing ? 0 : kFirstBitmapContextId + bitmaps_.size();
+    reply(OptionReply::meta_context, {as_wire(id), bytes_of(context)});
+    if (is_listing) continue;
+    bitmap_export_ = offer.name;
+    bitmaps_.push_back(baseline);
+  }
+}
+
+void Negotiation::forget_contexts() {
+  context_export_.reset();
+  bitmaps_.clear();
 }
 
 void Negotiation::open(Offer offer) {
   features_.block_status = context_export_ == offer.name;
+  features_.bitmaps = bitmap_export_ == offer.name ? bitmaps_.size() : 0;
+  if (features_.bitmaps != 0) offer.compare_with(bitmaps_);
   offer_ = std::move(offer);
   next_ = Next::transmit;
 }

@@ -56,6 +56,8 @@ class Negotiation {
   void list_exports();
   void describe_export(ConstBytes data);
   void choose_contexts(ConstBytes data);
+  void name_bitmaps(const Offer& offer, std::span<const std::string_view> queries);
+  void forget_contexts();
   void start_tls();
   std::optional<Offer> find(std::string_view name);
   void open(Offer offer);
@@ -76,6 +78,8 @@ class Negotiation {
   Option option_{};                            // The one being answered.
   std::size_t bytes_to_skip_ = 0;              // Of an option that is too long.
   std::optional<std::string> context_export_;  // For which base:allocation was chosen.
+  std::string bitmap_export_;
+  std::vector<std::string> bitmaps_;  // The baselines that were chosen for that.
 
   Next next_ = Next::negotiate;
   std::vector<std::byte> output_;

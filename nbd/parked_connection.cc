@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 
+#include "block/filters/change_marker.h"
 #include "core/process/state_file.h"
 #include "core/system.h"
 #include "core/text.h"
@@ -38,6 +39,9 @@ void describe(const Agreement& agreement, StateRecord& record) {
   record.set("export", agreement.export_name);
   record.set("structured-replies", agreement.features.structured_replies ? 1 : 0);
   record.set("block-status", agreement.features.block_status ? 1 : 0);
+  // Not their names, which may be those of other snapshots by then. So the successor calls all
+  // dirty.
+  if (agreement.features.bitmaps != 0) record.set("bitmaps", agreement.features.bitmaps);
   record.set("block-size", agreement.block_size);
   record.set("disk", expected.disk_id);
   record.set("size", expected.size);
@@ -64,6 +68,9 @@ Agreement agreement_in(const StateRecord& record) {
   agreement.export_name = record.text("export");
   agreement.features.structured_replies = record.number("structured-replies") != 0;
   agreement.features.block_status = record.number("block-status") != 0;
+  if (record.has("bitmaps"))
+    agreement.features.bitmaps =
+        std::min<std::uint64_t>(record.number("bitmaps"), kMostComparisons);
   agreement.block_size = record.number("block-size");
   expected.disk_id = record.text("disk");
   expected.size = record.number("size");

@@ -29,7 +29,8 @@ std::optional<CommandRule> rule_for(Command command, const Features& features) {
     case Command::write_zeroes:
       return CommandRule{IoKind::zero, kFlagNoHole | kFlagFastZero};
     case Command::block_status:
-      if (features.block_status) return CommandRule{IoKind::extents, kFlagOneExtent};
+      if (features.block_status || features.bitmaps != 0)
+        return CommandRule{IoKind::extents, kFlagOneExtent};
       break;
     case Command::disconnect:
       break;

@@ -112,6 +112,9 @@ inline constexpr std::uint16_t kChunkData = 1, kChunkBlockStatus = 5, kChunkErro
 inline constexpr std::uint32_t kStateHole = 1, kStateZero = 2;
 inline constexpr std::string_view kAllocationContext = "base:allocation";
 inline constexpr std::uint32_t kAllocationContextId = 1;
+inline constexpr std::uint32_t kStateDirty = 1;
+inline constexpr std::string_view kBitmapContext = "qemu:dirty-bitmap:";  // And a snapshot's name.
+inline constexpr std::uint32_t kFirstBitmapContextId = 2;
 
 struct RequestHeader {
   Be32 magic;
@@ -140,7 +143,8 @@ static_assert(sizeof(ChunkHeader) == 20 && sizeof(OptionReplyHeader) == 20);
 // What negotiation settled, beside the export.
 struct Features {
   bool structured_replies = false;
-  bool block_status = false;
+  bool block_status = false;  // With the context base:allocation.
+  std::uint32_t bitmaps = 0;  // How many dirty bitmaps it reports.
 };
 
 std::uint16_t transmission_flags(const Geometry& geometry, const Features& features);

@@ -35,6 +35,8 @@ std::vector<std::byte> encode_extents(std::span<const Extent> extents) {
   for (const Extent& extent : extents) {
     encoder(static_cast<std::uint32_t>(extent.length))(extent.hole)(extent.zero);
   }
+  // Apart from the rest, where an earlier release has only the padding, which means "changed".
+  for (const Extent& extent : extents) encoder(extent.unchanged != 0);
   return encoder.take();
 }
 
@@ -42,13 +44,21 @@ std::span<Extent> decode_extents(ConstBytes bytes, std::uint64_t length, std::sp
   Decoder decoder(bytes);
   std::uint16_t count = 0;
   decoder(count);
+  if (count > kMaxExtentsPerReply) return {};
   room = room.first(std::min<std::size_t>(count, room.size()));
-  for (Extent& extent : room) {
+  for (std::size_t i = 0; i < count; ++i) {
     std::uint32_t size = 0;
+    Extent extent;
     decoder(size)(extent.hole)(extent.zero);
     if (!decoder.ok() || size == 0 || size > length) return {};
     extent.length = size;
     length -= size;
+    if (i < room.size()) room[i] = extent;
+  }
+  for (Extent& extent : room) {
+    bool is_unchanged = false;
+    decoder(is_unchanged);
+    extent.unchanged = is_unchanged ? 1 : 0;
   }
   return room;
 }

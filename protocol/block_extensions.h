@@ -27,6 +27,7 @@ struct OpenRequest {
   bool can_replay = false;  // It has all its unflushed writes, so another cache epoch will do.
   // It repeats a write that finds no room, which then holds no slot while it waits.
   bool waits_for_room = false;
+  std::string baseline_id;  // The disk id of a snapshot with which the extents are to be compared.
 
   static void fields(auto& self, auto& codec) {
     codec(self.header)(self.mode)(self.name, kMaxNameSize)(self.owner)(self.run)(self.resumes);
@@ -34,7 +35,8 @@ struct OpenRequest {
     codec(self.expected.has_unflushed_writes)(self.expected.cache_epoch);
     codec(self.expected.was_writable)(self.expected.generation);
     codec(self.round)(self.can_replay);
-    if (codec.has_more()) codec(self.waits_for_room);  // Release 0.6.0 does not send it.
+    if (!codec.has_more()) return;  // Release 0.6.0 sends no more.
+    codec(self.waits_for_room)(self.baseline_id, kMaxNameSize);
   }
 };
 
@@ -50,6 +52,7 @@ struct OpenReply {
   bool allows_replay = false;  // The mapping is the only writer, and its old writes can be fenced.
   bool writes_are_durable = false;  // As soon as they are answered.
   bool has_gateways = false;        // Other daemons may offer the disk too, with the same claims.
+  bool has_baseline = false;
 
   static void fields(auto& self, auto& codec) {
     constexpr std::size_t kLongestReason = 2048;
@@ -59,6 +62,7 @@ struct OpenReply {
     codec(self.disk_id, kMaxNameSize)(self.cache_epoch)(self.generation);
     std::uint8_t reserved = 0;
     codec(self.group)(reserved)(self.allows_replay)(self.writes_are_durable)(self.has_gateways);
+    codec(self.has_baseline);
   }
 };
 

@@ -29,6 +29,7 @@ enum MessageType : std::uint16_t {
   kQuerySize = 0x4603,
   kResizeNotice = 0x4604,  // A message from the server, not a request.
   kJoin = 0x4605,
+  kThrottleNotice = 0x4606,  // A message too.
 };
 
 // Those from 0x80 on are ours.
@@ -88,7 +89,8 @@ struct OpenReply {
 };
 static_assert(sizeof(OpenReply) == 56);
 
-// kClose, kCloseKeepingClaim and kQuerySize; and kList, with the index of the first export wanted.
+// kClose, kCloseKeepingClaim, kQuerySize and kThrottleNotice; and kList, with the index of the
+// first export wanted.
 struct NumberMessage {
   Header header;
   little_uint32_t number = 0;

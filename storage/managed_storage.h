@@ -41,7 +41,8 @@ class ManagedStorage : public Storage {
   virtual bool has_unsettled_growth() const { return false; }
   virtual void settle() {}  // On a helper thread. Makes its size and times durable, or throws.
   // These two run on a helper thread, and throw if the disk cannot do it.
-  virtual void grow(std::uint64_t size) = 0;
+  // With `stays_thick`, a disk that is allocated in full remains so.
+  virtual void grow(std::uint64_t size, bool stays_thick) = 0;
   virtual void make_writable() = 0;
 
   // Empty unless the disk is a regular file, which alone can be cloned.
@@ -56,6 +57,27 @@ class ManagedStorage : public Storage {
   // These two run on a helper thread, and throw. An empty label removes the present one.
   virtual std::vector<FoundSnapshot> find_snapshots() const { return {}; }
   virtual void label_snapshot(const std::string& /*name*/, const std::string& /*label*/) const {}
+
+  // The next four run on a helper thread, and throw.
+  // For two snapshots: where they may differ, in any order. Both have all of `within`.
+  virtual std::vector<ByteRange> differences_from(const ManagedStorage& /*other*/,
+                                                  ByteRange within) const {
+    return {within};
+  }
+  // Durably gives it the size and the contents of one of its snapshots. A crash can leave it half
+  // done. The caller holds the disk's claim.
+  virtual void roll_back_to(const ManagedStorage& /*snapshot*/) {
+    throw Error(EOPNOTSUPP, "its storage has no snapshots");
+  }
+  // Refuses unless the daemon may delete it. The result is for Storages::remove().
+  struct Removal {
+    std::string target, made_id;
+  };
+  virtual Removal prepare_removal() const {
+    throw Error(EOPNOTSUPP, "only an image can be deleted", "it is neither a file nor in Ceph",
+                "leave out --delete");
+  }
+  virtual bool looks_empty() const { return false; }  // So that it is fine to overwrite it.
 
   // Whether a stored export of `target` may go on with this disk, after one with another id. That
   // is so where only an operator can have put the one in the place of the other.

@@ -28,6 +28,8 @@ class Storage {
 
   // Tells this disk from every other one, across reboots. At most kMaxDiskIdSize bytes.
   virtual const std::string& id() const = 0;
+  // The same, whatever id the operator has given it.
+  virtual const std::string& own_id() const { return id(); }
   // What the disk was called by an earlier release, or before the operator gave it an id.
   virtual std::vector<std::string> former_ids() const { return {}; }
   // Names the cache that holds unflushed writes, and changes whenever they may have been lost.

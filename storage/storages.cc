@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "core/text.h"
 #include "storage/local/local_storage.h"
 #include "storage/local/new_image.h"
 #include "storage/nbd/upstream_storage.h"
 #include "storage/rbd/rbd_storage.h"
-#include "storage/rbd/snapshots.h"
 
 namespace farblk {
 namespace {
@@ -22,7 +22,7 @@ struct StorageKind {
 
 // A new kind of storage is one more line here.
 constexpr std::array kKindsWithAddresses{
-    StorageKind{is_rbd_address, find_rbd_image, rbd::prepare_snapshot, rbd::remove_snapshot},
+    StorageKind{is_rbd_address, find_rbd_image, prepare_in_ceph, remove_from_ceph},
     StorageKind{is_upstream_address, find_upstream},
 };
 constexpr StorageKind kLocalKind{nullptr, find_local, prepare_image,
@@ -41,11 +41,8 @@ class RealStorages final : public Storages {
   }
 
   std::shared_ptr<NewDisk> prepare(DiskRecipe recipe) override {
-    if (is_address(recipe.target) && recipe.snapshot_label.empty()) {
-      throw Error(EINVAL, "only a file can be created or cloned",
-                  "make an RBD image with 'rbd create' or 'rbd clone', and add that");
-    }
     const StorageKind& kind = kind_for(recipe.target);
+    check_can_make(recipe.target);
     return kind.prepare(std::move(recipe));
   }
 
@@ -57,6 +54,14 @@ class RealStorages final : public Storages {
   void remove(const std::string& target, const std::string& made_id,
               const std::string& disk_id) override {
     if (const auto remove_disk = kind_for(target).remove) remove_disk(target, made_id, disk_id);
+  }
+
+  void check_can_make(const std::string& target) override {
+    if (kind_for(target).prepare != nullptr &&
+        (!is_address(target) || has_storage_for_address(target)))
+      return;
+    throw Error(EINVAL, "cannot put a disk on " + printable(target),
+                "only a file, a block device or an RBD image will do");
   }
 
   void check_lasts(const std::string& target) override {

@@ -40,7 +40,8 @@ class Storages {
   // `disk_id` is what the disk had when it was last open, or empty.
   virtual void remove(const std::string& target, const std::string& made_id,
                       const std::string& disk_id) = 0;
-  virtual void check_lasts(const std::string& /*target*/) {}  // Beyond a restart of the daemon.
+  virtual void check_can_make(const std::string& /*target*/) {}  // A disk of its kind.
+  virtual void check_lasts(const std::string& /*target*/) {}     // Beyond a restart of the daemon.
 
  protected:
   ~Storages() = default;

@@ -2,6 +2,7 @@
 
 #include <sys/time.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/log.h"
@@ -10,16 +11,6 @@
 
 namespace farblk {
 namespace {
-
-// An Error whose sentence was put together by the other program.
-class RelayedError : public Error {
- public:
-  RelayedError(int code, const std::string& message) : Error(code, {}), message_(message) {}
-  const char* what() const noexcept override { return message_.what(); }
-
- private:
-  std::runtime_error message_;  // Unlike a string, it can be copied without throwing.
-};
 
 Fd connect_to_control(const std::string& socket_path, bool wait_for_reply) {
   const SocketAddress address = SocketAddress::of_unix_path(socket_path);
@@ -77,6 +68,15 @@ Fd write_attribute(const std::string& socket_path, std::string_view path, std::s
   ask(connection, socket_path,
       {.is_write = true, .path = std::string(path), .text = std::string(text)});
   return connection;
+}
+
+std::string ask_attribute(const std::string& socket_path, std::string_view path,
+                          std::string_view text) {
+  ControlReply reply =
+      ask(connect_to_control(socket_path, true), socket_path,
+          {.is_write = true, .path = std::string(path), .text = std::string(text)});
+  const auto answer = std::ranges::find(reply.entries, kControlAnswer, &tree::Entry::path);
+  return answer == reply.entries.end() ? "" : std::move(answer->text);
 }
 
 }  // namespace farblk

@@ -5,7 +5,7 @@
 //   reply:    ERRNO MESSAGE (KIND PATH TEXT)... "end"
 //
 // The entries in the reply to a write are values with the path "warning": what the write has made
-// the program warn about.
+// the program warn about. One with the path "answer" has the answer to a question.
 //
 // The program then closes the connection, or after a leased action only its own direction.
 #pragma once
@@ -17,7 +17,7 @@
 namespace farblk {
 
 inline constexpr std::size_t kMaxControlRequest = 16 << 10;
-inline constexpr std::string_view kControlWarning = "warning";
+inline constexpr std::string_view kControlWarning = "warning", kControlAnswer = "answer";
 
 struct ControlRequest {
   bool is_write = false;

@@ -96,10 +96,14 @@ class ControlServer::Caller {
       return read_slice();
     }
     const log::AudienceScope scope(transcript_.emplace().audience());
-    lease_ = tree::write(server_.root_, request.path, request.text,
-                         lifeline_.guard([this](const Error* error) {
-                           error != nullptr ? refuse(error->code(), error->what()) : reply({});
-                         }));
+    lease_ = tree::write(
+        server_.root_, request.path, request.text, lifeline_.guard([this](const Error* error) {
+          error != nullptr ? refuse(error->code(), error->what()) : reply({});
+        }),
+        lifeline_.guard([this](std::string answer) {
+          entries_ = encode_control_entries(
+              {{tree::Kind::value, std::string(kControlAnswer), std::move(answer)}});
+        }));
     if (lease_) watcher_.watch(socket_.get(), POLLIN);
   }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <cerrno>
 #include <numeric>
@@ -35,9 +36,9 @@ std::string parse_ini_value(std::string_view raw, const std::string& place) {
     return std::string(text.substr(1, end - 1));
   }
   for (std::size_t i = 1; i < raw.size(); ++i) {
-    if (starts_comment(raw[i]) && (raw[i - 1] == ' ' || raw[i - 1] == '\t')) {
-      return std::string(trim(raw.substr(0, i)));
-    }
+    if (!starts_comment(raw[i])) continue;
+    const std::string_view value = trim(raw.substr(0, i));
+    if (value.empty() || !raw.substr(0, i).ends_with(value)) return std::string(value);
   }
   return std::string(text);
 }
@@ -65,6 +66,7 @@ IniEntry parse_assignment(std::string_view line, const std::string& place) {
   }
   std::string key = to_lower(trim(line.substr(0, equals)));
   std::ranges::replace(key, '_', '-');
+  if (key.starts_with("--")) key.erase(0, 2);
   return {std::move(key), parse_ini_value(line.substr(equals + 1), place), place};
 }
 
@@ -115,11 +117,23 @@ std::vector<IniSection> read_ini(const std::string& path) {
   return parse_ini(read_named_file(path), path);
 }
 
-std::string nearest(std::string_view word, const std::vector<std::string>& candidates) {
+std::optional<std::string> likely_meant(std::string_view word,
+                                        const std::vector<std::string>& candidates) {
+  constexpr std::array<std::string_view, 8> kDestructive{"remove", "delete",    "rollback", "unmap",
+                                                         "resume", "overwrite", "force",    "keep"};
   word = word.substr(0, 64);
-  const auto best = std::ranges::min_element(
-      candidates, {}, [&](const std::string& candidate) { return edit_distance(word, candidate); });
-  return best == candidates.end() ? "" : *best;
+  const auto distance = [&](const std::string& candidate) -> std::size_t {
+    if (word.size() >= 3 && candidate.starts_with(word)) return 1;
+    const std::size_t edits = edit_distance(word, candidate);
+    return edits == 2 && std::ranges::is_permutation(word, candidate)
+               ? 1
+               : edits;  // Two letters swapped.
+  };
+  const auto best = std::ranges::min_element(candidates, {}, distance);
+  if (best == candidates.end() || distance(*best) > word.size() / 3 ||
+      std::ranges::count(kDestructive, *best) != 0)
+    return std::nullopt;
+  return *best;
 }
 
 }  // namespace farblk

@@ -1,6 +1,7 @@
 // Reads INI files as people really save them. It knows no key: see options.h for that.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,7 +9,7 @@
 namespace farblk {
 
 struct IniEntry {
-  std::string key;    // In lower case, with "-" for "_".
+  std::string key;    // In lower case, with "-" for "_", and without a leading "--".
   std::string value;  // Without quotes or a comment.
   std::string place;  // "FILE:LINE".
 };
@@ -26,7 +27,9 @@ struct IniSection {
 std::vector<IniSection> parse_ini(std::string_view text, const std::string& file_name);
 std::vector<IniSection> read_ini(const std::string& path);
 
-// The candidate that is the fewest edits away.
-std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
+// The candidate that `word` is a slip for, if any. Never one that destroys something, since people
+// follow such a hint without thinking.
+std::optional<std::string> likely_meant(std::string_view word,
+                                        const std::vector<std::string>& candidates);
 
 }  // namespace farblk

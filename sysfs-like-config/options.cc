@@ -2,12 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>
 #include <map>
 #include <set>
 #include <sstream>
 
+#include "core/geometry.h"
+#include "core/memory.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -46,11 +49,11 @@ struct Options::Table {
     handlers[description.options().back()->long_name()] = std::move(handler);
   }
 
-  std::string suggestion(std::string_view unknown) const {
-    std::vector<std::string> names;
-    names.reserve(handlers.size());
-    for (const auto& [name, handler] : handlers) names.push_back(name);
-    return nearest(unknown, names);
+  std::vector<std::string> names() const {
+    std::vector<std::string> all;
+    all.reserve(handlers.size());
+    for (const auto& [name, handler] : handlers) all.push_back(name);
+    return all;
   }
 
   std::vector<po::option> parse(const std::vector<std::string>& words) const {
@@ -67,8 +70,9 @@ struct Options::Table {
     } catch (const po::unknown_option& error) {
       const std::string word = error.get_option_name();
       const std::size_t start = std::min(word.find_first_not_of('-'), word.size());
+      const auto meant = likely_meant(word.substr(start), names());
       throw UsageError(printable(word), "unknown option",
-                       fmt::format("did you mean --{}?", suggestion(word.substr(start))));
+                       meant ? fmt::format("did you mean --{}?", *meant) : "--help lists them");
     } catch (const po::error& error) {
       throw UsageError("bad command line", printable(error.what()));
     }
@@ -76,6 +80,7 @@ struct Options::Table {
 
   po::options_description description{100, 60};
   std::map<std::string, Handler> handlers;
+  std::map<std::string, std::pair<std::string, Sense>> aliases;
   std::set<std::string> given;
 };
 
@@ -100,6 +105,11 @@ Options& Options::text(const std::string& name, const std::string& value_name,
     if (given.empty()) reject_value(given, "some text");
     target = given;
   });
+}
+
+Options& Options::alias(const std::string& name, const std::string& flag, Sense sense) {
+  table_->aliases[name] = {flag, sense};
+  return *this;
 }
 
 Options& Options::list(const std::string& name, const std::string& value_name,
@@ -132,19 +142,24 @@ std::vector<std::string> Options::parse_command_line(const std::vector<std::stri
 void Options::read(const IniSection& section) {
   std::map<std::string, std::string> first_place;
   for (const IniEntry& entry : section.entries) {
-    const auto handler = table_->handlers.find(entry.key);
+    const auto alias = table_->aliases.find(entry.key);
+    const auto [key, sense] =
+        alias != table_->aliases.end() ? alias->second : std::pair(entry.key, Sense::same);
+    const auto handler = table_->handlers.find(key);
     if (handler == table_->handlers.end()) {
-      throw Error(EINVAL, entry.place, fmt::format("unknown key '{}'", printable(entry.key)),
-                  fmt::format("did you mean '{}'?", table_->suggestion(entry.key)));
+      const auto meant = likely_meant(key, table_->names());
+      throw Error(EINVAL, entry.place, fmt::format("unknown key '{}'", printable(key)),
+                  meant ? fmt::format("did you mean '{}'?", *meant)
+                        : fmt::format("the keys are {}", fmt::join(table_->names(), ", ")));
     }
     const std::string where = fmt::format("{}: {}", entry.place, entry.key);
-    const auto [first, is_new] = first_place.emplace(entry.key, entry.place);
+    const auto [first, is_new] = first_place.emplace(key, entry.place);
     if (!is_new && !handler->second.repeatable) {
       throw Error(EINVAL, where, "it is already set at " + first->second, "remove one of them");
     }
-    if (on_command_line(entry.key)) continue;
+    if (on_command_line(key)) continue;
     try {
-      handler->second.set(entry.value);
+      handler->second.set(sense == Sense::same ? entry.value : to_bool(entry.value) ? "no" : "yes");
     } catch (const Error& error) {
       throw Error(error.code(), where, error.what());
     }
@@ -181,8 +196,18 @@ std::chrono::microseconds to_poll_limit(std::string_view text) {
 std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t most) {
   const auto size = parse_size(text);
   if (size && *size >= least && *size <= most) return *size;
-  reject_value(text, fmt::format("a size from {} to {}, written like 128K or 1MiB",
+  reject_value(text, fmt::format("a size from {} to {}, written like 128K, 1MiB or 1.5T",
                                  format_size(least), format_size(most)));
+}
+
+std::uint64_t to_disk_size(std::string_view text) {
+  constexpr std::uint64_t kLeastWithoutUnit = 1 << 20;
+  const std::uint64_t size = to_size(text, 1, INT64_MAX);
+  if (size < kLeastWithoutUnit && parse_number(text)) {
+    throw Error(EINVAL, fmt::format("bad value '{}'", text), "it has no unit",
+                fmt::format("write {0}G or {0}M, or {0}B if you do mean bytes", size));
+  }
+  return text.find('.') == std::string_view::npos ? size : round_up(size, kPageSize);
 }
 
 std::chrono::milliseconds to_duration(std::string_view text) {

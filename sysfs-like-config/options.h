@@ -32,6 +32,9 @@ class Options {
                  Setter set);
   Options& text(const std::string& name, const std::string& value_name, const std::string& help,
                 std::string& target);
+  // For a file: another name of a flag that has been declared, or of its opposite.
+  enum class Sense : std::uint8_t { same, opposite };
+  Options& alias(const std::string& name, const std::string& flag, Sense sense = Sense::same);
   // May be given several times.
   Options& list(const std::string& name, const std::string& value_name, const std::string& help,
                 Setter add);
@@ -53,6 +56,9 @@ class Options {
 bool to_bool(std::string_view text);  // yes, true, on, 1 and their opposites, in any case.
 std::uint64_t to_number(std::string_view text, std::uint64_t least, std::uint64_t most);
 std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t most);
+// The size of a disk, or its growth. A small number needs a unit, and a fraction is rounded up to
+// whole blocks.
+std::uint64_t to_disk_size(std::string_view text);
 std::chrono::milliseconds to_duration(std::string_view text);
 std::chrono::milliseconds to_timeout(std::string_view text);  // The same, but not 0.
 

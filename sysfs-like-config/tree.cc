@@ -91,6 +91,10 @@ void Directory::leased_action(std::string_view name, std::string usage, LeasedWr
   add(name, {Kind::action, std::move(usage), std::move(write)});
 }
 
+void Directory::query(std::string_view name, std::string usage, Query ask) {
+  add(name, {.kind = Kind::action, .text = std::move(usage), .query = std::move(ask)});
+}
+
 void Directory::trigger(std::string_view name, std::function<void()> act) {
   slow_trigger(name, [act = std::move(act)](const Done& done) {
     act();
@@ -182,10 +186,15 @@ std::vector<Entry> read(const Lister& root, std::string_view path, int depth) {
   return Reader(root, path, depth).next(SIZE_MAX);
 }
 
-Lease write(const Lister& root, std::string_view path, std::string_view text, Done done) {
+Lease write(const Lister& root, std::string_view path, std::string_view text, Done done,
+            Tell tell) {
   const Located found = locate(root, path);
   const std::string action = "cannot write " + printable(path);
   if (found.node.kind == Kind::directory) throw Error(EISDIR, action, "it is a directory");
+  if (found.node.query) {
+    found.node.query(std::string(trim(text)), std::move(tell), std::move(done));
+    return nullptr;
+  }
   if (!found.node.write) throw Error(EACCES, action, "it is read-only");
   return found.node.write(std::string(trim(text)), std::move(done));
 }

@@ -34,6 +34,10 @@ using SlowWrite = std::function<void(const std::string& text, Done done)>;
 using Lease = std::shared_ptr<void>;
 using LeasedWrite = std::function<Lease(const std::string& text, Done done)>;
 
+// For a write that is a question. It calls `tell` with the answer, and then `done`.
+using Tell = std::function<void(std::string answer)>;
+using Query = std::function<void(const std::string& text, Tell tell, Done done)>;
+
 // Names and values may be any text, a peer's too: both are made printable here.
 class Directory {
  public:
@@ -42,6 +46,7 @@ class Directory {
     std::string text;
     LeasedWrite write;
     Lister list;
+    Query query;
   };
 
   void value(std::string_view name, std::string_view text);
@@ -53,6 +58,7 @@ class Directory {
   void action(std::string_view name, std::string usage, Write write);
   void slow_action(std::string_view name, std::string usage, SlowWrite write);
   void leased_action(std::string_view name, std::string usage, LeasedWrite write);
+  void query(std::string_view name, std::string usage, Query ask);
   // An action that takes only "1".
   void trigger(std::string_view name, std::function<void()> act);
   void slow_trigger(std::string_view name, std::function<void(Done)> act);
@@ -94,6 +100,8 @@ class Reader {
 };
 
 // If it throws, `done` is never called.
-Lease write(const Lister& root, std::string_view path, std::string_view text, Done done);
+Lease write(
+    const Lister& root, std::string_view path, std::string_view text, Done done,
+    Tell tell = [](const std::string&) {});
 
 }  // namespace farblk::tree

@@ -8,11 +8,7 @@
 #include "core/text.h"
 
 namespace farblk::vhost {
-namespace {
-
-std::string link_to(const Fd& file) { return fmt::format("/proc/self/fd/{}", file.get()); }
-
-}  // namespace
+namespace {}  // namespace
 
 PeerProcess::PeerProcess(int socket) {
   ucred credentials{};
@@ -56,7 +52,7 @@ void PeerProcess::open_its_files(std::map<std::string, Fd>& by_identity) const {
     const Fd pinned(open(in_proc("fd/" + number).c_str(), O_PATH | O_CLOEXEC));
     const auto wanted = pinned ? by_identity.find(identity_of(pinned)) : by_identity.end();
     if (wanted != by_identity.end())
-      wanted->second.reset(open(link_to(pinned).c_str(), O_RDWR | O_CLOEXEC));
+      wanted->second.reset(open(pinned.path().c_str(), O_RDWR | O_CLOEXEC));
   }
 }
 

@@ -11,7 +11,7 @@ namespace {
 
 // Reading or writing any other kind of file could hold up the loop.
 void require_eventfd(const Fd& file) {
-  if (read_link(fmt::format("/proc/self/fd/{}", file.get())) != "anon_inode:[eventfd]") {
+  if (read_link(file.path()) != "anon_inode:[eventfd]") {
     violation("a ring's descriptor is not an eventfd");
   }
 }

@@ -47,19 +47,22 @@ void SectorDisk::submit(Io& io) {
   Job& job = jobs_.take(*this);
   job.io = &io;
   job.position = io.offset;
-  job.begin = round_down(io.offset);
-  job.end = round_up(io.offset + io.length);
+  job.begin = round_down(io.offset, block_size_);
+  job.end = round_up(io.offset + io.length, block_size_);
   job.is_exclusive = !is_aligned(io) && io.kind != IoKind::trim;
   if (!modifies(io.kind) || lock_.acquire(job)) start(job);
 }
 
 std::optional<int> SectorDisk::result_without_storage(Io& io) const {
   if (io.kind == IoKind::zero && io.fast_only && !is_aligned(io)) return ENOTSUP;
-  if (io.kind == IoKind::trim && round_up(io.offset) >= round_down(io.offset + io.length)) return 0;
+  if (io.kind == IoKind::trim &&
+      round_up(io.offset, block_size_) >= round_down(io.offset + io.length, block_size_))
+    return 0;
   if (io.kind == IoKind::extents && (io.offset % block_size_ != 0 || io.length < block_size_)) {
     // Calling it data is always true enough, and the client asks again for the rest.
     io.extents = io.extents.first(1);
-    io.extents[0] = {.length = std::min(io.length, round_up(io.offset + 1) - io.offset)};
+    io.extents[0] = {.length =
+                         std::min(io.length, round_up(io.offset + 1, block_size_) - io.offset)};
     return 0;
   }
   return std::nullopt;
@@ -71,7 +74,8 @@ void SectorDisk::start(Job& job) {
   const std::uint64_t end = io.offset + io.length;
   if (io.kind == IoKind::prefetch) return submit_step(job, io.kind, job.begin, job.end);
   if (is_aligned(io) || io.kind == IoKind::trim || io.kind == IoKind::extents) {
-    return submit_step(job, io.kind, round_up(io.offset), round_down(end));
+    return submit_step(job, io.kind, round_up(io.offset, block_size_),
+                       round_down(end, block_size_));
   }
   if (buffers_.in_use() >= kMaxBounceBuffers) return awaiting_buffers_.push_back(job.step);
   job.buffer = &buffers_.take(kBounceSize);
@@ -80,8 +84,8 @@ void SectorDisk::start(Job& job) {
 
 void SectorDisk::take_step(Job& job) {
   const Io& io = *job.io;
-  const std::uint64_t begin = round_down(job.position);
-  const std::uint64_t whole_end = round_down(io.offset + io.length);
+  const std::uint64_t begin = round_down(job.position, block_size_);
+  const std::uint64_t whole_end = round_down(io.offset + io.length, block_size_);
   if (io.kind == IoKind::read) {
     submit_step(job, IoKind::read, begin, std::min(job.end, begin + kBounceSize));
   } else if (job.position != begin || begin == whole_end) {

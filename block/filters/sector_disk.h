@@ -39,10 +39,6 @@ class SectorDisk final : public Disk {
     Step step;
   };
 
-  std::uint64_t round_down(std::uint64_t offset) const { return offset - offset % block_size_; }
-  std::uint64_t round_up(std::uint64_t offset) const {
-    return round_down(offset + block_size_ - 1);
-  }
   bool is_aligned(const Io& io) const { return (io.offset | io.length) % block_size_ == 0; }
   std::optional<int> result_without_storage(Io& io) const;
   void start(Job& job);

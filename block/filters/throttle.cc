@@ -6,6 +6,7 @@ namespace farblk {
 namespace {
 
 constexpr Duration kLongestSleep = std::chrono::milliseconds(100);  // To notice new limits.
+constexpr Duration kMemoryOfWait = std::chrono::milliseconds(1500);
 
 Duration cost_of(std::uint64_t amount, std::uint64_t per_second) {
   return per_second == 0 ? Duration() : Duration(amount * std::nano::den / per_second);
@@ -64,6 +65,7 @@ void ThrottledDisk::start_due_requests() {
       reservation_ = {throttle_->reserve(*first.io, std::max(first.arrival, recently)), changes};
     }
     if (const Duration wait = reservation_->start - loop_.now(); wait > Duration()) {
+      throttle_->biting_until_ = loop_.now() + kMemoryOfWait;
       return next_start_.start(std::min(wait, kLongestSleep));
     }
     disk_->submit(leave_line(first));
@@ -75,6 +77,7 @@ Io& ThrottledDisk::leave_line(Waiting& waiting) {
   if (const Duration delay = loop_.now() - waiting.arrival; delay > Duration()) {
     ++throttle_->delayed_requests_;
     throttle_->total_delay_ += delay.count();
+    throttle_->last_delay_ = delay.count();
   }
   waiting.unlink();
   places_.give_back(waiting);

@@ -27,6 +27,9 @@ class Throttle {
   void set(const RateLimits& limits);
 
   std::uint64_t delayed_requests() const { return delayed_requests_; }
+  // Whether a request has had to wait in the last second or so, and the wait of the last that did.
+  bool is_biting(TimePoint now) const { return now < biting_until_.load(); }
+  Duration last_delay() const { return Duration(last_delay_); }
   Duration total_delay() const { return Duration(total_delay_); }
 
  private:
@@ -36,7 +39,8 @@ class Throttle {
   std::atomic<bool> is_on_ = false;
   std::atomic<std::uint64_t> changes_ = 0;  // A change makes all reservations void.
   std::atomic<std::uint64_t> delayed_requests_ = 0;
-  std::atomic<Duration::rep> total_delay_ = 0;
+  std::atomic<Duration::rep> total_delay_ = 0, last_delay_ = 0;
+  std::atomic<TimePoint> biting_until_ = TimePoint();
   std::mutex mutex_;
   RateLimits limits_;
   TimePoint requests_paid_at_, bytes_paid_at_;

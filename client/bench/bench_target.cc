@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "core/text.h"
+#include "client/remote/errands.h"
 #include "nbd/load_client.h"
 #include "vhost/load_client.h"
 
@@ -28,7 +28,7 @@ BenchTarget::BenchTarget(SystemLoop& loop, const std::string& export_name,
       }
       start_session(export_name, std::move(own), load);
     }
-    wait_until_open(sessions_[open], export_name, interrupted);
+    await_first_open(loop, *sessions_[open].volume, export_name, interrupted);
   }
 }
 
@@ -54,20 +54,6 @@ void BenchTarget::start_session(const std::string& export_name, ClientOptions op
       });
   auto disk = volume->open_ungated(loop_);
   sessions_.push_back({std::move(volume), std::move(disk)});
-}
-
-void BenchTarget::wait_until_open(Session& session, const std::string& export_name,
-                                  const bool& interrupted) {
-  const std::string action = "cannot open " + printable(export_name);
-  const FirstQueue& disk = session.volume->first_queue();
-  const auto is_settled = [&] {
-    return interrupted || !disk.is_waiting() || session.volume->uplink()->unreachable(action);
-  };
-  loop_.run_until(is_settled, std::chrono::seconds(30));
-  if (disk.state() == RemoteState::open) return;
-  if (disk.problem()) throw Error(*disk.problem());
-  if (const auto failure = session.volume->uplink()->unreachable(action)) throw Error(*failure);
-  throw Error(ETIMEDOUT, action, interrupted ? "interrupted" : "the server does not answer");
 }
 
 std::vector<Disk*> BenchTarget::disks() const {

@@ -29,7 +29,6 @@ class BenchTarget {
   };
 
   void start_session(const std::string& export_name, ClientOptions options, const Load& load);
-  void wait_until_open(Session& session, const std::string& export_name, const bool& interrupted);
 
   SystemLoop& loop_;
   std::size_t closed_ = 0;

@@ -23,7 +23,14 @@ constexpr std::array kExportCommands{
             "vm1 /srv/vm1.img --size 20G allow=192.0.2.0/24 iops=5000", run_export_add},
     Command{"set", "NAME EXPORT-OPTION...", "Change an export's options while it is in use",
             "vm1 iops=0 bps=200M no-trim", run_export_set},
-    Command{"remove", "NAME", "Stop offering a disk; its data stays", "vm1", run_export_remove},
+    Command{"resize", "NAME [+]SIZE", "Grow a disk while it is in use", "vm1 +10G",
+            run_export_resize},
+    Command{"move", "NAME (TARGET | --cancel)", "Move a disk to other storage while it is in use",
+            "vm1 /fast/vm1.img", run_export_move},
+    Command{"rename", "NAME NEW-NAME", "Give an export and its snapshots another name", "vm1 mail",
+            run_export_rename},
+    Command{"remove", "NAME", "Stop offering a disk; its data stays unless you say --delete", "vm1",
+            run_export_remove},
     Command{"list", "", "Show the exports", "--json", run_export_list},
 };
 constexpr std::string_view kExportOptionsHelp =
@@ -39,6 +46,11 @@ constexpr std::array kSnapshotCommands{
             "vm1 nightly", run_snapshot_create},
     Command{"delete", "EXPORT NAME", "Delete a snapshot and its data", "vm1 nightly",
             run_snapshot_delete},
+    Command{"rollback", "EXPORT NAME",
+            "Make a disk as it was in a snapshot, and lose what is newer", "vm1 nightly",
+            run_snapshot_rollback},
+    Command{"diff", "EXPORT OLD NEW", "Show where two snapshots differ", "vm1 monday tuesday",
+            run_snapshot_diff},
     Command{"list", "[EXPORT]", "Show the snapshots, oldest first", "vm1", run_snapshot_list},
 };
 
@@ -53,17 +65,21 @@ constexpr std::array kCommands{
     Command{"list", "URI", "Show a server's exports", "tcp://192.0.2.1", run_list},
     Command{"bench", "(EXPORT --path URI... | NBD-URI | --vhost SOCKET)", "Measure a disk's speed",
             "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64", run_bench},
-    Command{"export", "", "Add, change, remove and list the exports of the daemon here", "",
+    Command{"export", "", "Add, change, move, remove and list the exports of the daemon here", "",
             nullptr, kExportCommands},
-    Command{"snapshot", "", "Create, delete and list snapshots of its images", "", nullptr,
-            kSnapshotCommands},
+    Command{"snapshot", "", "Create, compare, roll back to and delete snapshots of its images", "",
+            nullptr, kSnapshotCommands},
+    Command{"backup", "EXPORT@SNAPSHOT FILE --path URI...",
+            "Bring a file up to a snapshot, reading only what has changed",
+            "vm1@nightly /backup/vm1.img --path tcp://192.0.2.1", run_backup},
     Command{"freeze", "EXPORT... -- COMMAND...",
             "Hold the writes to its exports while a command runs",
             "vm1 -- lvcreate --snapshot --size 5G --name vm1-nightly vg0/vm1", run_freeze},
-    Command{"status", "", "Show exports, sessions, paths and mappings", "--json", run_status},
+    Command{"status", "[NAME]...", "Show what is wrong, and the exports, mappings and sessions",
+            "vm1", run_status},
     Command{"metrics", "", "Print the mappings' Prometheus metrics", "", run_metrics},
-    Command{"top", "", "Watch IOPS, throughput, latency and queues; q quits", "--interval 0.5",
-            run_top},
+    Command{"top", "[FILTER]", "Watch IOPS, throughput, latency and queues; q quits",
+            "--interval 0.5", run_top},
     Command{"tree", "[DIRECTORY]", "Print a program's attributes", "rtrs-client", run_tree},
     Command{"get", "ATTRIBUTE", "Print one attribute", "rtrs-client/s1/mpath_policy", run_get},
     Command{"set", "ATTRIBUTE VALUE", "Write one attribute",
@@ -114,12 +130,49 @@ const Command& find_command(std::span<const Command> commands, const std::string
   std::vector<std::string> names;
   names.reserve(commands.size());
   for (const Command& known : commands) names.emplace_back(known.name);
-  throw UsageError(printable(name), "unknown command",
-                   fmt::format("did you mean '{}'?", nearest(name, names)));
+  const auto meant = likely_meant(name, names);
+  throw UsageError(
+      printable(name), "unknown command",
+      meant ? fmt::format("did you mean '{}'?", *meant) : fmt::format("see '{} --help'", prefix));
 }
 
 bool asks_for_help(const std::string& word) {
   return word == "--help" || word == "-h" || word == "help";
+}
+
+// Scripts rely on these words. See farblk(8).
+std::string_view error_code_of(const std::exception& failure) {
+  const auto* error = dynamic_cast<const Error*>(&failure);
+  switch (error != nullptr ? error->code() : 0) {
+    case EEXIST:
+      return "exists";
+    case ENOENT:
+      return "missing";
+    case EBUSY:
+    case ENOTEMPTY:
+    case EADDRINUSE:
+      return "in-use";
+    case ECONNREFUSED:
+      return "no-daemon";
+    case EINVAL:
+      return "invalid";
+    case ENOMEDIUM:
+      return "unavailable";
+    case ENOSPC:
+    case EDQUOT:
+      return "no-space";
+    case ECANCELED:
+      return "cancelled";
+    default:
+      return "failed";
+  }
+}
+
+void print_failure(const std::exception& failure) try {
+  print_json({{"error", Record{{"code", std::string(error_code_of(failure))},
+                               {"message", std::string(failure.what())}}}});
+} catch (const Error& error) {
+  log::debug("{}", error.what());  // The failure itself has gone to standard error.
 }
 
 int dispatch(std::vector<std::string> words) {
@@ -179,6 +232,15 @@ std::vector<std::string> Invocation::take_words_after_dashes() {
   return rest;
 }
 
+void Invocation::offer_json() { options_.flag("json", "print the outcome as JSON", wants_json_); }
+
+void Invocation::report(bool has_changed, Record fields,
+                        const std::vector<std::string>& lines) const {
+  fields.insert(fields.begin(), {"changed", has_changed});
+  if (wants_json_) return print_json(fields);
+  for (const std::string& line : lines) print(printable(line) + "\n");
+}
+
 void Invocation::reject(std::string_view why) const {
   throw UsageError(name_, why, fmt::format("see 'farblk {} --help'", name_));
 }
@@ -194,12 +256,11 @@ int run(const std::vector<std::string>& words) {
     return dispatch(words);
   } catch (const HelpWasPrinted&) {
     return 0;
-  } catch (const UsageError& error) {
-    log::error("{}", error.what());
-    return 2;
   } catch (const std::exception& error) {
     log::error("{}", error.what());
-    return 1;
+    const auto options_end = std::ranges::find(words, "--");
+    if (std::find(words.begin(), options_end, "--json") != options_end) print_failure(error);
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "client/commands/json.h"
 #include "sysfs-like-config/options.h"
 
 namespace farblk::cli {
@@ -21,10 +22,16 @@ class Invocation {
   std::vector<std::string> take_words_after_dashes();
   [[noreturn]] void reject(std::string_view why) const;
 
+  // For a command that changes something. The first comes before parse(), and adds --json. The
+  // second prints the outcome, or without --json only the `lines`.
+  void offer_json();
+  void report(bool has_changed, Record fields, const std::vector<std::string>& lines = {}) const;
+  bool wants_json() const { return wants_json_; }
+
  private:
   std::string name_, help_;
   std::vector<std::string> words_;
-  bool verbose_ = false, wants_help_ = false;
+  bool verbose_ = false, wants_help_ = false, wants_json_ = false;
   Options options_;
 };
 
@@ -46,9 +53,15 @@ int run_mount(Invocation& call);
 int run_export_add(Invocation& call);
 int run_export_set(Invocation& call);
 int run_export_remove(Invocation& call);
+int run_export_rename(Invocation& call);
+int run_export_resize(Invocation& call);
+int run_export_move(Invocation& call);
 int run_export_list(Invocation& call);
 int run_snapshot_create(Invocation& call);
 int run_snapshot_delete(Invocation& call);
+int run_snapshot_rollback(Invocation& call);
+int run_snapshot_diff(Invocation& call);
+int run_backup(Invocation& call);
 int run_snapshot_list(Invocation& call);
 int run_freeze(Invocation& call);
 int run_metrics(Invocation& call);

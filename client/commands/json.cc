@@ -20,9 +20,10 @@ struct ToJson {
     for (const Field& field : record) object[field.key] = std::visit(*this, field.value);
     return object;
   }
-  Json operator()(const std::vector<Record>& records) const {
+  template <class Item>
+  Json operator()(const std::vector<Item>& items) const {
     Json array = Json::array();
-    for (const Record& record : records) array.push_back((*this)(record));
+    for (const Item& item : items) array.push_back((*this)(item));
     return array;
   }
 };

@@ -13,7 +13,9 @@ using Record = std::vector<Field>;
 
 struct Field {
   std::string key;
-  std::variant<std::string, std::uint64_t, double, bool, Record, std::vector<Record>> value;
+  std::variant<std::string, std::uint64_t, double, bool, Record, std::vector<Record>,
+               std::vector<std::string>>
+      value;
 };
 
 // Text is made printable on the way.

@@ -45,6 +45,9 @@ ClientEvents BlockClient::events(std::function<void(const PathEvent&)> on_path) 
           [this](ConstBytes message) {
             const auto header = wire_load<rnbd::Header>(message);
             if (header && header->type == rnbd::kResizeNotice) tell_members(&Member::on_news);
+            if (const auto notice = wire_load<rnbd::NumberMessage>(message);
+                notice && notice->header.type == rnbd::kThrottleNotice)
+              tell_members([&](Member& member) { member.on_throttled(notice->number); });
           },
       .path =
           [this, on_path = std::move(on_path)](const PathEvent& event) {
@@ -79,13 +82,13 @@ void BlockClient::on_session_lost() {
   for (const Call& call : waiting) call.done(ECONNRESET, {});
 }
 
-void BlockClient::tell_members(void (Member::*event)()) {
+void BlockClient::tell_members(const std::function<void(Member&)>& event) {
   // Through a second list, so that members may join and leave meanwhile.
   untold_.splice(members_);
   while (!untold_.empty()) {
     Member& member = untold_.front();
     members_.push_back(member);
-    (member.*event)();
+    event(member);
   }
 }
 

@@ -27,6 +27,7 @@ class BlockClient {
     virtual void on_requests_stranded() = 0;  // A path has failed under some, whoever's they are.
     // A path has come or gone, or the server has news. The disk's size may have changed.
     virtual void on_news() = 0;
+    virtual void on_throttled(std::uint32_t /*device*/) {}  // By its export's limits, just now.
     virtual bool is_served() const {
       return false;
     }  // So that it would lose by a change of server.
@@ -87,7 +88,7 @@ class BlockClient {
   using CallRef = std::list<Call>::iterator;
 
   ClientEvents events(std::function<void(const PathEvent&)> on_path);
-  void tell_members(void (Member::*event)());
+  void tell_members(const std::function<void(Member&)>& event);
   void on_connected();
   void on_session_lost();
   bool exceeds_share(const Member& member);

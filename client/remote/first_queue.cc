@@ -201,7 +201,8 @@ void FirstQueue::ask_to_open() {
                             .expected = evidence_.expectation(),
                             .round = options_.queues > 1 ? ++rounds_asked_for_ : 0,
                             .can_replay = may_replay_ && replay_log().is_complete(),
-                            .waits_for_room = options_.waits_for_room};
+                            .waits_for_room = options_.waits_for_room,
+                            .baseline_id = options_.baseline_id};
   const ServerDialect& dialect = client_.dialect();
   client_.call(request.name, dialect.open(request),
                [this, &client = client_, &dialect, request, stay = stay_.watch()](

@@ -34,6 +34,8 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   EvidenceKeeper& evidence_keeper() { return evidence_; }
   // Whether geometry() is known: once it was open, or from the evidence of an earlier run.
   bool has_geometry() const { return evidence().opened; }
+  bool is_throttled() const { return loop().now() < throttled_until_; }
+  bool has_baseline() const { return granted_.has_baseline; }  // The one that the options name.
   bool has_unflushed_writes() const { return account_.ledger().has_unflushed_writes(); }
   std::uint64_t unflushed_bytes() const { return account_.ledger().unflushed_bytes(); }
   ReplayLog& replay_log() { return account_.ledger().copies(); }
@@ -75,7 +77,9 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   Arena* arena() override {
     return own_arena_.get().capacity() == 0 ? &client_.arena() : &own_arena_.get();
   }
-  std::string_view holdup(TimePoint since) const override { return io_.holdup(since); }
+  std::string_view holdup(TimePoint since) const override {
+    return is_throttled() ? "the export's limits on the server" : io_.holdup(since);
+  }
 
  private:
   // Derives from Io so that the last flush can find its disk again.
@@ -114,6 +118,10 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   void on_slot_available() override;
   void on_requests_stranded() override { io_.fail_overdue_in_line(); }
   void on_news() override;
+  void on_throttled(std::uint32_t device) override {
+    // The server says so once a second.
+    if (device_ && device_->id == device) throttled_until_ = loop().now() + std::chrono::seconds(2);
+  }
   bool is_served() const override {
     return state_ != RemoteState::waiting && state_ != RemoteState::opening &&
            state_ < RemoteState::rejected;
@@ -133,6 +141,7 @@ class FirstQueue final : public Disk, private BlockClient::Member {
   std::optional<TimePoint> first_refusal_;  // Since it was last open.
   unsigned size_queries_due_ = 0;           // The first is under way.
   bool has_unseen_news_ = false;            // It came while the evidence was being stored.
+  TimePoint throttled_until_;
   Done resumed_;
   Closing closing_;
   std::uint64_t rounds_asked_for_ = 0;

@@ -29,6 +29,7 @@ struct RemoteOptions {
   // Its users repeat a write that ends with kNoRoom, as a view does. Otherwise the server makes the
   // write wait.
   bool waits_for_room = true;
+  std::string baseline_id;  // See OpenRequest.
   // It must have been stored, so that `run` never repeats.
   Evidence evidence;
   std::shared_ptr<EvidenceHome> evidence_home;  // Null if no later run will take over.

@@ -1,6 +1,7 @@
 #include "client/remote/remote_volume.h"
 
 #include "client/remote/replay_disk.h"
+#include "core/check.h"
 #include "core/log.h"
 #include "core/text.h"
 

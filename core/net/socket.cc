@@ -84,7 +84,7 @@ bool set_access(const std::string& path, gid_t group, mode_t mode) {
   if (!file || fstat(file.get(), &status) != 0) return false;
   errno = ENOTSOCK;
   return S_ISSOCK(status.st_mode) && fchownat(file.get(), "", -1, group, AT_EMPTY_PATH) == 0 &&
-         chmod(fmt::format("/proc/self/fd/{}", file.get()).c_str(), mode) == 0;
+         chmod(file.path().c_str(), mode) == 0;
 }
 
 std::string_view listen_fix(int code) {

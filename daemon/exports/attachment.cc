@@ -28,11 +28,12 @@ struct Attachment::View {
 };
 
 Attachment::Attachment(EventLoop& control, std::shared_ptr<const Export> exported, Intent intent,
-                       Terms terms, Admission admission)
+                       Terms terms, Admission admission, std::vector<Baseline> baselines)
     : control_(control),
       exported_(std::move(exported)),
       intent_(std::move(intent)),
       terms_(std::move(terms)),
+      baselines_(std::move(baselines)),
       reported_size_(terms_.geometry.size),
       admission_(std::move(admission)) {}
 
@@ -91,12 +92,26 @@ void Attachment::on_flushed() {
 
 // Views.
 
+void Attachment::compare_with(std::span<const std::string> baseline_names) {
+  const std::lock_guard lock(mutex_);
+  comparisons_.clear();
+  for (const std::string& name : baseline_names) {
+    const auto found = std::ranges::find(baselines_, name, &Baseline::name);
+    comparisons_.push_back(found != baselines_.end() ? found->comparison : [](ByteRange within) {
+      return std::vector{within};
+    });
+  }
+}
+
 std::shared_ptr<GatedDisk> Attachment::open(EventLoop& loop, User user) {
   const std::vector<Peer> peers = user.peers();
-  auto disk = exported_->open(loop, intent_.waits_for_room);
+  std::unique_lock lock(mutex_);
+  std::vector<Comparison> comparisons = comparisons_;
+  lock.unlock();
+  auto disk = exported_->open(loop, intent_.waits_for_room, std::move(comparisons));
   const auto view =
       std::make_shared<View>(shared_from_this(), loop, std::move(user), std::move(disk));
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard locked_again(mutex_);
   if (ending_) throw Error(EAGAIN, "cannot open it", "the server has just closed it");
   if (!std::ranges::all_of(peers, admission_))
     throw Error(ENOENT, "cannot open it", "the client has lost its access");
@@ -185,8 +200,9 @@ void Attachment::close(bool gives_up_claim, std::function<void()> drained) {
 std::optional<Keepsake> Attachment::keep() {
   Keepsake keepsake{{.disk_id = terms_.disk_id,
                      .size = terms_.geometry.size,
-                     .cache_epoch = terms_.cache_epoch,
-                     .was_writable = !terms_.geometry.read_only}};
+                     .cache_epoch = exported_->volume->cache_epoch(),
+                     .was_writable = !terms_.geometry.read_only,
+                     .generation = terms_.geometry.read_only ? terms_.generation : 0}};
   std::unique_lock lock(mutex_);
   if (ending_) return std::nullopt;
   const auto holder = holder_;

@@ -21,6 +21,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
     evicted,    // Its claim has gone to another. Its writes fail, but the user may go on reading.
 
     resized,
+    throttled,     // Each second in which the export's limit has made a request wait.
     out_of_reach,  // The client is better off with another server.
   };
   // Both are called on the view's loop, while the view exists.
@@ -29,8 +30,14 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
     std::function<void(News, GatedDisk& view)> hear;
   };
 
+  // A snapshot of the same export as the attached one, which the client may read as well.
+  struct Baseline {
+    std::string name, disk_id;  // The name is what follows the '@'.
+    Comparison comparison;
+  };
+
   Attachment(EventLoop& control, std::shared_ptr<const Export> exported, Intent intent, Terms terms,
-             Admission admission);
+             Admission admission, std::vector<Baseline> baselines = {});
   Attachment(const Attachment&) = delete;
   Attachment& operator=(const Attachment&) = delete;
   ~Attachment();
@@ -39,6 +46,10 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   const Terms& terms() const { return terms_; }
   std::optional<News> ending() const;  // Why it has ended, if it has.
   bool admits(const Peer& peer) const;
+  const std::vector<Baseline>& baselines() const { return baselines_; }
+  // For the views that are opened from now on. See Extent::unchanged. All differs from a baseline
+  // that there is not.
+  void compare_with(std::span<const std::string> baseline_names);
 
   // A view for one queue or connection, on that one's loop, where it must also be dropped. Throws
   // if the attachment has ended, or does not admit the user.
@@ -79,6 +90,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   std::shared_ptr<const Export> exported_;
   const Intent intent_;
   Terms terms_;
+  const std::vector<Baseline> baselines_;
   std::uint64_t reported_size_;
   ClaimRequest claim_request_;
   std::uint64_t member_ = 0;
@@ -86,6 +98,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
 
   mutable std::mutex mutex_;
   Admission admission_;
+  std::vector<Comparison> comparisons_;
   std::shared_ptr<ClaimHolder> holder_;  // Null for a reader, and once it has left.
   std::list<View*> views_;
   std::optional<News> ending_;

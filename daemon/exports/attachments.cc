@@ -4,6 +4,7 @@
 
 #include "core/log.h"
 #include "core/loop/join.h"
+#include "daemon/volume/comparison.h"
 
 namespace farblk {
 namespace {
@@ -20,11 +21,12 @@ Terms terms_for(const Export& exported, bool may_write) {
   const Storage& storage = *volume.storage();
   Terms terms{.geometry = volume.geometry(),
               .disk_id = volume.id(),
-              .cache_epoch = storage.has_cache() ? volume.claims().cache_epoch() : Uuid(),
+              .cache_epoch = volume.cache_epoch(),
               .can_be_fenced = storage.can_be_fenced(),
               .writes_are_durable = exported.sync || !storage.has_cache(),
               .has_other_servers = volume.has_other_servers()};
   terms.geometry.read_only |= exported.read_only || !may_write;
+  if (terms.geometry.read_only) terms.generation = volume.claims().rollbacks();
   terms.allows_replay = !terms.geometry.read_only && !exported.shared && terms.can_be_fenced;
   return terms;
 }
@@ -39,16 +41,32 @@ bool has_lost_writes(const Intent& intent, const Terms& now) {
 }
 
 // Empty if the disk is as the client left it, or can be made so. Other writers aside.
-std::string why_not_resumable(const Intent& intent, const Terms& now, const Volume& volume) {
+std::string why_not_resumable(const Intent& intent, const Terms& now, Volume& volume) {
   const Expectation& expected = intent.expected;
   if (!volume.was_called(expected.disk_id))
     return fmt::format("it is another disk now ({}, not {})", now.disk_id, expected.disk_id);
+  if (!expected.was_writable && expected.generation < volume.claims().rollbacks())
+    return "it has been rolled back to a snapshot";
   if (now.geometry.size < expected.size)
     return fmt::format("it has shrunk from {} to {} bytes", expected.size, now.geometry.size);
   if (has_lost_writes(intent, now) && !(intent.can_replay && now.allows_replay))
     return std::string(kWritesMayBeLost);
   const bool goes_on_writing = expected.was_writable && intent.use != Intent::Use::read;
   return goes_on_writing && now.geometry.read_only ? "it is read-only now" : "";
+}
+
+std::vector<Attachment::Baseline> baselines_for(const ExportTable& table, const Export& exported,
+                                                std::span<const Peer> peers) {
+  const ExportEntry* own = table.named(exported.name);
+  if (own == nullptr || !own->snapshot) return {};
+  std::vector<Attachment::Baseline> baselines;
+  for (const ExportEntry* entry : table.snapshots_of(own->snapshot->export_name)) {
+    if (!entry->exported || right_to(table, *entry, peers) == Right::none) continue;
+    const Volume& volume = *entry->exported->volume;
+    baselines.push_back(
+        {entry->snapshot_name(), volume.id(), comparison_of(*exported.volume, volume)});
+  }
+  return baselines;
 }
 
 void log_refusal(const ExportTable& table, const ExportEntry& entry, const Peer& peer) {
@@ -115,7 +133,8 @@ void Attachments::admit(const ExportEntry* entry, Request request) {
         "the server has no such export, or none for this client, who may need allow=" +
             rule_for(weakest));
   }
-  if (locks_.keeps_users_out(entry->spec.name))
+  if (locks_.keeps_users_out(entry->spec.name,
+                             entry->exported ? entry->exported->volume.get() : nullptr))
     return put_off(std::move(request), true, {try_again, "a command is changing it"});
 
   const bool waits = !intent.asks_again;
@@ -125,6 +144,8 @@ void Attachments::admit(const ExportEntry* entry, Request request) {
   Volume& volume = *entry->exported->volume;
   if (volume.is_out_of_reach())
     return put_off(std::move(request), waits, {unavailable, kDiskIsUnavailable});
+  if (!volume.claims().rolling_back_to().empty())
+    return put_off(std::move(request), waits, {unavailable, std::string(kAwaitsRollback)});
   Terms terms =
       terms_for(*entry->exported, right == Right::write && intent.use != Intent::Use::read);
   if (intent.use == Intent::Use::write && terms.geometry.read_only)
@@ -144,8 +165,9 @@ void Attachments::grant(const std::shared_ptr<const Export>& exported, Terms ter
                         const Request& request) {
   const Intent& intent = request.intent;
   Admission admission = admission_to(table_, *exported, right_needed_for(terms));
-  const auto attachment = std::make_shared<Attachment>(control_, exported, intent, std::move(terms),
-                                                       std::move(admission));
+  const auto attachment = std::make_shared<Attachment>(
+      control_, exported, intent, std::move(terms), std::move(admission),
+      baselines_for(table_, *exported, intent.peers));
   std::erase_if(attachments_, [](const auto& one) { return one.expired(); });
   attachments_.push_back(attachment);
   if (attachment->terms().geometry.read_only) return request.done(attachment, {});
@@ -228,24 +250,42 @@ void Attachments::report_sizes() {
   for (const auto& one : all()) one->report_size();
 }
 
+void Attachments::report_throttling() {
+  for (const auto& one : all()) {
+    if (one->exported().throttle->is_biting(control_.now())) one->tell(Attachment::News::throttled);
+  }
+}
+
+void Attachments::renew_terms(const Volume& volume, const std::function<void()>& done) {
+  Join all_told([&control = control_, done] { control.post(done); });
+  for (const auto& one : all()) {
+    if (one->exported().volume.get() == &volume && one->intent_.can_reopen)
+      one->review({}, all_told.add_part());
+  }
+}
+
 void Attachments::report_disks_out_of_reach() {
   for (const auto& one : all()) {
     if (one->exported().volume->is_out_of_reach()) one->tell(Attachment::News::out_of_reach);
   }
 }
 
-std::string Attachments::describe_users(const Export& exported) {
+std::string Attachments::describe_users(const Export& exported, Names names) {
   std::size_t connections = 0;
   for (const auto& one : all()) {
-    if (one->exported().is_same_or_successor(exported)) connections += one->users();
+    if (one->exported().is_same_or_successor(exported) ||
+        (names == Names::all && one->exported().volume == exported.volume))
+      connections += one->users();
   }
   Volume& volume = *exported.volume;
-  const bool may_have_writers = !exported.read_only && !volume.is_served_elsewhere();
+  const bool may_have_writers =
+      names == Names::all || (!exported.read_only && !volume.is_served_elsewhere());
   for (const ClaimInfo& claim :
        may_have_writers ? volume.claims().holders() : std::vector<ClaimInfo>()) {
-    if (claim.attached && connections == 0) continue;  // Under another name.
-    return printable(fmt::format("{} at {} {}", claim.claimant.hostname, claim.claimant.address,
-                                 claim.attached ? "writes to it" : "is expected back"));
+    if (claim.attached && connections == 0 && names == Names::own) continue;  // Under another name.
+    return printable(fmt::format(
+        "{} at {} {}", claim.claimant.hostname, claim.claimant.address,
+        claim.attached || volume.is_served_elsewhere() ? "writes to it" : "is expected back"));
   }
   return connections == 0 ? "" : fmt::format("it is open on {} connection(s)", connections);
 }

@@ -36,9 +36,14 @@ class Attachments {
   // loop, no such client can start another request.
   void review(const std::function<void()>& done);
   void report_sizes();
+  void report_throttling();
   void report_disks_out_of_reach();
+  // Makes the mappings of the volume attach anew. `done` runs as that of review() does.
+  void renew_terms(const Volume& volume, const std::function<void()>& done);
   void serve_waiters_soon() { serve_waiters_.start({}); }
-  std::string describe_users(const Export& exported);  // Empty if nobody uses it, or is about to.
+  // Empty if nobody uses it, or is about to: under its own name, or under any and on any gateway.
+  enum class Names : std::uint8_t { own, all };
+  std::string describe_users(const Export& exported, Names names = Names::own);
   void stop();  // From now on, all who ask are told to try again.
 
  private:

@@ -1,5 +1,9 @@
 #include "daemon/exports/command_tree.h"
 
+#include <fmt/ranges.h>
+
+#include <set>
+
 #include "sysfs-like-config/options.h"
 
 namespace farblk {
@@ -17,14 +21,67 @@ Words words_in(const std::string& text, std::size_t least, std::size_t most = SI
   return {lines.begin(), lines.end()};
 }
 
-bool is_forced(const Words& words, std::size_t place) {
-  if (words.size() <= place) return false;
-  if (words[place] == "force") return true;
-  throw Error(EINVAL, fmt::format("bad value '{}'", printable(words[place])), "expected 'force'");
+// Which of the `known` words follow the first `operands`.
+std::set<std::string> flags_in(const Words& words, std::size_t operands, const Words& known) {
+  std::set<std::string> flags;
+  for (const std::string& word : std::span(words).subspan(operands)) {
+    if (std::ranges::count(known, word) == 0) {
+      throw Error(EINVAL, fmt::format("bad value '{}'", printable(word)),
+                  fmt::format("expected '{}'", fmt::join(known, "' or '")));
+    }
+    flags.insert(word);
+  }
+  return flags;
 }
 
 std::string usage_of(std::string_view lines) {
   return fmt::format("Usage, with a line for each word: {}", lines);
+}
+
+void list_snapshot_commands(tree::Directory& out, SnapshotCommands& snapshots) {
+  out.slow_action("create_snapshot", usage_of("EXPORT NAME [rotates]"),
+                  [&snapshots](const std::string& text, const Done& done) {
+                    const Words words = words_in(text, 2, 3);
+                    snapshots.create(words[0], words[1], !flags_in(words, 2, {"rotates"}).empty(),
+                                     done);
+                  });
+  out.slow_action("delete_snapshot", usage_of("EXPORT NAME [force]"),
+                  [&snapshots](const std::string& text, const Done& done) {
+                    const Words words = words_in(text, 2, 3);
+                    snapshots.erase(words[0], words[1], !flags_in(words, 2, {"force"}).empty(),
+                                    done);
+                  });
+  out.slow_action("roll_back", usage_of("EXPORT NAME"),
+                  [&snapshots](const std::string& text, const Done& done) {
+                    const Words words = words_in(text, 2, 2);
+                    snapshots.roll_back(words[0], words[1], done);
+                  });
+  out.query("diff_snapshots", usage_of("EXPORT OLD NEW"),
+            [&snapshots](const std::string& text, const tree::Tell& tell, const Done& done) {
+              const Words words = words_in(text, 3, 3);
+              snapshots.compare(
+                  words[0], words[1], words[2],
+                  [tell, done](const std::vector<ByteRange>& ranges, const Error* error) {
+                    std::string lines;
+                    for (const ByteRange range : ranges)
+                      lines += fmt::format("{} {}\n", range.offset, range.length);
+                    tell(std::move(lines));
+                    done(error);
+                  });
+            });
+}
+
+void list_move_commands(tree::Directory& out, Moves& moves) {
+  out.slow_action("move", usage_of("NAME TARGET BPS [overwrite]"),
+                  [&moves](const std::string& text, const Done& done) {
+                    const Words words = words_in(text, 3, 4);
+                    moves.begin({words[0], words[1], to_size(words[2], 0, std::uint64_t{1} << 40),
+                                 !flags_in(words, 3, {"overwrite"}).empty()},
+                                done);
+                  });
+  out.slow_action(
+      "cancel_move", usage_of("NAME"),
+      [&moves](const std::string& name, const Done& done) { moves.cancel(name, done); });
 }
 
 }  // namespace
@@ -51,6 +108,12 @@ AddRequest parse_add_request(const std::string& text) {
   return request;
 }
 
+Exports::Growth parse_growth(std::string_view text) {
+  if (text == "auto") return {};
+  const bool is_relative = text.starts_with('+');
+  return {to_size(text.substr(is_relative ? 1 : 0), 0, INT64_MAX), is_relative};
+}
+
 void list_commands(tree::Directory& out, Exports& exports) {
   ExportCommands& commands = exports.commands();
   Freezes& freezes = exports.freezes();
@@ -64,22 +127,32 @@ void list_commands(tree::Directory& out, Exports& exports) {
                     const Words words = words_in(text, 2);
                     commands.set(words[0], std::span(words).subspan(1), done);
                   });
-  out.slow_action("remove", usage_of("NAME [force]"),
+  out.slow_action("remove", usage_of("NAME [force] [delete]"),
                   [&commands](const std::string& text, const Done& done) {
-                    const Words words = words_in(text, 1, 2);
+                    const Words words = words_in(text, 1, 3);
+                    const auto flags = flags_in(words, 1, {"force", "delete"});
+                    const bool force = flags.contains("force");
                     using enum ExportCommands::Removal;
-                    commands.remove(words[0], is_forced(words, 1) ? forced : if_unused, done);
+                    flags.contains("delete")
+                        ? commands.erase(words[0], force, done)
+                        : commands.remove(words[0], force ? forced : if_unused, done);
                   });
-  out.slow_action("create_snapshot", usage_of("EXPORT NAME"),
+  out.slow_action("rename", usage_of("NAME NEW-NAME"),
                   [&commands](const std::string& text, const Done& done) {
                     const Words words = words_in(text, 2, 2);
-                    commands.create_snapshot(words[0], words[1], done);
+                    commands.rename(words[0], words[1], done);
                   });
-  out.slow_action("delete_snapshot", usage_of("EXPORT NAME [force]"),
-                  [&commands](const std::string& text, const Done& done) {
-                    const Words words = words_in(text, 2, 3);
-                    commands.delete_snapshot(words[0], words[1], is_forced(words, 2), done);
+  out.slow_action("resize", usage_of("NAME [+]SIZE|auto"),
+                  [&exports](const std::string& text, const Done& done) {
+                    const Words words = words_in(text, 2, 2);
+                    const std::string action = "cannot resize " + printable(words[0]);
+                    const ExportEntry& entry = exports.table().existing(words[0], action);
+                    if (!entry.exported)
+                      throw Error(ENOMEDIUM, action, "it is unavailable", entry.obstacle);
+                    exports.resize(entry, parse_growth(words[1]), done);
                   });
+  list_move_commands(out, exports.moves());
+  list_snapshot_commands(out, exports.snapshots());
   out.leased_action("freeze", usage_of("ID SECONDS EXPORT..."),
                     [&freezes](const std::string& text, Done done) {
                       const Words words = words_in(text, 3);

@@ -8,6 +8,8 @@ namespace farblk {
 
 void list_commands(tree::Directory& out, Exports& exports);
 
-AddRequest parse_add_request(const std::string& text);  // Throws.
+// Both throw.
+AddRequest parse_add_request(const std::string& text);
+Exports::Growth parse_growth(std::string_view text);
 
 }  // namespace farblk

@@ -8,7 +8,8 @@ void Export::apply_live_options(const ExportSpec& spec) const {
   *waits_for_room = spec.waits_for_room;
 }
 
-std::unique_ptr<GatedDisk> Export::open(EventLoop& loop, bool user_waits_for_room) const {
+std::unique_ptr<GatedDisk> Export::open(EventLoop& loop, bool user_waits_for_room,
+                                        std::vector<Comparison> comparisons) const {
   const auto patience = [waits = waits_for_room, limit = outage_limit, user_waits_for_room] {
     if (!*waits) return std::optional(Duration());
     return user_waits_for_room ? std::nullopt : std::optional(limit);
@@ -20,7 +21,8 @@ std::unique_ptr<GatedDisk> Export::open(EventLoop& loop, bool user_waits_for_roo
              .throttle = throttle,
              .meter = meter,
              .no_trim = no_trim,
-             .syncs_each_write = sync});
+             .syncs_each_write = sync,
+             .comparisons = std::move(comparisons)});
 }
 
 }  // namespace farblk

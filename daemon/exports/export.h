@@ -13,6 +13,7 @@ struct Export {
   bool shared = false;
   bool sync = false;
   std::shared_ptr<Volume> volume;
+  std::string storage_id;  // The own id of that to which its target leads. Empty if that is stale.
   // These four pass on to an export that takes this one's place under its name.
   std::shared_ptr<DiskMeter> meter = std::make_shared<DiskMeter>();
   std::shared_ptr<Throttle> throttle = std::make_shared<Throttle>();
@@ -24,7 +25,8 @@ struct Export {
   bool is_same_or_successor(const Export& other) const { return meter == other.meter; }
   void apply_live_options(const ExportSpec& spec) const;
   // A view for one user. One that waits for room by itself gets kNoRoom.
-  std::unique_ptr<GatedDisk> open(EventLoop& loop, bool user_waits_for_room) const;
+  std::unique_ptr<GatedDisk> open(EventLoop& loop, bool user_waits_for_room,
+                                  std::vector<Comparison> comparisons = {}) const;
 };
 
 }  // namespace farblk

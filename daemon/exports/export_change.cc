@@ -26,12 +26,24 @@ ExportChange::ExportChange(const ExportParts& parts, ExportDefinition definition
   lock_ = parts.locks.lock(std::move(scope));
 }
 
-void ExportChange::require_no_users(std::string fix) {
+void ExportChange::require_no_users(std::string fix, Users whose) {
   lock_->keeps_users_out = true;
-  const auto users = [this] {
-    const ExportEntry* entry = parts_.table.named(definition_->spec.name);
-    return entry != nullptr && entry->exported ? parts_.attachments.describe_users(*entry->exported)
-                                               : "";
+  lock_->keeps_users_of_snapshots_out = whose == Users::of_snapshots_too;
+  const auto users = [this, whose] {
+    const std::string& name = definition_->spec.name;
+    const ExportEntry* entry = parts_.table.named(name);
+    using enum Attachments::Names;
+    std::string who = entry != nullptr && entry->exported
+                          ? parts_.attachments.describe_users(*entry->exported,
+                                                              lock_->has_volume_alone ? all : own)
+                          : "";
+    if (whose == Users::of_export) return who;
+    for (const ExportEntry* snapshot : parts_.table.snapshots_of(name)) {
+      if (who.empty() && snapshot->exported &&
+          !parts_.attachments.describe_users(*snapshot->exported).empty())
+        who = fmt::format("its snapshot {} is open", printable(snapshot->spec.name));
+    }
+    return who;
   };
   steps_.then_wait_for([users] { return users().empty(); }, kLeavingUserPatience);
   steps_.then([users, fix = std::move(fix)] {
@@ -81,7 +93,10 @@ void ExportChange::copy_in_standstill(const std::shared_ptr<NewDisk>& disk,
 void ExportChange::note_moment(Duration pause) {
   auto& snapshot = definition_->snapshot;
   if (!snapshot) return;
-  snapshot->taken_at = std::chrono::system_clock::to_time_t(std::chrono::system_clock::now());
+  const std::uint64_t now =
+      std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+  snapshot->taken_at = now / std::micro::den;
+  snapshot->taken_at_fraction = now % std::micro::den;
   snapshot->pause = std::chrono::duration_cast<std::chrono::microseconds>(pause);
 }
 
@@ -109,8 +124,8 @@ void ExportChange::tie_to_disk() {
 }
 
 // Once a change shows in a folder, taking it back could fail just as well.
-void ExportChange::commit(Procedure::Work work) {
-  steps_.then_aside([work = std::move(work), late = late_failure_, is_final = has_deleted_disk_] {
+void ExportChange::commit(Procedure::Work work, bool is_final) {
+  steps_.then_aside([work = std::move(work), late = late_failure_, is_final] {
     try {
       work();
     } catch (const NotDurable& error) {
@@ -136,11 +151,49 @@ void ExportChange::publish() {
   announce();
 }
 
+void ExportChange::rename(const std::string& new_name) {
+  const std::string old_name = definition_->spec.name;
+  new_name_ = parts_.locks.lock({.name = new_name, .covers_snapshots = true});
+  ExportDefinition renamed = *definition_;
+  renamed.spec.name = new_name;
+  commit([store = parts_.store, old_name, renamed] { store->rename(old_name, renamed); });
+  steps_.then([this, old_name, new_name] {
+    auto entries = parts_.table.snapshots_of(old_name);
+    entries.push_back(&parts_.table.existing(old_name, "cannot find it"));
+    for (const ExportEntry* present : entries) {
+      ExportEntry entry = *present;
+      parts_.table.erase(entry.spec.name);
+      entry.spec.name.replace(0, old_name.size(), new_name);
+      entry.place = parts_.store->place_of(entry.spec.name);
+      if (entry.snapshot) entry.snapshot->export_name = new_name;
+      if (entry.exported) {
+        const auto exported = std::make_shared<Export>(*entry.exported);
+        exported->name = entry.spec.name;
+        entry.exported = exported;
+      }
+      parts_.table.put(std::move(entry));
+    }
+  });
+  announce();
+}
+
+void ExportChange::prepare_erasure(const std::shared_ptr<Volume>& volume) {
+  steps_.then_aside([storage = volume->storage(), definition = definition_] {
+    const auto [target, made_id] = storage->prepare_removal();
+    definition->spec.target = target;
+    definition->made_id = made_id;
+  });
+}
+
+void ExportChange::erase(const ExportDefinition& snapshot, bool is_best_effort) {
+  erase(std::make_shared<ExportDefinition>(snapshot), is_best_effort);
+}
+
 // With the mark in its record, the next start finishes a deletion that a crash has cut short.
-void ExportChange::delete_disk(bool is_best_effort) {
-  commit([&storages = parts_.storages, store = parts_.store, disk = definition_, is_best_effort] {
+void ExportChange::erase(const std::shared_ptr<ExportDefinition>& disk, bool is_best_effort) {
+  commit([&storages = parts_.storages, store = parts_.store, disk, is_best_effort] {
     try {
-      store->save_tentatively(*disk);
+      if (disk->origin == ExportOrigin::store) store->save_tentatively(*disk);
     } catch (const Error& error) {
       log::warning("{}", error.what());  // A full filesystem is just when this has to work.
     }
@@ -151,13 +204,13 @@ void ExportChange::delete_disk(bool is_best_effort) {
       log::warning("{}", error.what());
     }
   });
-  has_deleted_disk_ = true;
+  withdraw(disk, true);
 }
 
-void ExportChange::withdraw() {
-  const std::string name = definition_->spec.name;
-  if (definition_->origin == ExportOrigin::store)
-    commit([store = parts_.store, name] { store->remove(name); });
+void ExportChange::withdraw(const std::shared_ptr<ExportDefinition>& definition, bool is_deleted) {
+  const std::string name = definition->spec.name;
+  if (definition->origin == ExportOrigin::store)
+    commit([store = parts_.store, name] { store->remove(name); }, is_deleted);
   steps_.then([this, name] {
     const ExportEntry* entry = parts_.table.named(name);
     const Volume* volume =
@@ -165,7 +218,7 @@ void ExportChange::withdraw() {
     if (volume != nullptr && parts_.table.named_for(volume).size() == 1)
       closing_volume_ = parts_.volumes.watch(*volume);
     parts_.table.erase(name);
-    lock_->keeps_users_out = false;
+    if (name == lock_->name) lock_->keeps_users_out = lock_->keeps_users_of_snapshots_out = false;
   });
   announce();
   // So that the caller can hand the disk to another program, or export it with other options.

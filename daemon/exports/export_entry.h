@@ -29,6 +29,8 @@ struct SnapshotFacts {
   std::chrono::microseconds pause{};
   std::string export_disk_id;  // Empty in the oldest records, until that disk is next open.
   std::uint64_t export_rewrites = 0;
+  std::uint64_t taken_at_fraction = 0;  // In microseconds.
+  bool rotates = false;                 // It was taken with --keep.
 };
 
 struct ExportDefinition {
@@ -39,6 +41,8 @@ struct ExportDefinition {
   std::string made_id;  // If the daemon made it: see NewDisk::finish().
   DiskPast past;
   std::uint64_t rewrites = 0;  // Those of its disk when it was added. See VolumeNotes.
+
+  std::string snapshot_name() const { return spec.name.substr(spec.name.rfind('@') + 1); }
 };
 
 struct ExportEntry : ExportDefinition {
@@ -46,11 +50,20 @@ struct ExportEntry : ExportDefinition {
   std::string obstacle;                    // and then this says why.
   bool is_being_opened = false;            // For the first time, or in an attempt that takes long.
   std::string disk_key;                    // Of the Source that the last attempt found, if any.
+
+  bool has_ever_moved() const { return exported && exported->volume->notes().placement.is_known(); }
+  // Where its disk is. After a move, its definition may still name a storage that the disk has
+  // left.
+  const std::string& place_of_disk() const {
+    if (!has_ever_moved()) return spec.target;
+    const Placement& placement = exported->volume->notes().placement;
+    return placement.storage_id == exported->storage_id ? spec.target : placement.place;
+  }
 };
 
 // Otherwise the clients of a new disk could read the snapshots of an old one.
 inline bool is_origin_of(const ExportEntry& origin, const SnapshotFacts& snapshot) {
-  if (origin.spec.target != snapshot.export_target) return false;
+  if (origin.spec.target != snapshot.export_target && !origin.has_ever_moved()) return false;
   if (snapshot.export_disk_id.empty()) return origin.past.disk_id.empty();
   const std::string& id = origin.exported ? origin.exported->volume->id() : origin.past.disk_id;
   return id == snapshot.export_disk_id && origin.rewrites <= snapshot.export_rewrites;

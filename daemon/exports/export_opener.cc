@@ -35,45 +35,73 @@ ExportOpener::ExportOpener(EventLoop& control, Storages& storages, VolumeSet& vo
       outage_limit_(outage_limit),
       finders_(control, kMostFinders) {}
 
-void ExportOpener::open(const ExportDefinition& definition, Duration patience, const Opened& done) {
-  finders_.fetch(
-      [&storages = storages_, target = definition.spec.target] { return storages.find(target); },
-      [=, this](const std::shared_ptr<Source>& source, const Error* error) {
-        if (error != nullptr) return done(nullptr, error);
-        try {
-          check_is_no_snapshot(definition.spec, definition.spec.target);
-        } catch (const Error& refusal) {
-          return done(nullptr, &refusal);
-        }
-        table_.note_disk_key(definition.spec.name, source->key());
-        open(source, definition, patience, done);
-      });
+void ExportOpener::find(const Attempt& attempt, const Opened& done) {
+  finders_.fetch([&storages = storages_,
+                  target = attempt.definition.spec.target] { return storages.find(target); },
+                 [=, this](const std::shared_ptr<Source>& source, const Error* error) {
+                   const ExportDefinition& definition = attempt.definition;
+                   if (error != nullptr) return done(nullptr, error);
+                   try {
+                     check_is_no_snapshot(definition.spec, definition.spec.target);
+                   } catch (const Error& refusal) {
+                     return done(nullptr, &refusal);
+                   }
+                   table_.note_disk_key(definition.spec.name, source->key());
+                   open(source, attempt, done);
+                 });
 }
 
-void ExportOpener::open(const std::shared_ptr<Source>& source, const ExportDefinition& definition,
-                        Duration patience, const Opened& done) {
+// A crash, or a config file that nobody has edited, leaves an export with the path from before its
+// move. Whoever names that path anew means the old storage, and is refused.
+std::optional<ExportOpener::Attempt> ExportOpener::follow(Attempt attempt, const Error& error) {
+  constexpr int kMostHops = 8;
+  const auto* moved = dynamic_cast<const Moved*>(&error);
+  if (moved == nullptr || !moved->record || ++attempt.hops > kMostHops) return std::nullopt;
+  ExportDefinition& definition = attempt.definition;
+  const Placement placement = Placement::from(*moved->record);
+  const std::string id = volume_id_in(*moved->record);
+  if (std::ranges::count(placement.names, definition.spec.name) == 0 ||
+      (definition.origin != ExportOrigin::settings && definition.past.disk_id != id))
+    return std::nullopt;
+  definition.spec.move_to(placement.place);
+  attempt.forwarded = moved->record;
+  return attempt;
+}
+
+void ExportOpener::open(const std::shared_ptr<Source>& source, const Attempt& attempt,
+                        const Opened& done) {
+  const ExportDefinition& definition = attempt.definition;
   const ExportSpec& spec = definition.spec;
-  const VolumeRequest request{.name = spec.name,
-                              .target = spec.target,
-                              .read_only = spec.read_only,
-                              .direct = spec.direct,
-                              .is_raw = spec.is_raw,
-                              .id = spec.id,
-                              .sector_size = spec.sector_size,
-                              .past = definition.past,
-                              .patience = patience,
-                              .is_found = definition.origin == ExportOrigin::search_path};
+  VolumeRequest request{.name = spec.name,
+                        .target = spec.target,
+                        .read_only = spec.read_only,
+                        .direct = spec.direct,
+                        .is_raw = spec.is_raw,
+                        .id = spec.id,
+                        .sector_size = spec.sector_size,
+                        .past = definition.past,
+                        .patience = attempt.patience,
+                        .is_found = definition.origin == ExportOrigin::search_path};
+  if (attempt.forwarded) request.forwarded = *attempt.forwarded;
   volumes_.open(source, request, [=, this](std::shared_ptr<Volume> volume, const Error* error) {
-    if (error != nullptr) return done(nullptr, error);
+    if (error != nullptr) {
+      const auto next = follow(attempt, *error);
+      return next ? find(*next, done) : done(nullptr, error);
+    }
     try {
       // Once more, since the target may be a link.
       if (const auto file = volume->storage()->image_file())
-        check_is_no_snapshot(definition.spec, file->path);
-      check_is_same_disk(definition, *volume);
+        check_is_no_snapshot(attempt.definition.spec, file->path);
+      check_is_same_disk(attempt.definition, *volume);
+      if (attempt.forwarded && volume_id_in(*attempt.forwarded) != volume->id()) {
+        throw Error(EXDEV, "it has been moved to " + printable(attempt.definition.spec.target),
+                    "that is another disk now",
+                    "name that path in the export, if it is the right one");
+      }
     } catch (const Error& refusal) {
       return done(nullptr, &refusal);
     }
-    done(make_export(definition, std::move(volume)), nullptr);
+    done(make_export(attempt, std::move(volume)), nullptr);
   });
 }
 
@@ -86,8 +114,9 @@ void ExportOpener::check_is_no_snapshot(const ExportSpec& spec, const std::strin
   }
 }
 
-std::shared_ptr<const Export> ExportOpener::make_export(const ExportDefinition& definition,
+std::shared_ptr<const Export> ExportOpener::make_export(const Attempt& attempt,
                                                         std::shared_ptr<Volume> volume) const {
+  const ExportDefinition& definition = attempt.definition;
   const ExportSpec& spec = definition.spec;
   const ExportEntry* earlier =
       definition.origin != ExportOrigin::search_path ? table_.named(spec.name) : nullptr;
@@ -97,6 +126,7 @@ std::shared_ptr<const Export> ExportOpener::make_export(const ExportDefinition& 
   made->read_only = spec.read_only || volume->storage()->geometry().read_only;
   made->shared = spec.shared;
   made->sync = spec.sync;
+  made->storage_id = attempt.forwarded ? "" : volume->storage()->own_id();
   made->volume = std::move(volume);
   made->slow_request = slow_request_;
   made->outage_limit = outage_limit_;

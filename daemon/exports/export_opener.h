@@ -21,15 +21,30 @@ class ExportOpener {
   ExportOpener(EventLoop& control, Storages& storages, VolumeSet& volumes, ExportTable& table,
                Duration slow_request, Duration outage_limit);
 
-  void open(const ExportDefinition& definition, Duration patience, const Opened& done);
+  void open(const ExportDefinition& definition, Duration patience, const Opened& done) {
+    find({definition, patience}, done);
+  }
   // The same, for a disk that has been found.
   void open(const std::shared_ptr<Source>& source, const ExportDefinition& definition,
-            Duration patience, const Opened& done);
+            Duration patience, const Opened& done) {
+    open(source, {definition, patience}, done);
+  }
   void stop() { finders_.cancel(); }
 
  private:
+  struct Attempt {
+    ExportDefinition definition;
+    Duration patience{};
+    // Of the storage that the definition has named, if the disk has left that.
+    std::shared_ptr<const StateRecord> forwarded;
+    int hops = 0;
+  };
+
+  void find(const Attempt& attempt, const Opened& done);
+  void open(const std::shared_ptr<Source>& source, const Attempt& attempt, const Opened& done);
+  static std::optional<Attempt> follow(Attempt attempt, const Error& error);
   void check_is_no_snapshot(const ExportSpec& spec, const std::string& path) const;
-  std::shared_ptr<const Export> make_export(const ExportDefinition& definition,
+  std::shared_ptr<const Export> make_export(const Attempt& attempt,
                                             std::shared_ptr<Volume> volume) const;
 
   Storages& storages_;

@@ -192,6 +192,13 @@ std::vector<std::string> ExportSpec::option_words() const {
   return words;
 }
 
+void ExportSpec::move_to(const std::string& new_target) {
+  target = new_target;
+  if (!is_address(target)) return;
+  direct = false;
+  id.clear();
+}
+
 void ExportSpec::take_live_options(const ExportSpec& other) {
   access = other.access;
   no_trim = other.no_trim;
@@ -239,6 +246,11 @@ ExportSpec ExportSpec::from_section(const IniSection& section) {
   for (const ValueOption& option : kValueOptions) {
     keys.value(std::string(option.key), "", "",
                [&spec, set = option.set](const std::string& text) { set(spec, text); });
+  }
+  for (const Switch& known : kSwitches) {
+    const std::string key(known.on == "ro" ? "read-only" : known.on);
+    keys.alias(std::string(known.on), key)
+        .alias(std::string(known.off), key, Options::Sense::opposite);
   }
   keys.read(section);
   try {

@@ -42,6 +42,7 @@ struct ExportSpec {
   std::vector<std::string> option_words() const;  // For apply().
   void check() const;
 
+  void move_to(const std::string& new_target);      // It drops the options that do not apply there.
   void take_live_options(const ExportSpec& other);  // Those that change without opening anything.
   // Whether the two differ only in those.
   bool is_opened_like(const ExportSpec& other) const;

@@ -10,6 +10,7 @@ namespace {
 
 // Raise it for anything that an earlier release must not overlook.
 constexpr std::uint64_t kExportFormat = 1;
+constexpr const char* kRenamedFrom = "renamed-from";
 
 std::string record_name(const std::string& name) {
   return name + std::string(ExportStore::kRecordSuffix);
@@ -36,6 +37,8 @@ StateRecord ExportStore::to_record(const ExportDefinition& definition) {
     record.set("snapshot.pause-us", snapshot->pause.count());
     record.set("snapshot.export-disk", snapshot->export_disk_id);
     record.set("snapshot.export-rewrites", snapshot->export_rewrites);
+    record.set("snapshot.taken-at-us", snapshot->taken_at_fraction);
+    if (snapshot->rotates) record.set("snapshot.rotates", 1);
   }
   return record;
 }
@@ -61,16 +64,20 @@ ExportDefinition ExportStore::from_record(const std::string& name, const StateRe
   definition.rewrites = is_tied ? record.number("rewrites") : 0;
   definition.spec.check();
   if (record.has("snapshot.export")) {
-    definition.snapshot = {record.text("snapshot.export"),
-                           record.text("snapshot.export-target"),
-                           record.number("snapshot.taken-at"),
-                           std::chrono::microseconds(record.number("snapshot.pause-us")),
-                           is_tied ? record.text("snapshot.export-disk") : "",
-                           is_tied ? record.number("snapshot.export-rewrites") : 0};
+    definition.snapshot = {
+        record.text("snapshot.export"),
+        record.text("snapshot.export-target"),
+        record.number("snapshot.taken-at"),
+        std::chrono::microseconds(record.number("snapshot.pause-us")),
+        is_tied ? record.text("snapshot.export-disk") : "",
+        is_tied ? record.number("snapshot.export-rewrites") : 0,
+        record.has("snapshot.taken-at-us") ? record.number("snapshot.taken-at-us") : 0,
+        record.has("snapshot.rotates")};
   }
   return definition;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once, after a rename that a crash has cut short.
 std::vector<ExportEntry> ExportStore::load() {
   std::vector<ExportEntry> entries;
   if (!files_) return entries;
@@ -81,6 +88,11 @@ std::vector<ExportEntry> ExportStore::load() {
     try {
       const auto record = files_->load(file);
       if (!record) continue;
+      if (record->has(kRenamedFrom) && !obstacle_ && being_renamed_.empty()) {
+        being_renamed_ = name;
+        finish_renaming();
+        return load();
+      }
       entry = {from_record(name, *record)};
       if (record->has("tentative") && !settle(entry)) continue;
     } catch (const Error& error) {
@@ -112,16 +124,71 @@ std::string ExportStore::place_of(const std::string& name) const {
 }
 
 void ExportStore::save(const ExportDefinition& definition) {
+  finish_renaming();
   files_->save(record_name(definition.spec.name), to_record(definition));
 }
 
 void ExportStore::save_tentatively(const ExportDefinition& definition) {
+  finish_renaming();
   StateRecord record = to_record(definition);
   record.set("tentative", 1);
   files_->save(record_name(definition.spec.name), record);
 }
 
-void ExportStore::remove(const std::string& name) { files_->remove(record_name(name)); }
+void ExportStore::remove(const std::string& name) {
+  finish_renaming();
+  files_->remove(record_name(name));
+}
+
+// The first record decides. It says what is left to do, until that is done.
+void ExportStore::rename(const std::string& old_name, const ExportDefinition& renamed) {
+  finish_renaming();
+  const std::lock_guard lock(mutex_);
+  StateRecord record = to_record(renamed);
+  record.set(kRenamedFrom, old_name);
+  try {
+    files_->save(record_name(renamed.spec.name), record);
+  } catch (const NotDurable&) {
+    being_renamed_ = renamed.spec.name;
+    throw;
+  }
+  try {
+    finish_renaming(renamed.spec.name, record);
+  } catch (const Error& error) {
+    being_renamed_ = renamed.spec.name;
+    throw NotDurable(error.code(), "cannot rename all its records", error.what());
+  }
+}
+
+void ExportStore::finish_renaming() try {
+  const std::lock_guard lock(mutex_);
+  if (being_renamed_.empty()) return;
+  if (const auto record = files_->load(record_name(being_renamed_));
+      record && record->has(kRenamedFrom)) {
+    files_->save(record_name(being_renamed_), *record);  // It may not have been durable.
+    finish_renaming(being_renamed_, *record);
+  }
+  being_renamed_.clear();
+} catch (const Error& error) {
+  throw Error(error.code(), "cannot finish an earlier rename", error.what());  // Not a NotDurable.
+}
+
+void ExportStore::finish_renaming(const std::string& name, StateRecord record) {
+  const std::string old_name = record.text(kRenamedFrom);
+  for (const std::string& file : files_->names()) {
+    if (!file.starts_with(old_name + "@") || !file.ends_with(kRecordSuffix)) continue;
+    StateRecord snapshot = files_->load(file).value_or(StateRecord());
+    if (!snapshot.has("snapshot.export") || snapshot.text("snapshot.export") != old_name) continue;
+    const std::string snapshot_name = name + snapshot.text("name").substr(old_name.size());
+    snapshot.set("name", snapshot_name);
+    snapshot.set("snapshot.export", name);
+    files_->save(record_name(snapshot_name), snapshot);
+    files_->remove(file);
+  }
+  files_->remove(record_name(old_name));
+  record.erase(kRenamedFrom);
+  files_->save(record_name(name), record);
+}
 
 std::vector<ExportDefinition> join_definitions(std::vector<ExportDefinition> of_settings,
                                                const std::vector<ExportEntry>& stored) {

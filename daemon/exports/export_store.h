@@ -2,6 +2,7 @@
 // docs/internals/formats.md has the format. Every call may block, and throws on failure.
 #pragma once
 
+#include <mutex>
 #include "core/process/state_file.h"
 #include "daemon/exports/export_entry.h"
 #include "storage/storages.h"
@@ -33,16 +34,23 @@ class ExportStore {
   // file does.
   void save_tentatively(const ExportDefinition& definition);
   void remove(const std::string& name);
+  // With its snapshots, all or none. `renamed` has the new name. After a NotDurable, the next call
+  // or the next start does the rest.
+  void rename(const std::string& old_name, const ExportDefinition& renamed);
 
   static StateRecord to_record(const ExportDefinition& definition);
   static ExportDefinition from_record(const std::string& name, const StateRecord& record);
 
  private:
   bool settle(const ExportDefinition& tentative);
+  void finish_renaming();
+  void finish_renaming(const std::string& name, StateRecord record);
 
   std::shared_ptr<StateFiles> files_;
   Storages& storages_;
   std::optional<Error> obstacle_;
+  std::mutex mutex_;
+  std::string being_renamed_;  // Its new name. No other record changes until that is finished.
 };
 
 // All the exports of a start. Throws if a name is in both lists.

@@ -1,6 +1,7 @@
 #include "daemon/exports/exports.h"
 
 #include "core/log.h"
+#include "core/loop/join.h"
 #include "daemon/exports/search_path.h"
 
 namespace farblk {
@@ -25,7 +26,10 @@ Exports::Exports(EventLoop& control, Storages& storages, std::shared_ptr<StateFi
              opener_,          attachments_,
              std::move(store), std::bind_front(&Exports::on_changed, this)},
       retries_(control, opener_, table_, [this] { on_changed([] {}); }),
-      commands_(parts_),
+      runner_(parts_),
+      commands_(parts_, runner_),
+      snapshots_(parts_, runner_),
+      moves_(parts_, runner_),
       upkeep_(parts_, commands_),
       freezes_(control, table_, standstills_),
       chores_(control, [this] { do_chores(); }) {}
@@ -78,10 +82,19 @@ void Exports::add(const AddRequest& request, const Done& done) {
   });
 }
 
-void Exports::resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
-                     const Done& done) {
-  if (has_stopped_) throw Error(ESHUTDOWN, "cannot resize", "the daemon is stopping");
-  volumes_.grow(*volume, size, [this, volume, done](const Error* error) {
+void Exports::resize(const ExportEntry& entry, Growth growth, const Done& done) {
+  const std::string action = "cannot resize " + printable(entry.spec.name);
+  if (has_stopped_) throw Error(ESHUTDOWN, action, "the daemon is stopping");
+  const std::shared_ptr<Volume> volume = entry.exported->volume;
+  refuse_if_moving(entry, action);
+  if (!volume->claims().rolling_back_to().empty()) throw Error(EBUSY, action, kAwaitsRollback);
+  if (growth.size && entry.exported->read_only) throw Error(EROFS, action, "it is read-only");
+  // Not beside a rollback or a deletion.
+  const auto lock = locks_.lock({.name = "the size of " + entry.spec.name, .volume = volume.get()});
+  auto size = growth.size;
+  if (size && growth.is_relative) *size += volume->storage()->geometry().size;
+  if (size > std::uint64_t{INT64_MAX}) throw Error(EFBIG, action, "no disk is that large");
+  volumes_.grow(*volume, size, entry.spec.no_trim, [this, volume, lock, done](const Error* error) {
     if (error != nullptr) return done(error);
     try {
       volume->storage()->refresh_size();
@@ -96,6 +109,7 @@ void Exports::resize(const std::shared_ptr<Volume>& volume, std::optional<std::u
 
 void Exports::on_changed(const std::function<void()>& done) {
   attachments_.review(done);
+  moves_.review();
   warn_of_mixed_sharing();
   volumes_.close_unused();
   upkeep_.note_disks();
@@ -118,7 +132,9 @@ void Exports::warn_of_mixed_sharing() const {
 
 void Exports::do_chores() {
   if (volumes_.refresh_sizes()) attachments_.report_sizes();
+  attachments_.report_throttling();
   retries_.try_again();
+  snapshots_.finish_rollbacks();
   upkeep_.note_disks();
   upkeep_.survey_due();
   table_.forget_unused();
@@ -131,7 +147,10 @@ void Exports::stop(std::function<void(bool)> done) {
   chores_.cancel();
   preparation_.reset();
   upkeep_.stop();
-  commands_.stop();
+  runner_.stop();
+  const auto is_all_safe = std::make_shared<bool>();
+  Join all_stopped([is_all_safe, done = std::move(done)] { done(*is_all_safe); });
+  moves_.stop(all_stopped.add_part());
   opener_.stop();
   attachments_.stop();
   freezes_.thaw_all("the daemon is stopping");
@@ -140,7 +159,10 @@ void Exports::stop(std::function<void(bool)> done) {
       entry.exported->throttle->set({});  // What is in flight has only seconds left.
   }
   table_ = {};
-  volumes_.close_all(std::move(done));
+  volumes_.close_all([is_all_safe, finish = all_stopped.add_part()](bool is_safe) {
+    *is_all_safe = is_safe;
+    finish();
+  });
 }
 
 }  // namespace farblk

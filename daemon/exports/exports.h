@@ -4,7 +4,9 @@
 
 #include "daemon/exports/export_retries.h"
 #include "daemon/exports/freezes.h"
+#include "daemon/exports/moves.h"
 #include "daemon/exports/preparation.h"
+#include "daemon/exports/snapshot_commands.h"
 #include "daemon/exports/store_upkeep.h"
 
 namespace farblk {
@@ -35,9 +37,12 @@ class Exports {
 
   // Like that of the commands, but it also takes up the snapshots that the disk has.
   void add(const AddRequest& request, const Done& done);
-  // To `size`, or to what the disk has if there is none.
-  void resize(const std::shared_ptr<Volume>& volume, std::optional<std::uint64_t> size,
-              const Done& done);
+  // To `size` or by it, or to what the disk has if there is none.
+  struct Growth {
+    std::optional<std::uint64_t> size;
+    bool is_relative = false;
+  };
+  void resize(const ExportEntry& entry, Growth growth, const Done& done);
 
   // Flushes and closes each volume as soon as its own users have gone, so that one whose requests
   // hang does not keep the data of the others in the cache. `done` learns whether all is safe.
@@ -49,6 +54,8 @@ class Exports {
   Standstills& standstills() { return standstills_; }
   Attachments& attachments() { return attachments_; }
   ExportCommands& commands() { return commands_; }
+  SnapshotCommands& snapshots() { return snapshots_; }
+  Moves& moves() { return moves_; }
   Freezes& freezes() { return freezes_; }
 
  private:
@@ -68,7 +75,10 @@ class Exports {
   Attachments attachments_;
   const ExportParts parts_;
   ExportRetries retries_;
+  ChangeRunner runner_;
   ExportCommands commands_;
+  SnapshotCommands snapshots_;
+  Moves moves_;
   StoreUpkeep upkeep_;
   Freezes freezes_;
   std::optional<Preparation> preparation_;

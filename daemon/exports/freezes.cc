@@ -25,6 +25,8 @@ std::shared_ptr<void> Freezes::begin(const std::string& id, std::span<const std:
       throw Error(EOPNOTSUPP, action, "its writer could go on through another gateway",
                   "use 'farblk snapshot create'");
     }
+    if (!entry->exported->volume->claims().rolling_back_to().empty())
+      throw Error(EBUSY, action, kAwaitsRollback);
     if (volumes.insert(entry->exported->volume.get()).second)
       subjects.push_back(entry->exported->volume);
   }

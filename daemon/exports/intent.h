@@ -51,9 +51,9 @@ struct Terms {
   Geometry geometry;  // `read_only` is for this client, whose requests must be validated by it.
   std::string disk_id;
   Uuid cache_epoch{};
-  std::uint64_t generation = 0;
-  bool can_be_fenced = false;  // The next process waits for the writes that this one leaves.
-  bool allows_replay = false;  // It is the only writer, and its old writes can be fenced.
+  std::uint64_t generation = 0;  // For a reader, the number of rollbacks.
+  bool can_be_fenced = false;    // The next process waits for the writes that this one leaves.
+  bool allows_replay = false;    // It is the only writer, and its old writes can be fenced.
   bool writes_are_durable = false;
   bool has_other_servers = false;  // They offer the same disk, with the same claims.
 };

@@ -16,7 +16,7 @@ bool covers(const NameLocks::Scope& scope, const std::string& name) {
 void NameLocks::check(const Scope& wanted) const {
   for (const Scope& held : scopes_) {
     const bool clashes_in_volume = held.volume != nullptr && held.volume == wanted.volume &&
-                                   (held.deletes_volume || wanted.deletes_volume);
+                                   (held.has_volume_alone || wanted.has_volume_alone);
     if (&held == &wanted ||
         !(covers(held, wanted.name) || covers(wanted, held.name) || clashes_in_volume)) {
       continue;
@@ -51,9 +51,12 @@ bool NameLocks::is_any_snapshot_locked(const std::string& name) const {
                              [&](const Scope& held) { return held.name.starts_with(name + "@"); });
 }
 
-bool NameLocks::keeps_users_out(const std::string& name) const {
-  return std::ranges::any_of(
-      scopes_, [&](const Scope& held) { return held.keeps_users_out && held.name == name; });
+bool NameLocks::keeps_users_out(const std::string& name, const Volume* volume) const {
+  return std::ranges::any_of(scopes_, [&](const Scope& held) {
+    const bool has_volume = held.has_volume_alone && volume != nullptr && held.volume == volume;
+    return (held.keeps_users_out && (held.name == name || has_volume)) ||
+           (held.keeps_users_of_snapshots_out && covers(held, name));
+  });
 }
 
 std::vector<std::string> NameLocks::new_files() const {

@@ -14,10 +14,11 @@ class NameLocks {
   struct Scope {
     std::string name;
     bool covers_snapshots = false;  // Of that name, also those that do not exist yet.
-    bool keeps_users_out = false;   // New attachments wait.
-    std::string new_file;           // The search path does not lead to it.
+    bool keeps_users_out = false;   // New attachments wait, also to a volume that it has alone.
+    bool keeps_users_of_snapshots_out = false;
+    std::string new_file;  // The search path does not lead to it.
     const Volume* volume = nullptr;
-    bool deletes_volume = false;
+    bool has_volume_alone = false;
   };
   using Lock = std::shared_ptr<Scope>;
 
@@ -29,7 +30,7 @@ class NameLocks {
 
   bool is_locked(const std::string& name) const;
   bool is_any_snapshot_locked(const std::string& name) const;
-  bool keeps_users_out(const std::string& name) const;
+  bool keeps_users_out(const std::string& name, const Volume* volume) const;
   std::vector<std::string> new_files() const;
 
  private:

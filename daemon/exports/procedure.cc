@@ -25,22 +25,29 @@ void Procedure::then(Work work) { steps_.push_back(here(std::move(work))); }
 void Procedure::then_await(Step start) { steps_.push_back(std::move(start)); }
 void Procedure::then_aside(Work work) { steps_.push_back(aside(std::move(work))); }
 
-void Procedure::then_wait_for(std::function<bool()> condition, Duration limit) {
-  then_await([this, condition = std::move(condition), limit](const Done& next) {
+Procedure::Step Procedure::waiting_for(std::function<bool()> condition, Duration limit) {
+  return [this, condition = std::move(condition), limit](const Done& next) {
     poll_ = [this, condition, next, end = loop_.now() + limit] {
       if (condition() || loop_.now() >= end) return next(nullptr);
       next_poll_.start(std::chrono::milliseconds(5));
     };
     poll_();
-  });
+  };
 }
 
-void Procedure::on_failure(Work work) {
-  then([this, step = here(std::move(work))] { undoing_.push_front(step); });
+void Procedure::then_wait_for(std::function<bool()> condition, Duration limit) {
+  then_await(waiting_for(std::move(condition), limit));
 }
 
-void Procedure::on_failure_aside(Work work) {
-  then([this, step = aside(std::move(work))] { undoing_.push_front(step); });
+void Procedure::on_failure_await(Step start) {
+  then([this, step = std::move(start)] { undoing_.push_front(step); });
+}
+
+void Procedure::on_failure(Work work) { on_failure_await(here(std::move(work))); }
+void Procedure::on_failure_aside(Work work) { on_failure_await(aside(std::move(work))); }
+
+void Procedure::on_failure_wait_for(std::function<bool()> condition, Duration limit) {
+  on_failure_await(waiting_for(std::move(condition), limit));
 }
 
 void Procedure::run(Done done) {

@@ -26,6 +26,9 @@ class Procedure {
   // After a failure of any later step, before it is reported. The last to be added runs first.
   void on_failure(Work work);
   void on_failure_aside(Work work);
+  void on_failure_await(std::function<void(const Done& next)> start);
+  void on_failure_wait_for(std::function<bool()> condition, Duration limit);
+  const Error* failure() const { return failure_ ? &*failure_ : nullptr; }  // For those steps.
 
   void run(Done done);  // `done` is called from the loop, and may destroy the procedure.
 
@@ -34,6 +37,7 @@ class Procedure {
 
   Step here(Work work);
   Step aside(Work work);
+  Step waiting_for(std::function<bool()> condition, Duration limit);
   void go_on(const Error* error);
   void take_next_step();
 

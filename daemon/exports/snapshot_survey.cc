@@ -58,7 +58,7 @@ void SnapshotSurvey::compare(const ExportEntry& origin, const std::vector<FoundS
   // A file that is missing may come back with its filesystem, and is merely unavailable.
   if (!origin.exported->volume->has_other_servers()) return;
   for (const ExportEntry* entry : parts_.table.snapshots_of(name_)) {
-    if (rules_of(parts_.table, *entry) == nullptr ||
+    if (rules_of(parts_.table, *entry) == nullptr || !lies_beside(origin, *entry) ||
         std::ranges::count(found, entry->made_id, &FoundSnapshot::made_id) != 0) {
       continue;
     }
@@ -92,6 +92,7 @@ void SnapshotSurvey::take_up(const ExportEntry& origin, const FoundSnapshot& fou
       name_,          origin.spec.target,
       found.taken_at, {},
       label.disk_id,  std::min(label.rewrites, origin.exported->volume->notes().rewrites)};
+  facts.rotates = label.rotates;
   const bool is_orphan = !is_origin_of(origin, facts);
   snapshot.snapshot = std::move(facts);
   snapshot.made_id = found.made_id;

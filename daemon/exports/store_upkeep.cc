@@ -23,8 +23,14 @@ std::optional<ExportDefinition> StoreUpkeep::with_disks_noted(const ExportEntry&
   const ExportEntry* origin = facts ? parts_.table.named(facts->export_name) : nullptr;
   const bool can_be_tied = facts && facts->export_disk_id.empty() && origin != nullptr &&
                            origin->exported && is_origin_of(*origin, *facts);
-  if (past == entry.past && !can_be_tied) return std::nullopt;
+  const bool has_origin_moved = origin != nullptr && origin->spec.target != facts->export_target &&
+                                is_origin_of(*origin, *facts);
+  const bool has_moved = entry.place_of_disk() != entry.spec.target;
+  if (past == entry.past && !can_be_tied && !has_moved && !has_origin_moved) return std::nullopt;
   ExportDefinition noted = entry;
+  if (has_moved) noted.spec.move_to(entry.place_of_disk());
+  if (auto& snapshot = noted.snapshot; snapshot && has_origin_moved)
+    snapshot->export_target = origin->spec.target;
   noted.past = past;
   if (auto& snapshot = noted.snapshot; snapshot && can_be_tied)
     tie_to_origin(*snapshot, *origin->exported->volume);

@@ -25,6 +25,8 @@ bool is_kernel(const Claimant& claimant) {
 // default.
 void ClaimAccounts::store_in(StateRecord& record, TimePoint now) const {
   record.set("generation", last_generation);
+  if (rollbacks != 0) record.set("rollbacks", rollbacks);
+  if (!rolling_back_to.empty()) record.set("rolling-back-to", rolling_back_to);
   if (shared_generation != 0U) {
     record.set("shared-generation",
                shared_generation ? std::to_string(*shared_generation) : kSharingEnded);
@@ -72,6 +74,8 @@ ClaimAccounts ClaimAccounts::from(const StateRecord& record, TimePoint end_of_gr
     accounts.shared_generation =
         has_ended ? std::nullopt : std::optional(record.number("shared-generation"));
   }
+  if (record.has("rollbacks")) accounts.rollbacks = record.number("rollbacks");
+  if (record.has("rolling-back-to")) accounts.rolling_back_to = record.text("rolling-back-to");
   if (record.has("dismissed")) {
     for (const std::string_view word : split(record.text("dismissed"), ',')) {
       const auto mapping = parse_number(word);

@@ -49,7 +49,10 @@ struct ClaimAccounts {
   // Writers that share have one generation together. It ends when the disk gets an exclusive writer
   // or its claims are released.
   std::optional<std::uint64_t> shared_generation = 0;
-  bool may_have_sharers_away = false;    // They leave no account of their own.
+  bool may_have_sharers_away = false;  // They leave no account of their own.
+  std::uint64_t rollbacks = 0;         // That have begun. Readers resume by it.
+  // The disk id of a snapshot, from before the first byte is rolled back to it until the last is.
+  std::string rolling_back_to;
   std::vector<std::uint64_t> dismissed;  // Kernel mappings that may not return, oldest first.
 };
 

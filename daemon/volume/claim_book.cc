@@ -24,6 +24,10 @@ ClaimBook::Writer* ClaimBook::find(const Uuid& owner) {
 }
 
 std::optional<Denial> ClaimBook::objection(const ClaimRequest& request) const {
+  if (request.rolls_back_to.empty() && !accounts_.rolling_back_to.empty())
+    return Denial{Denial::Kind::unavailable, std::string(kAwaitsRollback)};
+  if (request.only_finishes_rollback && accounts_.rolling_back_to != request.rolls_back_to)
+    return Denial{Denial::Kind::cannot_resume, "the rollback has been finished meanwhile"};
   const Writer* own = find(request.claimant.owner);
   if (own != nullptr && own->claimant.run > request.claimant.run) {
     return Denial{Denial::Kind::cannot_resume, "a later start of this mapping has taken over (" +
@@ -38,11 +42,12 @@ std::optional<Denial> ClaimBook::objection(const ClaimRequest& request) const {
   const auto generation = kernel_returns ? own->generation : request.generation;
   if (std::ranges::count(accounts_.dismissed, mapping) != 0 ||
       (generation && !may_resume(request, *generation, own))) {
-    return Denial{
-        Denial::Kind::cannot_resume,
-        rival != nullptr
-            ? "it has had another writer meanwhile (" + describe_claimant(rival->claimant) + ")"
-            : "it has had another writer meanwhile, or its claim was released"};
+    return Denial{Denial::Kind::cannot_resume,
+                  rival != nullptr ? "it has had another writer meanwhile (" +
+                                         describe_claimant(rival->claimant) + ")"
+                                   : std::string("it has had another writer") +
+                                         (accounts_.rollbacks != 0 ? " or a rollback" : "") +
+                                         " meanwhile, or its claim was released"};
   }
   if (request.replays && !is_sole_writer(own)) {
     return Denial{Denial::Kind::cannot_resume,
@@ -165,6 +170,10 @@ bool ClaimBook::evict_predecessors(const Uuid& owner,
 
 ClaimResult ClaimBook::grant(const ClaimRequest& request, bool is_clean) {
   const Uuid owner = request.claimant.owner;
+  if (!request.rolls_back_to.empty()) {
+    accounts_.rolling_back_to = request.rolls_back_to;
+    ++accounts_.rollbacks;
+  }
   bool inherits_writes = false;
   for (Writer& writer : accounts_.writers) {
     writer.is_flushed |= is_clean;
@@ -340,6 +349,7 @@ bool ClaimBook::expects_anyone() const {
     return !one.has_given_up || one.has_lost_writes;
   };
   return std::ranges::any_of(accounts_.writers, may_return) || !accounts_.dismissed.empty() ||
+         !accounts_.rolling_back_to.empty() ||
          (accounts_.may_have_sharers_away && accounts_.shared_generation);
 }
 

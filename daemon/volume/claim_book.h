@@ -13,6 +13,8 @@
 
 namespace farblk {
 
+inline constexpr std::string_view kAwaitsRollback = "it is being rolled back to a snapshot";
+
 std::string describe_claimant(const Claimant& claimant);
 
 struct ClaimRequest {
@@ -29,6 +31,10 @@ struct ClaimRequest {
   bool can_reopen = false;
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
+  // For the daemon itself: the disk id of a snapshot. From the grant until end_rollback(), the disk
+  // is nobody else's, across restarts too.
+  std::string rolls_back_to;
+  bool only_finishes_rollback = false;  // Another gateway may have been quicker.
   // For a mapping that resumes: succeed only if nobody else wrote since this generation.
   std::optional<std::uint64_t> generation;
   // A newer session of the owner takes over, or an operator releases the claim: refuse all new
@@ -85,6 +91,7 @@ class ClaimBook {
   // generation for that, or nothing if the claim has ended.
   std::optional<std::uint64_t> make_lasting(std::uint64_t ticket);
   void release_all();
+  void end_rollback() { accounts_.rolling_back_to.clear(); }
   std::vector<std::function<void()>> withdraw_all();  // The callbacks of those who are attached.
   void renew_grace();
   void prolong_grace();  // The same, but not for those whose grace has ended.

@@ -38,7 +38,7 @@ void Claims::load_book(const StateRecord& record, TimePoint heard_at) {
 }
 
 bool Claims::load_epoch(const StateRecord& record) {
-  if (record.text("disk") != record_.id()) record.reject("it belongs to another disk");
+  if (volume_id_in(record) != record_.id()) record.reject("it belongs to another disk");
   is_clean_ = record.number("clean") != 0;
   const bool nothing_was_lost = is_clean_ || record.text("cache") == cache_id_;
   cache_epoch_ = nothing_was_lost ? record.uuid("cache-epoch") : loop_.random_uuid();
@@ -64,6 +64,7 @@ void Claims::follow(const std::optional<StateRecord>& stored, TimePoint heard_at
   if (!stored) return;
   load_epoch(*stored);
   load_book(*stored, heard_at);
+  record_.notes.placement = Placement::from(*stored);
 }
 
 void Claims::stand_down() {
@@ -208,8 +209,13 @@ void Claims::note_standstill() {
 
 void Claims::move_to_cache(std::string cache_id) {
   cache_id_ = std::move(cache_id);
-  has_record_ = true;
+  has_record_ = keeps_record_;
   is_forgotten_ = false;
+}
+
+void Claims::move_to_record(bool has_gateways) {
+  has_gateways_ = has_gateways;
+  keeps_record_ = has_record_ = true;
 }
 
 void Claims::on_grant_stored(const Error* error) {

@@ -55,6 +55,10 @@ class Claims {
   // The operator's override: evicts every writer at once, and none of them resumes by itself.
   // `stored` says whether that will outlast a restart.
   void release_all(Done stored);
+  // See ClaimAccounts.
+  const std::string& rolling_back_to() const { return book_.accounts().rolling_back_to; }
+  std::uint64_t rollbacks() const { return book_.accounts().rollbacks; }
+  void end_rollback() { book_.end_rollback(); }  // The caller stores that.
   // For an end without draining: those who still wait keep the volume, and so these claims, alive.
   void drop_waiters();
   // Starts the grace period of the stored claims anew, once their owners can reach us.
@@ -69,6 +73,7 @@ class Claims {
   void note_rewrite();     // By another program. No earlier writer resumes over that.
   // For a new storage, in a standstill. Nothing is lost, so the epoch stays.
   void move_to_cache(std::string cache_id);
+  void move_to_record(bool has_gateways);  // After VolumeRecord::move_to(). It is ours to keep.
 
   bool lacks_fingerprint() const {
     return has_record_ && !has_gateways_ && !record_.notes.fingerprint;

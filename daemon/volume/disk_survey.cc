@@ -148,8 +148,9 @@ DiskSurvey DiskSurvey::of(ManagedStorage& storage, const VolumeRequest& request,
   if (!request.is_raw && !(was_in_use && sector != 0)) check_format(storage, request, was_in_use);
 
   if (survey.was_rewritten && sectors_of_gpt(peek_into(storage)) != 0) sector = 0;
-  if (request.sector_size != 0 || storage.arbiter() != nullptr) {
-    // All gateways must agree, so only their options count.
+  if (request.sector_size != 0 || (storage.arbiter() != nullptr && !notes.placement.is_known())) {
+    // All gateways must agree, so only their options count, and the record of a disk that has
+    // moved.
     sector = request.sector_size != 0 ? request.sector_size : sector_size(storage.geometry());
   } else if (sector == 0) {
     sector = was_in_use ? sectors_for_disk_in_use(storage) : sectors_for_new_disk(storage);
@@ -166,7 +167,7 @@ DiskSurvey DiskSurvey::of(ManagedStorage& storage, const VolumeRequest& request,
 
 DiskFarewell DiskFarewell::of(ManagedStorage& storage, const VolumeNotes& notes,
                               bool may_forget) try {
-  if (may_forget && notes.storage_id.empty() &&
+  if (may_forget && !notes.placement.is_known() &&
       notes.sector_size == sectors_for_new_disk(storage) &&
       !find_container(peek_into(storage), storage.geometry().size) &&
       !may_have_snapshots(storage)) {

@@ -2,7 +2,7 @@
 // and whether another program has written to it since we left it. Every call may block.
 #pragma once
 
-#include "daemon/volume/volume_record.h"
+#include "daemon/volume/stored_volume.h"
 #include "daemon/volume/volume_request.h"
 #include "storage/managed_storage.h"
 

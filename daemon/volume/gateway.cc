@@ -39,13 +39,16 @@ void SharedRecord::remove(const std::string& /*name*/) {
   throw Error(EOPNOTSUPP, "cannot remove claims that several gateways share");
 }
 
-Gateway::Gateway(Claims& claims, const SharedRecord& record, std::string disk_id,
-                 std::function<void()> on_cut_off)
+Gateway::Gateway(Claims& claims, const SharedRecord& record, Setup setup)
     : claims_(claims),
       loop_(claims.loop()),
       arbiter_(record.arbiter),
-      disk_id_(std::move(disk_id)),
-      on_cut_off_(std::move(on_cut_off)),
+      disk_id_(std::move(setup.disk_id)),
+      storage_id_(std::move(setup.storage_id)),
+      is_cut_off_(setup.is_cut_off),
+      on_cut_off_(std::move(setup.on_cut_off)),
+      role_(setup.has_term ? Role::serving : Role::standby),
+      latest_host_(setup.has_term ? local_hostname() : ""),
       tick_(loop_, [this] { tick(); }),
       go_on_(loop_, [this] { go_on(); }),
       calls_(loop_, record.helpers()) {
@@ -56,6 +59,13 @@ void Gateway::acquire(ClaimRequest request, Claims::Answer answer) {
   if (is_cut_off_) return answer({unreachable()});
   waiters_.push_back({std::move(request), std::move(answer)});
   go_on();
+}
+
+std::shared_ptr<void> Gateway::hold_term(Claims::Answer answer) {
+  waiters_.push_back(
+      {{.claimant = {loop_.random_uuid()}, .transient = true}, std::move(answer), true});
+  is_cut_off_ ? refuse_waiters(unreachable()) : go_on();
+  return holds_;
 }
 
 // One call runs at a time. `receive` gets its result, and null or why it failed.
@@ -128,6 +138,11 @@ void Gateway::look() {
 }
 
 void Gateway::on_look(const Arbiter::Standing& standing) {
+  if (const auto placement = standing.record ? Placement::from(*standing.record) : Placement();
+      placement.is_known() && placement.storage_id != storage_id_) {
+    throw Error(ESTALE, "it is only a copy", "the disk is on " + printable(placement.place),
+                "remove this export, and export that");
+  }
   const std::pair seen(standing.version, standing.beats);
   const bool has_changed = std::exchange(last_seen_, seen) != seen && heard_at_;
   if (has_changed) ++changes_seen_;
@@ -156,7 +171,8 @@ void Gateway::on_look(const Arbiter::Standing& standing) {
 // So while others are attached, the waiter stays until their gateway proves to be alive or dead.
 std::optional<Denial> Gateway::judge(Waiter& waiter, const Arbiter::Standing& standing,
                                      Duration silence, bool& may_take_over) {
-  if (auto refusal = claims_.objection(waiter.request)) return refusal;
+  if (auto refusal = claims_.objection(waiter.request); refusal && !waiter.wants_only_term)
+    return refusal;
   if (!standing.record || silence >= kSilenceOfTheDead ||
       !ClaimAccounts::lists_others_as_attached(*standing.record, waiter.request.claimant.owner)) {
     may_take_over = true;
@@ -187,6 +203,7 @@ void Gateway::finish_taking_over(const Arbiter::Standing& standing, TimePoint he
         if (error != nullptr) return give_up_taking_over(error);
         log::info("disk {}: this gateway serves it now", disk_id_);
         role_ = Role::serving;
+        ++terms_;
         latest_host_ = local_hostname();
         claims_.take_over(standing.record, heard_at);
         if (was_bypassed) claims_.note_rewrite();
@@ -222,11 +239,13 @@ void Gateway::beat() {
         }
         on_disk_reached();
         // With the lock free, the next gateway has nobody to fence.
-        if (waiters_.empty() && claims_.is_at_rest()) return step_down();
+        if (waiters_.empty() && claims_.is_at_rest() && holds_.use_count() == 1) return step_down();
         while (!waiters_.empty() && waiters_.front().is_due) {
           Waiter waiter = std::move(waiters_.front());
           waiters_.pop_front();
-          claims_.acquire(std::move(waiter.request), std::move(waiter.answer));
+          waiter.wants_only_term
+              ? waiter.answer({})
+              : claims_.acquire(std::move(waiter.request), std::move(waiter.answer));
         }
       });
 }

@@ -21,19 +21,28 @@ class SharedRecord final : public StateFiles {
   const std::shared_ptr<Arbiter> arbiter;
 };
 
-// All calls but is_cut_off() belong on the claims' loop.
+// All calls belong on the claims' loop.
 class Gateway {
  public:
-  // `claims` must have `record` as their files. `on_cut_off` is called when is_cut_off() begins.
-  Gateway(Claims& claims, const SharedRecord& record, std::string disk_id,
-          std::function<void()> on_cut_off);
+  // `claims` must have `record` as their files. The gateway sets `is_cut_off` while it cannot reach
+  // the disk, so that clients should go elsewhere, and calls `on_cut_off` when that begins.
+  struct Setup {
+    std::string disk_id, storage_id;
+    std::atomic<bool>& is_cut_off;
+    std::function<void()> on_cut_off;
+    bool has_term = false;  // A move has begun one, and has stored the claims in it.
+  };
+  Gateway(Claims& claims, const SharedRecord& record, Setup setup);
 
   void acquire(ClaimRequest request, Claims::Answer answer);  // In place of that of the claims.
+  // Takes over without a claim, and stays for as long as the result exists, unless it is deposed.
+  std::shared_ptr<void> hold_term(Claims::Answer answer);
+  void refuse_waiters(const Denial& denial);
   void drop_waiters() { waiters_.clear(); }
 
   bool is_serving() const { return role_ == Role::serving; }
-  const std::string& latest_host() const { return latest_host_; }  // Whose term was the last.
-  bool is_cut_off() const { return is_cut_off_; }  // From the disk: clients should go elsewhere.
+  std::uint64_t term() const { return is_serving() ? terms_ : 0; }  // It differs for each.
+  const std::string& latest_host() const { return latest_host_; }   // Whose term was the last.
   const std::string& problem() const { return problem_; }
   // For a client that knows the disk with a larger size than we do: whether we have looked at the
   // disk since the first such call.
@@ -44,6 +53,7 @@ class Gateway {
   struct Waiter {
     ClaimRequest request;
     Claims::Answer answer;
+    bool wants_only_term = false;
     bool is_due = false;  // It came before the running call began.
     std::optional<std::uint64_t> changes_at_first;
   };
@@ -63,14 +73,16 @@ class Gateway {
   void beat();
   void step_down();
   void set_cut_off(std::string problem);
-  void refuse_waiters(const Denial& denial);
 
   Claims& claims_;
   EventLoop& loop_;
   std::shared_ptr<Arbiter> arbiter_;
-  std::string disk_id_;
+  std::string disk_id_, storage_id_;
+  std::atomic<bool>& is_cut_off_;
   std::function<void()> on_cut_off_;
-  Role role_ = Role::standby;
+  Role role_;
+  std::uint64_t terms_ = 1;
+  std::shared_ptr<void> holds_ = std::make_shared<char>();
   std::list<Waiter> waiters_;
 
   std::pair<std::uint64_t, std::uint64_t> last_seen_;  // The version and the beats.
@@ -83,7 +95,6 @@ class Gateway {
 
   std::uint64_t completions_seen_ = 0;
   int silent_ticks_ = 0;
-  std::atomic<bool> is_cut_off_ = false;
   std::string problem_;
   Timer tick_, go_on_;
   Offloader calls_;

@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include "block/call.h"
 #include "core/loop/join.h"
 #include "core/text.h"
 
@@ -15,12 +16,12 @@ namespace {
 constexpr std::chrono::seconds kPatienceWithReplay{20};
 constexpr Duration kReplayRecheck = std::chrono::milliseconds(20);
 
-// Derives from Io to be its own flush. That goes through the sync queue, and so fails if any sync
-// has: the file may then lack answered writes.
-struct Subject : Io {
+struct Subject {
   std::shared_ptr<Volume> volume;
   std::shared_ptr<Disk> view;
-  std::function<void()> flushed;
+  // It goes through the sync queue, and so fails if any sync has: the file may then lack answered
+  // writes.
+  Call call;
 };
 
 Error lack_of_writes(const LostWriter& writer) {
@@ -80,18 +81,14 @@ class Standstills::Standstill {
   void flush_all() {
     is_flushing_ = true;
     Join all([this] { on_flushed(); });
-    for (Subject& subject : subjects_) {
-      subject.flushed = all.add_part();
-      subject.kind = IoKind::flush;
-      subject.done = [](Io& io) { std::exchange(static_cast<Subject&>(io).flushed, {})(); };
-      subject.view->submit(subject);
-    }
+    for (Subject& subject : subjects_) subject.call.flush(*subject.view, all.add_part());
   }
 
   void on_flushed() {
     is_flushing_ = false;
     if (has_ended_) return owner_.sweep_.schedule();
-    const int error = std::ranges::max_element(subjects_, {}, &Io::error)->error;
+    int error = 0;
+    for (const Subject& subject : subjects_) error = std::max(error, subject.call.error);
     if (error == 0 && holds_.empty()) return close_gates();
     if (error == 0) {
       for (const Subject& subject : subjects_) subject.volume->claims().note_standstill();

@@ -25,7 +25,8 @@ class SyncQueue {
 
   // The errno value with which every flush fails, or 0.
   int error() const { return error_; }
-  void clear_error(Done done);  // On the control loop.
+  std::uint64_t failures() const { return failures_; }  // On the control loop.
+  void clear_error(Done done);                          // On the control loop.
 
   static std::string record_name(const std::string& disk_id);
 

@@ -3,6 +3,7 @@
 
 #include "block/stack.h"
 #include "daemon/volume/claims.h"
+#include "daemon/volume/stored_volume.h"
 #include "daemon/volume/sync_queue.h"
 #include "storage/managed_storage.h"
 
@@ -16,6 +17,14 @@ struct Vitals {
   std::optional<Space> space;
   bool is_pool_nearly_full = false, is_pool_full = false;
   bool is_written_by_another = false;  // Until an operator accepts that.
+};
+
+// A storage that has been made ready to take a volume. See MoveTarget.
+struct Arrival {
+  std::shared_ptr<ManagedStorage> storage;
+  std::string place;
+  std::vector<std::string> names;  // See Placement.
+  std::uint64_t term = 0;          // In which all that it has was copied.
 };
 
 // Control thread only, except for id(), stack() and is_out_of_reach().
@@ -43,11 +52,17 @@ class Volume {
   SyncQueue& syncs() { return syncs_; }
   Claims& claims() { return claims_; }
 
-  // Only in a standstill, which must last until `done`. The replacement must be writable, and have
-  // the same contents durably. Unless this throws or `done` gets an error, the volume is on it from
-  // then on, also after a crash, and the old storage is served no more.
-  void replace_storage(const std::shared_ptr<ManagedStorage>& replacement, std::string place,
-                       Done done);
+  Uuid cache_epoch() const;  // As clients are told it.
+
+  // Only in a standstill, which must last until `done`. The arrival must have the same contents,
+  // durably. Unless `done` gets an error, the volume is on it from then on, also after a crash, and
+  // the old storage is served no more.
+  void replace_storage(Arrival arrival, const std::string& present_place, Done done);
+
+  // For a move: while the result exists and term() stays the same, all writes pass through this
+  // daemon.
+  std::shared_ptr<void> hold_term(const Done& held);
+  std::uint64_t term() const;
 
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
   void release_claims(const Done& done);  // Throws unless they are this daemon's to release.
@@ -56,7 +71,9 @@ class Volume {
   bool is_writable() const;
   bool has_other_servers() const { return gateway_ != nullptr; }
   bool is_served_elsewhere() const;  // The claims then are only a copy.
-  bool is_out_of_reach() const;      // So that clients should turn to another server.
+  bool is_out_of_reach() const {
+    return is_out_of_reach_;
+  }  // So that clients should turn to another server.
   // For a client that knows a larger size than we do: whether we have yet to look.
   bool may_have_grown_to(std::uint64_t size);
 
@@ -65,10 +82,16 @@ class Volume {
   std::vector<std::pair<std::string, std::string>> further_attributes() const;
 
   Vitals vitals;
+  std::string moving_to;  // Empty unless a move is under way.
 
  private:
   Stack::Base base() const;
+  void start_gateway(bool has_term);
   void commit_replacement();
+  void leave_record();
+  void store_new_record();
+  void finish_replacement();
+  void again_after(Duration delay, void (Volume::*step)());
 
   EventLoop& control_;
   std::shared_ptr<StateFiles> files_;
@@ -78,11 +101,17 @@ class Volume {
   std::shared_ptr<SharedRecord> shared_record_;
   VolumeRecord record_;
   Claims claims_;
+  std::function<void()> on_out_of_reach_;
+  std::atomic<bool> is_out_of_reach_ = false;
   std::unique_ptr<Gateway> gateway_;
   Stack stack_;
-  std::function<void()> replaced_;
-  Timer commit_again_;
-  Offloader state_calls_;
+  struct Replacement {
+    Arrival arrival;
+    Placement before;
+    Done done;
+  };
+  std::unique_ptr<Replacement> replacement_;  // While one is under way.
+  std::optional<Offloader> arbiter_calls_;
   Lifeline lifeline_;
 };
 

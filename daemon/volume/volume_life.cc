@@ -1,6 +1,7 @@
 #include "daemon/volume/volume_life.h"
 
 #include "core/log.h"
+#include "core/net/uri.h"
 #include "core/text.h"
 
 namespace farblk {
@@ -49,11 +50,8 @@ VolumeLife::VolumeLife(VolumeCommons& commons, const std::shared_ptr<Source>& so
                     [this, opened](std::shared_ptr<ManagedStorage> storage, const Error* failure) {
                       if (failure != nullptr) return finish_opening(opened, failure);
                       storage_ = std::move(storage);
-                      try {
-                        start(*storage_);
-                      } catch (const Error& clash) {
-                        return finish_opening(opened, &clash);
-                      }
+                      const std::vector<EventLoop*>& workers = commons_.options.workers;
+                      storage_->start(*workers[commons_.storages_started++ % workers.size()]);
                       load_state(opened);
                     });
 }
@@ -65,20 +63,13 @@ VolumeLife::~VolumeLife() {
 
 // Opening.
 
-void VolumeLife::claim_id(const std::string& id) {
-  const auto [other, is_free] = commons_.by_id.emplace(id, this);
-  if (is_free) return ids_.push_back(id);
-  if (other->second == this) return;
-  throw Contradiction(EEXIST, "cannot open " + printable(request_.target),
-                      fmt::format("it has the same id as {}, '{}'",
-                                  printable(other->second->request_.target), printable(id)),
-                      "give each an id of its own, or remove the other export first");
-}
-
-void VolumeLife::start(ManagedStorage& storage) {
-  claim_id(storage.id());
-  const std::vector<EventLoop*>& workers = commons_.options.workers;
-  storage.start(*workers[commons_.storages_started++ % workers.size()]);
+std::optional<Contradiction> VolumeLife::clash_over(const std::string& id) const {
+  const auto other = commons_.by_id.find(id);
+  if (other == commons_.by_id.end() || other->second == this) return std::nullopt;
+  return Contradiction(EEXIST, "cannot open " + printable(request_.target),
+                       fmt::format("it has the same id as {}, '{}'",
+                                   printable(other->second->request_.target), printable(id)),
+                       "give each an id of its own, or remove the other export first");
 }
 
 void VolumeLife::share(const VolumeRequest& request, const Opened& opened,
@@ -103,27 +94,50 @@ void VolumeLife::retry_waiting_opens() {
 }
 
 void VolumeLife::load_state(const Opened& opened) {
-  const auto survey = [this, opened](const StoredVolume& stored, const Error* unreadable) {
-    if (unreadable != nullptr) return finish_opening(opened, unreadable);
-    disk_calls_.fetch(
-        [storage = storage_, request = request_, stored, is_dry = commons_.options.is_dry_run] {
-          return DiskSurvey::of(*storage, request, stored, is_dry);
-        },
-        [this, stored, opened](const DiskSurvey& found, const Error* failure) {
-          if (failure != nullptr) return finish_opening(opened, failure);
-          try {
-            make_volume(stored, found);
-          } catch (const Error& damage) {
-            return finish_opening(opened, &damage);
-          }
-          finish_opening(opened, nullptr);
+  const StoredVolume::Forwarding forwarded{std::exchange(request_.forwarded, std::nullopt),
+                                           commons_.options.is_dry_run};
+  const auto load = [=, this](std::optional<StateRecord> shared, const Error* out_of_reach) {
+    if (out_of_reach != nullptr) return finish_opening(opened, out_of_reach);
+    StoredVolume::StorageFacts facts(*storage_, request_.target);
+    facts.has_gateways = storage_->arbiter() != nullptr;
+    facts.shared_record = std::move(shared);
+    // The other may be storing its record as we load it. But this may be just a copy of that disk.
+    const auto clash = clash_over(facts.id);
+    if (clash) facts.former_ids.clear();
+    state_calls_.fetch(
+        [=, files = commons_.files] { return StoredVolume::load(*files, facts, forwarded); },
+        [this, opened, clash](const StoredVolume& stored, const Error* unreadable) {
+          if (clash && !stored.is_elsewhere) return finish_opening(opened, &*clash);
+          unreadable != nullptr ? finish_opening(opened, unreadable) : survey(stored, opened);
         });
   };
-  state_calls_.fetch(
-      [files = commons_.files, names = StoredVolume::StorageNames(*storage_)] {
-        return StoredVolume::load(*files, names);
+  // Once there is a volume, only its gateway calls the arbiter.
+  if (storage_->arbiter() == nullptr) return load(std::nullopt, nullptr);
+  if (volume_) return finish_opening(opened, nullptr);
+  disk_calls_.fetch(
+      [=, storage = storage_] { return StoredVolume::load_shared(*storage, forwarded); }, load);
+}
+
+void VolumeLife::survey(const StoredVolume& stored, const Opened& opened) {
+  if (stored.is_elsewhere) {
+    const Moved moved(stored, request_.target);
+    return finish_opening(opened, &moved);
+  }
+  if (const auto clash = clash_over(stored.id)) return finish_opening(opened, &*clash);
+  commons_.by_id[id_ = stored.id] = this;
+  disk_calls_.fetch(
+      [storage = storage_, request = request_, stored, is_dry = commons_.options.is_dry_run] {
+        return DiskSurvey::of(*storage, request, stored, is_dry);
       },
-      survey);
+      [this, stored, opened](const DiskSurvey& found, const Error* failure) {
+        if (failure != nullptr) return finish_opening(opened, failure);
+        try {
+          make_volume(stored, found);
+        } catch (const Error& damage) {
+          return finish_opening(opened, &damage);
+        }
+        finish_opening(opened, nullptr);
+      });
 }
 
 // Or goes on with one that was read-only until now.
@@ -132,12 +146,12 @@ void VolumeLife::make_volume(const StoredVolume& stored, const DiskSurvey& surve
   if (volume_) {
     volume_->take_over_state(stored);
   } else {
-    claim_id(stored.id);
     volume_ = std::make_shared<Volume>(commons_.control, commons_.files, storage_, stored,
                                        options.claim_grace, survey.imposed_sector_size,
                                        options.on_out_of_reach);
     volume_->vitals.space = survey.space;
     known_size_ = storage_->geometry().size;
+    known_rollbacks_ = volume_->claims().rollbacks();
     request_.past = {true, stored.id, survey.notes.sector_size};
     warn_of_partial_sector(request_.target, *volume_);
     if (!options.is_dry_run) commons_.watch.add(volume_, request_.name);
@@ -159,15 +173,15 @@ void VolumeLife::finish_opening(const Opened& opened, const Error* failure) {
 
 // In use.
 
-void VolumeLife::grow(std::optional<std::uint64_t> size, Done finished) {
+void VolumeLife::grow(std::optional<std::uint64_t> size, bool stays_thick, Done finished) {
   if (!disk_calls_.is_idle()) {
     throw Error(EBUSY, "cannot resize " + printable(request_.target),
                 "an earlier change to it has not finished",
                 "check whether its filesystem is frozen or hangs");
   }
   disk_calls_.offload(
-      [storage = storage_, size] {
-        if (size) storage->grow(*size);
+      [storage = storage_, size, stays_thick] {
+        if (size) storage->grow(*size, stays_thick);
         storage->settle();
       },
       [keep_open = volume_, finished = std::move(finished)](const Error* failure) {
@@ -175,28 +189,28 @@ void VolumeLife::grow(std::optional<std::uint64_t> size, Done finished) {
       });
 }
 
-void VolumeLife::replace_storage(const Source& source,
-                                 const std::shared_ptr<ManagedStorage>& replacement,
+void VolumeLife::replace_storage(const std::string& key, const Arrival& arrival,
                                  const Done& finished) {
-  start(*replacement);
-  const auto finish = [this, replacement, key = source.key(), place = source.location(),
-                       finished](const Error* failure) {
-    if (failure == nullptr) {
-      key_ = key;
-      request_.target = place;
+  const auto finish = [=, this, moves = volume_->notes().placement.moves](const Error* failure) {
+    if (failure != nullptr) return finished(failure);
+    key_ = key;
+    request_.target = arrival.place;
+    if (is_address(arrival.place)) {
+      request_.id.clear();
+      request_.direct = false;
     }
-    auto unused = failure == nullptr ? std::exchange(storage_, replacement) : replacement;
-    unused->stop();
-    if (unused->id() != volume_->id() && std::erase(ids_, unused->id()) != 0)
-      commons_.by_id.erase(unused->id());
-    last_calls_.offload([last_reference = std::move(unused)] {}, [](const Error*) {});
-    finished(failure);
+    auto former = std::exchange(storage_, arrival.storage);
+    former->stop();
+    // Without the link, a storage that had its id from id= would pass for a disk of its own.
+    const StorageLink link{volume_->id(), moves};
+    last_calls_.offload([files = commons_.files, link, id = former->own_id(),
+                         last_reference = std::move(former)] { link.save(*files, id); },
+                        [](const Error* unsaved) {
+                          if (unsaved != nullptr) log::warning("{}", unsaved->what());
+                        });
+    finished(nullptr);
   };
-  try {
-    volume_->replace_storage(replacement, source.location(), finish);
-  } catch (const Error& refusal) {
-    finish(&refusal);
-  }
+  volume_->replace_storage(arrival, request_.target, finish);
 }
 
 void VolumeLife::settle_growth() {
@@ -210,6 +224,12 @@ void VolumeLife::settle_growth() {
 
 bool VolumeLife::refresh_size() {
   if (!volume_) return false;
+  // A rollback may shrink the disk, through another gateway too.
+  if (const Claims& claims = volume_->claims(); claims.rollbacks() != known_rollbacks_) {
+    if (claims.rolling_back_to().empty()) known_rollbacks_ = claims.rollbacks();
+    storage_->accept_size();
+    known_size_ = std::min(known_size_, storage_->geometry().size);
+  }
   try {
     // Clients must hear of a shrink that a write has found, even if the disk has grown back.
     if (storage_->geometry().size >= known_size_) storage_->refresh_size();
@@ -310,8 +330,8 @@ void VolumeLife::release_storage() {
   view_.reset();
   volume_.reset();
   if (storage_) storage_->stop();
-  // No state file is touched any more, so another disk may have the ids.
-  for (const std::string& id : std::exchange(ids_, {})) commons_.by_id.erase(id);
+  // No state file is touched any more, so another disk may have the id.
+  commons_.by_id.erase(std::exchange(id_, {}));
   disk_calls_.offload([last_reference = std::move(storage_)] {},
                       [this, gone = gone_](const Error*) { gone(*this); });
 }

@@ -27,8 +27,7 @@ struct VolumeCommons {
   VolumeOptions options;
   std::shared_ptr<Helpers> helpers;
   VolumeWatch watch{control, helpers};
-  // By the ids of volumes and of storages. State files are named after these, so two disks must
-  // never share one.
+  // State files are named after these, so two disks must never share one.
   std::map<std::string, VolumeLife*> by_id;
   std::size_t storages_started = 0;
   bool is_all_safe = true;  // No last flush has failed.
@@ -54,9 +53,9 @@ class VolumeLife : Io {
   void share(const VolumeRequest& request, const Opened& opened, std::function<void()> retry);
   void retry_waiting_opens();
 
-  void grow(std::optional<std::uint64_t> size, Done finished);  // See VolumeSet.
-  void replace_storage(const Source& source, const std::shared_ptr<ManagedStorage>& replacement,
-                       const Done& finished);
+  // See VolumeSet for these two.
+  void grow(std::optional<std::uint64_t> size, bool stays_thick, Done finished);
+  void replace_storage(const std::string& key, const Arrival& arrival, const Done& finished);
   bool refresh_size();  // Returns whether it has changed.
   void report_new_problem(const std::vector<LoopDevice>& loops);
 
@@ -74,9 +73,9 @@ class VolumeLife : Io {
     closing,           // Until the storage has let go of its locks.
   };
 
-  void claim_id(const std::string& id);
-  void start(ManagedStorage& storage);
+  std::optional<Contradiction> clash_over(const std::string& id) const;
   void load_state(const Opened& opened);
+  void survey(const StoredVolume& stored, const Opened& opened);
   void make_volume(const StoredVolume& stored, const DiskSurvey& survey);
   void finish_opening(const Opened& opened, const Error* error);
   void settle_growth();
@@ -89,13 +88,13 @@ class VolumeLife : Io {
 
   VolumeCommons& commons_;
   std::string key_;
-  std::vector<std::string> ids_;  // Those that are ours.
-  VolumeRequest request_;         // The first.
+  std::string id_;         // Once it is ours.
+  VolumeRequest request_;  // The first.
   std::function<void(VolumeLife&)> gone_;
   Stage stage_ = Stage::opening;
   bool is_stopping_ = false;
   std::vector<std::function<void()>> waiting_opens_;
-  std::uint64_t known_size_ = 0;
+  std::uint64_t known_size_ = 0, known_rollbacks_ = 0;
   std::string known_problem_;
   std::shared_ptr<ManagedStorage> storage_;
   std::shared_ptr<Volume> volume_;

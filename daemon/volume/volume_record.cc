@@ -1,11 +1,10 @@
 #include "daemon/volume/volume_record.h"
 
+#include <fmt/format.h>
 #include <bit>
 
 #include "block/sectors.h"
-#include "core/log.h"
 #include "core/text.h"
-#include "daemon/volume/sync_queue.h"
 
 namespace farblk {
 namespace {
@@ -14,63 +13,38 @@ std::uint64_t number_or_zero(const StateRecord& record, const std::string& key) 
   return record.has(key) ? record.number(key) : 0;
 }
 
-std::string link_name(const std::string& storage_id) {
-  return to_file_name(storage_id) + ".volume";
-}
-
-std::optional<StateRecord> load_or_rename(StateFiles& files,
-                                          const StoredVolume::StorageNames& names,
-                                          std::string (*name_of)(const std::string& id)) {
-  auto record = files.load(name_of(names.id));
-  if (record) return record;
-  for (const std::string& former_id : names.former_ids) {
-    record = files.load(name_of(former_id));
-    if (!record || record->has("storage")) continue;  // That volume has left this storage.
-    if (record->text("disk") != former_id) record->reject("it belongs to another disk");
-    record->set("disk", names.id);
-    files.save(name_of(names.id), *record);
-    // The old record goes, since a former id may also fit a copy of this disk.
-    files.remove(name_of(former_id));
-    log::debug("disk {}: took over the state file {}", names.id, name_of(former_id));
-    return files.load(name_of(names.id));
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
-StoredVolume::StorageNames::StorageNames(const Storage& storage) : id(storage.id()) {
-  // The records of a disk that we only read may be in use by another daemon.
-  if (!storage.geometry().read_only) former_ids = storage.former_ids();
+Placement Placement::from(const StateRecord& record) {
+  if (!record.has("storage")) return {};
+  Placement placement{record.text("storage"), record.text("storage-place"),
+                      record.text("storage-former-place"), record.number("moves")};
+  for (std::uint64_t i = 0; record.has(fmt::format("storage-name.{}", i)); ++i)
+    placement.names.push_back(record.text(fmt::format("storage-name.{}", i)));
+  return placement;
 }
 
-StoredVolume StoredVolume::load(StateFiles& files, const StorageNames& names) {
-  StorageNames of_volume = names;
-  if (const auto link = files.load(link_name(names.id))) {
-    of_volume.id = link->text("volume");
-    of_volume.former_ids.clear();
-  }
-  StoredVolume stored{.id = of_volume.id};
-  stored.record = load_or_rename(files, of_volume, VolumeRecord::name_of);
-  stored.sync_error = load_or_rename(files, of_volume, SyncQueue::record_name);
-  const VolumeNotes notes = stored.record ? VolumeNotes::from(*stored.record) : VolumeNotes();
-  if ((notes.storage_id.empty() ? stored.id : notes.storage_id) == names.id) return stored;
-  throw Error(ESTALE, "it is only a copy of the disk " + printable(stored.id),
-              "that is on " +
-                  (notes.storage_id.empty() ? "its first storage" : printable(notes.storage_place)),
-              "export that; or make a disk of its own of this one, with id=");
+void Placement::store_in(StateRecord& record) const {
+  if (!is_known()) return;
+  // An earlier release would overlook the rest, and serve a storage that the volume has left. So it
+  // has to take this for the record of another disk.
+  record.set("volume", volume_id_in(record));
+  record.set("disk", "moved");
+  record.set("storage", storage_id);
+  record.set("storage-place", place);
+  record.set("storage-former-place", former_place);
+  record.set("moves", moves);
+  for (std::size_t i = 0; i < names.size(); ++i)
+    record.set(fmt::format("storage-name.{}", i), names[i]);
 }
 
-void StoredVolume::link(StateFiles& files, const std::string& storage_id,
-                        const std::string& volume_id) {
-  StateRecord record;
-  record.set("volume", volume_id);
-  files.save(link_name(storage_id), record);
+std::string volume_id_in(const StateRecord& record) {
+  return record.text(record.has("volume") ? "volume" : "disk");
 }
 
 StateRecord VolumeRecord::with_claims(StateRecord claims) const {
   claims.set("disk", id_);
-  if (keeps_notes_) notes.store_in(claims);
+  if (keeps_notes_ || notes.placement.is_known()) notes.store_in(claims);
   return claims;
 }
 
@@ -83,13 +57,10 @@ std::uint32_t stored_sector_size(const StateRecord& record) {
 }
 
 VolumeNotes VolumeNotes::from(const StateRecord& record) {
-  VolumeNotes notes{.sector_size = stored_sector_size(record),
+  VolumeNotes notes{.placement = Placement::from(record),
+                    .sector_size = stored_sector_size(record),
                     .settled_size = number_or_zero(record, "settled-size"),
                     .rewrites = number_or_zero(record, "rewrites")};
-  if (record.has("storage")) {
-    notes.storage_id = record.text("storage");
-    notes.storage_place = record.text("storage-place");
-  }
   if (record.has("left.size")) {
     notes.fingerprint = {record.number("left.size"), record.number("left.samples"),
                          record.text("left.scope"), record.text("left.stamp")};
@@ -98,10 +69,7 @@ VolumeNotes VolumeNotes::from(const StateRecord& record) {
 }
 
 void VolumeNotes::store_in(StateRecord& record) const {
-  if (!storage_id.empty()) {
-    record.set("storage", storage_id);
-    record.set("storage-place", storage_place);
-  }
+  placement.store_in(record);
   if (sector_size != 0) record.set("sector-size", sector_size);
   if (settled_size != 0) record.set("settled-size", settled_size);
   if (rewrites != 0) record.set("rewrites", rewrites);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/loop/event_loop.h"
+#include "core/process/state_file.h"
 
 namespace farblk {
 
@@ -25,6 +26,7 @@ struct VolumeRequest {
   DiskPast past;
   Duration patience{};    // For the lock that a killed daemon may have left behind.
   bool is_found = false;  // Under the search path, so that it is closed whenever it is idle.
+  std::optional<StateRecord> forwarded;  // See StoredVolume.
 };
 
 // Two exports ask for one disk in ways that cannot both be met.

@@ -1,7 +1,6 @@
 #include "daemon/volume/volume_set.h"
 
 #include "core/log_audience.h"
-#include "core/text.h"
 
 namespace farblk {
 namespace {
@@ -35,15 +34,12 @@ void VolumeSet::open(const std::shared_ptr<Source>& source, const VolumeRequest&
                                       [this](VolumeLife& gone) { forget(gone.key()); });
 }
 
-void VolumeSet::replace_storage(const Volume& volume, const Source& source,
-                                const std::shared_ptr<ManagedStorage>& replacement,
+void VolumeSet::replace_storage(const Volume& volume, const Source& source, const Arrival& arrival,
                                 const Done& done) {
   VolumeLife& life = life_of(volume);
   const std::string old_key = life.key();
-  if (commons_.by_id.contains(replacement->id()) ||
-      !lives_.emplace(source.key(), lives_.at(old_key)).second)
-    throw Error(EBUSY, "cannot put the disk on " + printable(source.location()), "it is in use");
-  life.replace_storage(source, replacement,
+  lives_.emplace(source.key(), lives_.at(old_key));
+  life.replace_storage(source.key(), arrival,
                        [this, old_key, key = source.key(), done](const Error* error) {
                          lives_.erase(error == nullptr ? old_key : key);
                          done(error);

@@ -20,12 +20,14 @@ class VolumeSet {
 
   // Without a size, it only makes durable what another program has done. Throws if the volume is
   // still busy with an earlier change.
-  void grow(const Volume& volume, std::optional<std::uint64_t> size, Done done) {
-    life_of(volume).grow(size, std::move(done));
+  void grow(const Volume& volume, std::optional<std::uint64_t> size, bool stays_thick, Done done) {
+    life_of(volume).grow(size, stays_thick, std::move(done));
   }
-  // See Volume. `replacement` is `source`, opened. Throws if that is a volume already.
-  void replace_storage(const Volume& volume, const Source& source,
-                       const std::shared_ptr<ManagedStorage>& replacement, const Done& done);
+  // See Volume. The arrival is `source`, opened, which must not be in use.
+  void replace_storage(const Volume& volume, const Source& source, const Arrival& arrival,
+                       const Done& done);
+  bool is_in_use(const Source& source) const { return lives_.contains(source.key()); }
+  const std::shared_ptr<StateFiles>& files() const { return commons_.files; }
 
   bool refresh_sizes();        // Returns whether any differs from that at the last call.
   void report_new_problems();  // In the log.

@@ -16,7 +16,8 @@ constexpr std::uint64_t kRoomThatCounts = 4 << 20;  // Filesystems refuse writes
 
 bool is_quiet(Volume& volume) {
   const bool has_requests = volume.stack().gate().oldest_request().has_value();
-  return !volume.stack().gate().take_write_mark() && !has_requests;
+  return !volume.stack().gate().take_write_mark() && !has_requests &&
+         volume.claims().rolling_back_to().empty();
 }
 
 }  // namespace

@@ -1,35 +1,43 @@
 #include "storage/local/file_space.h"
 
-#include <linux/fiemap.h>
-#include <linux/fs.h>
-#include <sys/ioctl.h>
+#include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
 
+#include "core/text.h"
+#include "storage/local/file_extents.h"
 #include "storage/local/filesystem_id.h"
 
 namespace farblk {
 namespace {
 
 bool shares_blocks(int file) {
-  constexpr std::size_t kExtents = 512;
-  std::vector<std::uint64_t> room((sizeof(fiemap) + kExtents * sizeof(fiemap_extent)) / 8);
-  auto* map = reinterpret_cast<fiemap*>(room.data());
-  for (std::uint64_t start = 0;;) {
-    map->fm_start = start;
-    map->fm_length = FIEMAP_MAX_OFFSET - start;
-    map->fm_extent_count = kExtents;
-    if (ioctl(file, FS_IOC_FIEMAP, map) != 0 || map->fm_mapped_extents == 0) return false;
-    for (const fiemap_extent& extent : std::span(map->fm_extents, map->fm_mapped_extents)) {
-      if ((extent.fe_flags & FIEMAP_EXTENT_SHARED) != 0) return true;
-      start = extent.fe_logical + extent.fe_length;
-    }
-  }
+  bool is_shared = false;
+  visit_extents(file, {0, INT64_MAX}, 0, [&](const fiemap_extent& extent) {
+    is_shared = (extent.fe_flags & FIEMAP_EXTENT_SHARED) != 0;
+    return !is_shared;
+  });
+  return is_shared;
 }
 
 }  // namespace
+
+void preallocate(int file, ByteRange range, const std::string& action) {
+  // Asked first, since an attempt that fails leaves other disks without room for a moment.
+  struct statvfs space{};
+  if (fstatvfs(file, &space) == 0 && space.f_blocks != 0 &&
+      range.length > space.f_bavail * space.f_frsize) {
+    throw Error(ENOSPC, action,
+                fmt::format("{} does not fit into the {} that are free", format_size(range.length),
+                            format_size(space.f_bavail * space.f_frsize)));
+  }
+  if (TEMP_FAILURE_RETRY(fallocate(file, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(range.offset),
+                                   static_cast<off_t>(range.length))) != 0)
+    throw Error(errno, action, "it cannot be preallocated: " + errno_text(errno));
+}
 
 std::optional<Space> measure_file(int file) {
   struct stat status{};

@@ -7,10 +7,12 @@
 #include <cstdlib>
 
 #include "block/sectors.h"
+#include "core/image_file.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "storage/local/cache_id.h"
 #include "storage/local/exclusive_open.h"
+#include "storage/local/file_extents.h"
 #include "storage/local/file_space.h"
 #include "storage/local/filesystem_id.h"
 #include "storage/local/local_disk.h"
@@ -35,6 +37,17 @@ class LocalSource final : public Source {
  private:
   PinnedFile target_;
 };
+
+void add_unequal_blocks(const ManagedStorage& one, const ManagedStorage& other, ByteRange range,
+                        std::vector<ByteRange>& unequal) {
+  constexpr std::uint64_t kStride = 1 << 20;
+  for (std::uint64_t offset = range.offset; offset < range.end(); offset += kStride) {
+    const ByteRange part{offset, std::min(kStride, range.end() - offset)};
+    const std::string bytes = one.peek(part.offset, part.length);
+    if (bytes.size() != part.length || bytes != other.peek(part.offset, part.length))
+      unequal.push_back(part);
+  }
+}
 
 }  // namespace
 
@@ -180,6 +193,48 @@ void LocalStorage::label_snapshot(const std::string& name, const std::string& la
   label_snapshot_file(snapshot_target(name), label);
 }
 
+std::vector<ByteRange> LocalStorage::differences_from(const ManagedStorage& other,
+                                                      ByteRange within) const {
+  const auto other_file = other.image_file();
+  if (!image_file() || !other_file) return {within};
+  auto [different, undecided] = compare_extents(other_file->descriptor, file(), within);
+  for (const ByteRange range : undecided) add_unequal_blocks(*this, other, range, different);
+  return different;
+}
+
+// In place, so that the image keeps its id, its owner and its other names.
+void LocalStorage::roll_back_to(const ManagedStorage& snapshot) {
+  const std::string action = "cannot overwrite " + printable(target_.path());
+  if (ftruncate(file(), static_cast<off_t>(snapshot.geometry().size)) != 0)
+    throw Error(errno, action);
+  if (const int error = clone_file(snapshot.image_file().value_or(ImageFile()).descriptor, file()))
+    throw Error(error, action);
+  if (fsync(file()) != 0) throw Error(errno, action);
+  settle();
+}
+
+ManagedStorage::Removal LocalStorage::prepare_removal() const {
+  const std::string action = "cannot delete " + printable(target_.path());
+  if (target_.is_device())
+    throw Error(ENOTBLK, action, "it is a block device", "leave out --delete");
+  if (const std::string how = how_it_has_vanished(); !how.empty())
+    throw Error(ESTALE, action, "it has been deleted, moved or replaced", "leave out --delete");
+  if (const std::string user = describe_user_of_file(first_path_, file()); !user.empty())
+    throw Error(EBUSY, action, user, "end that use, or leave out --delete");
+  std::string inode = inode_id(target_.pinned_path());
+  if (inode.empty())
+    throw Error(EOPNOTSUPP, action, "its filesystem cannot tell it from a successor", "use 'rm'");
+  return {first_path_, std::move(inode)};
+}
+
+// Filesystems, partition tables, LVM and RAID all leave a mark at one end of a device.
+bool LocalStorage::looks_empty() const {
+  if (!target_.is_device()) return !next_data(file(), 0);
+  constexpr std::uint64_t kEnd = 1 << 20;
+  const std::uint64_t last = round_down(size_.known() - std::min(kEnd, size_.known()), kPageSize);
+  return is_all_zero(bytes_of(peek(0, kEnd))) && is_all_zero(bytes_of(peek(last, 2 * kEnd)));
+}
+
 std::string LocalStorage::how_it_has_vanished() const {
   if (target_.is_device()) {
     return target_.device_attribute("dev").empty() ? "the device has been removed from the system"
@@ -214,7 +269,7 @@ std::string LocalStorage::problem(const std::vector<LoopDevice>& loops) const {
       loop->describe());
 }
 
-void LocalStorage::grow(std::uint64_t size) {
+void LocalStorage::grow(std::uint64_t size, bool stays_thick) {
   const std::string action = "cannot resize " + printable(target_.path());
   size_.look_for_shrink();
   const std::uint64_t before = size_.measure();
@@ -225,6 +280,8 @@ void LocalStorage::grow(std::uint64_t size) {
     }
     if (read_only_) throw Error(EROFS, action, "it is exported read-only");
     check_size(size);
+    if (stays_thick && measure_space().value_or(Space()).allocated >= before)
+      preallocate(file(), {before, size - before}, action);
     if (ftruncate(file(), static_cast<off_t>(size)) != 0) throw Error(errno, action);
   }
 }

@@ -21,6 +21,7 @@ class LocalStorage final : public ManagedStorage {
   LocalStorage(PinnedFile target, const StorageOptions& options);
 
   const std::string& id() const override { return ids_.current; }
+  const std::string& own_id() const override { return ids_.derived; }
   std::vector<std::string> former_ids() const override { return ids_.former; }
   std::string cache_id() const override { return cache_id_; }
   Geometry geometry() const override;
@@ -29,12 +30,17 @@ class LocalStorage final : public ManagedStorage {
   void refresh_size() override;
   bool has_unsettled_growth() const override { return seen_size_ > settled_size_; }
   void settle() override;
-  void grow(std::uint64_t size) override;
+  void grow(std::uint64_t size, bool stays_thick) override;
   void make_writable() override;
   std::optional<ImageFile> image_file() const override;
   std::string snapshot_target(const std::string& name) const override;
   std::vector<FoundSnapshot> find_snapshots() const override;
   void label_snapshot(const std::string& name, const std::string& label) const override;
+  std::vector<ByteRange> differences_from(const ManagedStorage& other,
+                                          ByteRange within) const override;
+  void roll_back_to(const ManagedStorage& snapshot) override;
+  Removal prepare_removal() const override;
+  bool looks_empty() const override;
   bool may_replace(const std::string& earlier_id, const std::string& target) const override;
   std::uint32_t unshared_block_size() const override { return unshared_block_size_; }
   std::optional<Space> measure_space() const override;

@@ -2,31 +2,20 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <linux/fs.h>
-#include <sys/ioctl.h>
-#include <sys/statvfs.h>
 
 #include "block/mount_table.h"
 #include "core/fd.h"
+#include "core/image_file.h"
 #include "core/process/locations.h"
 #include "core/process/state_file.h"
 #include "core/system.h"
 #include "core/text.h"
 #include "storage/local/disk_id.h"
+#include "storage/local/file_space.h"
 #include "storage/local/snapshot_files.h"
 
 namespace farblk {
 namespace {
-
-// btrfs clones only between files that agree on this, and images often have it set.
-void copy_no_cow_flag(int from, int to) {
-  int source = 0;
-  int flags = 0;
-  if (ioctl(from, FS_IOC_GETFLAGS, &source) != 0 || ioctl(to, FS_IOC_GETFLAGS, &flags) != 0) return;
-  if (((source ^ flags) & FS_NOCOW_FL) == 0) return;
-  flags ^= FS_NOCOW_FL;
-  ioctl(to, FS_IOC_SETFLAGS, &flags);  // If it fails, the clone says so.
-}
 
 Error path_is_taken(const std::string& action) {
   return {EEXIST, action, "a file has that name already", "nothing is ever overwritten"};
@@ -45,10 +34,8 @@ class NewImage final : public NewDisk {
 
  private:
   void grow(std::uint64_t size);
-  void preallocate();
   std::uint64_t size() const;
   std::string action() const { return "cannot create " + printable(path_); }
-  std::string pinned_path() const { return "/proc/self/fd/" + std::to_string(file_.get()); }
 
   DiskRecipe recipe_;
   const std::string& path_ = recipe_.target;
@@ -71,18 +58,17 @@ void NewImage::begin() {
 
 void NewImage::copy_origin() {
   const int file = recipe_.origin->image_file().value_or(ManagedStorage::ImageFile()).descriptor;
-  copy_no_cow_flag(file, file_.get());
-  if (ioctl(file_.get(), FICLONE, file) == 0) return;
-  const int code = errno;
+  const int code = clone_file(file, file_.get());
+  if (code == 0) return;
   if (code == EXDEV) {
     throw Error(code, action(), "it is in another filesystem than its origin",
                 "choose a path beside the origin, or copy that with nbdcopy");
   }
-  if (code == EOPNOTSUPP || code == ENOTTY) {
+  if (code == EOPNOTSUPP) {
     throw Error(EOPNOTSUPP, action(), "its filesystem has no reflinks, unlike XFS and btrfs",
                 kFixWithoutReflinks);
   }
-  throw Error(code, action());
+  throw Error(code, action(), "its filesystem refuses to clone the origin: " + errno_text(code));
 }
 
 std::uint64_t NewImage::size() const {
@@ -103,31 +89,17 @@ void NewImage::grow(std::uint64_t size) {
       code == EFBIG ? fmt::format("{} does not fit into one file there", format_size(size)) : "");
 }
 
-void NewImage::preallocate() {
-  // Asked first, since an attempt that fails leaves other disks without room for a moment.
-  struct statvfs space{};
-  const std::uint64_t wanted = size();
-  if (fstatvfs(file_.get(), &space) == 0 && space.f_blocks != 0 &&
-      wanted > space.f_bavail * space.f_frsize) {
-    throw Error(ENOSPC, action(),
-                fmt::format("{} does not fit into the {} that are free", format_size(wanted),
-                            format_size(space.f_bavail * space.f_frsize)));
-  }
-  if (TEMP_FAILURE_RETRY(fallocate(file_.get(), 0, 0, static_cast<off_t>(wanted))) != 0)
-    throw Error(errno, "cannot preallocate " + printable(path_));
-}
-
 std::string NewImage::finish() {
   recipe_.origin.reset();
   if (recipe_.size) grow(*recipe_.size);
-  if (recipe_.preallocate) preallocate();
-  if (!recipe_.snapshot_label.empty()) label_snapshot_file(pinned_path(), recipe_.snapshot_label);
+  if (recipe_.preallocate) preallocate(file_.get(), {0, size()}, action());
+  if (!recipe_.snapshot_label.empty()) label_snapshot_file(file_.path(), recipe_.snapshot_label);
   if (fsync(file_.get()) != 0) throw Error(errno, action());
-  return inode_ = inode_id(pinned_path());
+  return inode_ = inode_id(file_.path());
 }
 
 void NewImage::publish() {
-  if (linkat(AT_FDCWD, pinned_path().c_str(), AT_FDCWD, path_.c_str(), AT_SYMLINK_FOLLOW) != 0)
+  if (linkat(AT_FDCWD, file_.path().c_str(), AT_FDCWD, path_.c_str(), AT_SYMLINK_FOLLOW) != 0)
     throw errno == EEXIST ? path_is_taken(action()) : Error(errno, action());
   if (fsync(file_.get()) != 0) throw Error(errno, action());  // For its count of links.
   sync_folder(folder_of(path_));

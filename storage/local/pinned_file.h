@@ -26,7 +26,7 @@ class PinnedFile {
 
   const std::string& path() const { return path_; }
   // Leads to the inode even if it has been renamed.
-  std::string pinned_path() const { return "/proc/self/fd/" + std::to_string(handle_.get()); }
+  std::string pinned_path() const { return handle_.path(); }
   // What it is called now, with " (deleted)" once that name is gone. It waits for no storage.
   std::string current_path() const;
   const struct stat& status() const { return status_; }  // As it was found.

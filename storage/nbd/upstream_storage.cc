@@ -83,7 +83,7 @@ class UpstreamStorage final : public ManagedStorage {
   }
 
   void refresh_size() override {}  // NBD tells the size only when connecting.
-  void grow(std::uint64_t /*size*/) override {
+  void grow(std::uint64_t /*size*/, bool /*stays_thick*/) override {
     throw Error(EOPNOTSUPP, "cannot resize an NBD upstream", "the protocol has no way to",
                 "grow its disk and restart its server");
   }
@@ -115,7 +115,7 @@ class StandIn final : public ManagedStorage {
   Geometry geometry() const override { return {}; }
   std::unique_ptr<Disk> open(EventLoop& /*loop*/) override { return nullptr; }
   void refresh_size() override {}
-  void grow(std::uint64_t /*size*/) override {}
+  void grow(std::uint64_t /*size*/, bool /*stays_thick*/) override {}
   void make_writable() override {}
 
  private:

@@ -53,46 +53,6 @@ Entry& load_module(const std::string& action) {
               "install farblk-ceph in the version of farblkd, or build with librbd-dev");
 }
 
-std::shared_ptr<Client> connect(const Address& address, const std::string& action) {
-  const std::string user = address.user.empty() ? "admin" : address.user;
-  Entry& new_client = load_module(action);
-  // Ceph's library would wait for ever on a named pipe.
-  const char* from_environment = secure_getenv("CEPH_CONF");
-  const std::string conf =
-      address.conf.empty() && from_environment != nullptr ? from_environment : address.conf;
-  std::shared_ptr<Client> client;
-  try {
-    if (access(conf.c_str(), R_OK) == 0) check_readable(conf);
-    client.reset(new_client(user.c_str()));
-    client->configure(default_settings(), address.conf, fixed_settings());
-  } catch (const std::system_error& error) {
-    throw Error(error.code().value(), action,
-                "cannot read Ceph's configuration: " + error.code().message(),
-                "name the file with ?conf=FILE or CEPH_CONF");
-  }
-  try {
-    client->connect();
-  } catch (const std::system_error& error) {
-    const int code = error.code().value();
-    if (code == ETIMEDOUT) {
-      throw Error(code, action, "the cluster's monitors do not answer",
-                  "check mon_host, the network and 'ceph status'");
-    }
-    throw Error(code, action,
-                fmt::format("the cluster does not let client.{} in: {}", printable(user),
-                            error.code().message()),
-                "check ?user=NAME and its keyring");
-  }
-  try {
-    client->enter_pool(address.pool, address.name_space);
-  } catch (const std::system_error& error) {
-    const int code = error.code().value();
-    throw Error(code, action, code == ENOENT ? "there is no such pool" : "",
-                "see 'ceph osd pool ls'");
-  }
-  return client;
-}
-
 struct SharedClient {
   static SharedClient& of(Address address) {
     static std::mutex all_mutex;
@@ -133,6 +93,46 @@ void check_settings(const Values& in_force, const std::string& action) {
 
 }  // namespace
 
+std::shared_ptr<Client> connect(const Address& address, const std::string& action) {
+  const std::string user = address.user.empty() ? "admin" : address.user;
+  Entry& new_client = load_module(action);
+  // Ceph's library would wait for ever on a named pipe.
+  const char* from_environment = secure_getenv("CEPH_CONF");
+  const std::string conf =
+      address.conf.empty() && from_environment != nullptr ? from_environment : address.conf;
+  std::shared_ptr<Client> client;
+  try {
+    if (access(conf.c_str(), R_OK) == 0) check_readable(conf);
+    client.reset(new_client(user.c_str()));
+    client->configure(default_settings(), address.conf, fixed_settings());
+  } catch (const std::system_error& error) {
+    throw Error(error.code().value(), action,
+                "cannot read Ceph's configuration: " + error.code().message(),
+                "name the file with ?conf=FILE or CEPH_CONF");
+  }
+  try {
+    client->connect();
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    if (code == ETIMEDOUT) {
+      throw Error(code, action, "the cluster's monitors do not answer",
+                  "check mon_host, the network and 'ceph status'");
+    }
+    throw Error(code, action,
+                fmt::format("the cluster does not let client.{} in: {}", printable(user),
+                            error.code().message()),
+                "check ?user=NAME and its keyring");
+  }
+  try {
+    client->enter_pool(address.pool, address.name_space);
+  } catch (const std::system_error& error) {
+    const int code = error.code().value();
+    throw Error(code, action, code == ENOENT ? "there is no such pool" : "",
+                "see 'ceph osd pool ls'");
+  }
+  return client;
+}
+
 std::string nonce_of(std::string_view address) {
   const std::string_view tail = address.substr(address.rfind('/') + 1);
   return std::string(tail.substr(0, tail.find(']')));
@@ -156,7 +156,7 @@ Connection::Connection(const Address& address, bool writable) : is_writable(writ
       throw Error(code, action,
                   address.snapshot.empty() ? "there is no such image"
                                            : "there is no such image or snapshot",
-                  "'rbd ls -l' shows them, and 'rbd create' makes one");
+                  "'rbd ls -l' shows them, and 'farblk export add --size' makes one");
     }
     const bool is_forbidden = code == EPERM || code == EACCES;
     throw Error(

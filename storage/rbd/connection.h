@@ -25,6 +25,9 @@ auto calling_ceph(std::string_view action, const Calls& calls) {
 // Ceph spells a client's address in several ways, but each ends with the same random number.
 std::string nonce_of(std::string_view address);
 
+// A new client, in the address's pool. Throws an Error that begins with `action`.
+std::shared_ptr<Client> connect(const Address& address, const std::string& action);
+
 // Making and destroying it may block.
 struct Connection {
   // Throws if the image is out of reach, or set up so that it is not safe to serve. A writable one

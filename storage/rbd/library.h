@@ -49,6 +49,7 @@ class Image {
     std::uint64_t size = 0, object_size = 0, stripe_unit = 0;
     std::int64_t data_pool = 0;
     bool has_lock = false, has_journal = false, has_fast_diff = false, has_parent = false;
+    bool has_custom_striping = false;
     bool knows_its_holes = false;  // So that used_ranges() is quick and right.
   };
 
@@ -66,6 +67,9 @@ class Image {
   virtual std::string read(std::uint64_t offset, std::size_t length) = 0;
   virtual std::vector<Range> used_ranges(Range within) = 0;  // Not those of a parent.
 
+  // For a snapshot: what was written, zeroed or discarded since an earlier one.
+  virtual std::vector<Range> changed_ranges(const std::string& since, Range within) = 0;
+  virtual bool has_clones() = 0;
   virtual std::vector<std::string> watchers() = 0;
   virtual void take_lock() = 0;  // Nobody gets it for the asking from then on.
   virtual void release_lock() = 0;
@@ -75,6 +79,7 @@ class Image {
   virtual void create_snapshot(const std::string& name) = 0;
   virtual std::uint64_t snapshot_id(const std::string& name) = 0;
   virtual void remove_snapshot(std::uint64_t id) = 0;
+  virtual void roll_back(const std::string& snapshot) = 0;
 };
 
 // One client of a cluster, which is what a blocklist shuts out. It must outlive its images.
@@ -101,6 +106,15 @@ class Client {
   virtual std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,
                                       bool writable) = 0;
 
+  virtual void create_image(const std::string& name, std::uint64_t size) = 0;
+  // The snapshot need not be protected, and can be deleted while the clone exists.
+  struct Parent {
+    std::string pool, name_space, image, snapshot;
+  };
+  virtual void clone_image(const Parent& parent, const std::string& name) = 0;
+  virtual void remove_image(const std::string& name) = 0;
+  virtual void remove_object(const std::string& object) = 0;  // If it exists.
+
   virtual std::optional<Locker> locker_of(const std::string& object) = 0;  // Of RBD's lock.
   virtual void break_lock(const std::string& object,
                           const Locker& locker) = 0;  // It fences nobody.
@@ -114,7 +128,7 @@ class Client {
 };
 
 // The module's one symbol. Its number goes up with any change to this header.
-inline constexpr const char* kEntryName = "farblk_new_ceph_client_3";
+inline constexpr const char* kEntryName = "farblk_new_ceph_client_4";
 using Entry = Client*(const char* user);
 
 }  // namespace farblk::rbd

@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <thread>
+
 #include "core/text.h"
 #include "storage/rbd/errand.h"
+#include "storage/rbd/images.h"
 #include "storage/rbd/rbd_disk.h"
 #include "storage/rbd/snapshots.h"
 #include "storage/rbd/space_gauge.h"
@@ -35,18 +38,17 @@ class RbdStorage final : public ManagedStorage {
 
   void refresh_size() override { access_.show_growth(); }  // The arbiter's calls measure it.
   void accept_size() override { access_.accept_shrink(); }
-  void grow(std::uint64_t size) override {
+  void grow(std::uint64_t size, bool /*stays_thick*/) override {
     const std::string action = "cannot resize " + name();
-    rbd::run_errand(access_.address(), id(), action, [&](rbd::Connection& connection) {
+    rbd::run_errand(address(), id(), action, [&](rbd::Connection& connection) {
       if (size < connection.facts.size) throw Error(EINVAL, action, "it can only grow");
       connection.image->grow(size);
     });
     access_.follow_image();
   }
   void make_writable() override {
-    if (!access_.address().snapshot.empty()) return;
-    if (const auto reader = access_.reader())
-      rbd::ImageAccess::check_writable(*reader, access_.address());
+    if (!address().snapshot.empty()) return;
+    if (const auto reader = access_.reader()) rbd::ImageAccess::check_writable(*reader, address());
     read_only_ = false;
   }
   std::string problem(const std::vector<LoopDevice>& /*loops*/) const override {
@@ -64,12 +66,12 @@ class RbdStorage final : public ManagedStorage {
   }
 
   std::string snapshot_target(const std::string& snapshot) const override {
-    rbd::Address address = access_.address();
+    rbd::Address address = this->address();
     return std::exchange(address.snapshot, snapshot).empty() ? address.to_string() : "";
   }
 
   std::vector<FoundSnapshot> find_snapshots() const override {
-    if (!access_.address().snapshot.empty()) return {};
+    if (!address().snapshot.empty()) return {};
     const auto reader = fresh_reader();
     return rbd::calling_ceph("cannot list the snapshots of " + name(),
                              [&] { return rbd::list_snapshots(*reader); });
@@ -81,8 +83,81 @@ class RbdStorage final : public ManagedStorage {
                       [&] { rbd::set_label(*reader, snapshot, label); });
   }
 
+  std::vector<ByteRange> differences_from(const ManagedStorage& other,
+                                          ByteRange within) const override {
+    const auto* sibling = dynamic_cast<const RbdStorage*>(&other);
+    if (sibling == nullptr || sibling->id_of_image() != id_of_image()) return {within};
+    return snapshot_id() > sibling->snapshot_id() ? changes_since(*sibling, within)
+                                                  : sibling->changes_since(*this, within);
+  }
+
+  void roll_back_to(const ManagedStorage& snapshot) override {
+    const std::string action = "cannot overwrite " + name();
+    const auto& source = dynamic_cast<const RbdStorage&>(snapshot);
+    const auto writer = access_.writer();
+    if (!writer) throw Error(kNotServedHere, action, "another gateway has taken over");
+    source.fresh_reader();  // Its name may be another snapshot's by now.
+    rbd::calling_ceph(action, [&] { writer->image->roll_back(source.address().snapshot); });
+    access_.follow_image();
+  }
+
+  Removal prepare_removal() const override {
+    const std::string action = "cannot delete " + name();
+    if (!address().snapshot.empty())
+      throw Error(EINVAL, action, "it is a snapshot", "leave out --delete");
+    for (const FoundSnapshot& found : find_snapshots()) {
+      if (found.may_be_ours) continue;
+      throw Error(EBUSY, action, "another program has made its snapshot " + printable(found.name),
+                  "remove that with 'rbd snap rm'");
+    }
+    const auto reader = fresh_reader();
+    rbd::calling_ceph(action, [&] {
+      if (reader->image->has_clones())
+        throw Error(EBUSY, action, "it has clones", "delete them, or run 'rbd flatten' on them");
+      // A gateway whose last writer has just left ends its term within a second.
+      for (int looks = 0; looks < 30 && !reader->image->watchers().empty(); ++looks)
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      for (const std::string& watcher : reader->image->watchers())
+        throw Error(EBUSY, action,
+                    fmt::format("the Ceph client at {} has it open", printable(watcher)));
+    });
+    return {address().to_string(), reader->facts.id};
+  }
+
+  bool looks_empty() const override {
+    const auto reader = fresh_reader();
+    return rbd::calling_ceph("cannot read " + name(), [&] {
+      return !reader->facts.has_parent && reader->image->snapshots().empty() &&
+             reader->image->used_ranges({0, reader->facts.size}).empty();
+    });
+  }
+
+  const rbd::Address& address() const { return access_.address(); }
+
  private:
-  std::string name() const { return printable(access_.address().to_string()); }
+  std::string id_of_image() const { return id().substr(0, id().find('@')); }
+  std::uint64_t snapshot_id() const {
+    return parse_number(id().substr(id().find('@') + 1)).value_or(0);
+  }
+
+  std::vector<ByteRange> changes_since(const RbdStorage& older, ByteRange within) const {
+    const auto reader = fresh_reader();
+    if (reader->facts.has_custom_striping) return {within};
+    // Some releases of librbd give wrong offsets unless the range starts with an object.
+    const std::uint64_t begin = round_down(within.offset, reader->facts.object_size);
+    const auto changed = rbd::calling_ceph("cannot compare the snapshots of " + name(), [&] {
+      return reader->image->changed_ranges(older.address().snapshot, {begin, within.end() - begin});
+    });
+    // Ceph gives a wrong answer, and no error, for a snapshot that is being deleted.
+    older.fresh_reader();
+    fresh_reader();
+    std::vector<ByteRange> ranges;
+    ranges.reserve(changed.size());
+    for (const auto& [offset, length] : changed) ranges.push_back({offset, length});
+    return ranges;
+  }
+
+  std::string name() const { return printable(address().to_string()); }
 
   std::shared_ptr<rbd::Connection> fresh_reader() const {
     access_.follow_image();
@@ -121,6 +196,26 @@ bool is_rbd_address(const std::string& uri) {
   if (!rbd::Address::is_meant(uri)) return false;
   rbd::Address::parse(uri);
   return true;
+}
+
+std::shared_ptr<NewDisk> prepare_in_ceph(DiskRecipe recipe) {
+  if (!recipe.snapshot_label.empty()) return rbd::prepare_snapshot(std::move(recipe));
+  if (!rbd::Address::parse(recipe.target).snapshot.empty())
+    throw Error(EINVAL, "its target names a snapshot", "only an image can be created");
+  if (!recipe.origin) return rbd::prepare_image(std::move(recipe), std::nullopt);
+  const auto* origin = dynamic_cast<const RbdStorage*>(recipe.origin.get());
+  if (origin == nullptr) {
+    throw Error(EXDEV, "its origin is not in Ceph", "a clone shares the blocks of its origin",
+                "clone it where it is, and then use 'farblk export move'");
+  }
+  return rbd::prepare_image(std::move(recipe), origin->address());
+}
+
+void remove_from_ceph(const std::string& uri, const std::string& made_id,
+                      const std::string& disk_id) {
+  const auto address = rbd::Address::parse(uri);
+  address.snapshot.empty() ? rbd::remove_image(address, made_id)
+                           : rbd::remove_snapshot(uri, made_id, disk_id);
 }
 
 std::shared_ptr<Source> find_rbd_image(const std::string& uri) {

@@ -9,17 +9,13 @@ namespace {
 
 constexpr const char* kLabelsKey = "labels";
 
-std::string labels_object(const Connection& connection) {
-  return "farblk_snapshots." + connection.facts.id;
-}
-
 std::string read_labels(const Connection& connection) {
-  return connection.client->read_values(labels_object(connection))[kLabelsKey];
+  return connection.client->read_values(labels_object(connection.facts.id))[kLabelsKey];
 }
 
 StateRecord parse_labels(const Connection& connection, const std::string& text) {
   if (text.empty()) return {};
-  return StateRecord::parse(text, "Ceph's object " + labels_object(connection));
+  return StateRecord::parse(text, "Ceph's object " + labels_object(connection.facts.id));
 }
 
 // Ceph makes it in one step. Its label comes first, so that no crash leaves it unknown.
@@ -61,6 +57,8 @@ class NewSnapshot final : public NewDisk {
 };
 
 }  // namespace
+
+std::string labels_object(const std::string& image_id) { return "farblk_snapshots." + image_id; }
 
 std::shared_ptr<NewDisk> prepare_snapshot(DiskRecipe recipe) {
   return std::make_shared<NewSnapshot>(std::move(recipe));
@@ -104,8 +102,8 @@ void set_label(const Connection& connection, const std::string& name, const std:
     const std::string before = read_labels(connection);
     StateRecord labels = parse_labels(connection, before);
     label.empty() ? labels.erase(to_file_name(name)) : labels.set(to_file_name(name), label);
-    is_stored = connection.client->write_values(labels_object(connection), kLabelsKey, before,
-                                                {{kLabelsKey, labels.serialize()}});
+    is_stored = connection.client->write_values(labels_object(connection.facts.id), kLabelsKey,
+                                                before, {{kLabelsKey, labels.serialize()}});
   }
 }
 

@@ -16,17 +16,27 @@ class CommandScenario {
     ledger_.medium_of = [this](const std::string&) -> Medium& { return medium_; };
     site_.put(kTarget, [this] { return make_storage(world_, hardware_, medium_, medium_.id); });
     site_.hides_snapshots = sabotage == Sabotage::survey_of_snapshots;
+    // It gets half way, and may then fail.
+    site_.on_rollback = [this] {
+      has_rolled_back_ = true;
+      is_half_rolled_back_ = world_.one_in(2);
+      if (is_half_rolled_back_) throw Error(EIO, "cannot roll back");
+    };
     restart();
   }
 
   Outcome run() {
     for (std::uint64_t left = 4 + world_.below(8); left > 0 && world_.violation().empty(); --left) {
       restore_export();
-      const std::uint64_t choice = world_.below(8);
+      const std::uint64_t choice = world_.below(10);
       if (choice < 3) {
         change_while_a_mapping_starts();
       } else if (choice < 7) {
         change_under_a_fault();
+      } else if (choice == 7) {
+        roll_back_under_a_fault();
+      } else if (choice == 8) {
+        rename_under_a_fault();
       } else {
         lose_state_directory();
       }
@@ -41,6 +51,7 @@ class CommandScenario {
   static constexpr const char* kTarget = "/disk";
 
   ExportCommands& commands() { return server_->exports().commands(); }
+  SnapshotCommands& snapshots() { return server_->exports().snapshots(); }
   const ExportTable& table() { return server_->exports().table(); }
 
   void pass(Duration time) {
@@ -56,6 +67,8 @@ class CommandScenario {
 
   void restart() {
     server_.reset();
+    if (sabotage_ == Sabotage::mark_of_rollback)
+      site_.volume_files->falsify = [](StateRecord& record) { record.erase("rolling-back-to"); };
     server_ = std::make_unique<SimServer>(world_, network_, site_, SimServer::Options());
   }
 
@@ -115,8 +128,8 @@ class CommandScenario {
     if (choice == 0) return set(fmt::format("iops={}", world_.below(1000)));
     if (choice == 1) return remove(forced);
     return server_->command([this, name, creates = choice < 4](const Done& done) {
-      creates ? commands().create_snapshot("disk", name, done)
-              : commands().delete_snapshot("disk", name, false, done);
+      creates ? snapshots().create("disk", name, false, done)
+              : snapshots().erase("disk", name, false, done);
     });
   }
 
@@ -131,6 +144,65 @@ class CommandScenario {
     files.fails_late = fault == 2;
     for (const Answer& answer : answers) succeeds(answer);
     files.is_full = files.fails_late = false;
+  }
+
+  // Nobody gets a disk that is half done, and a mapping that was away does not resume on it.
+  void roll_back_under_a_fault() {
+    log::info("a rollback");
+    const auto snapshot = [this](const Done& done) {
+      snapshots().create("disk", "base", false, done);
+    };
+    succeeds(server_->command(snapshot));
+    const AccessMode mode = world_.one_in(2) ? AccessMode::read_only : AccessMode::read_write;
+    User absent(world_, network_, ledger_, 0, {.paths = {"tcp://a0"}},
+                {.export_name = "disk", .mode = mode});
+    absent.paused = ledger_.blocking_is_justified = true;
+    absent.start();
+    world_.run_until([&] { return absent.state() == RemoteState::open; }, 10s);
+    absent.crash();
+    pass(4s + kSimGrace);
+
+    has_rolled_back_ = false;
+    server_->command([this](const Done& done) { snapshots().roll_back("disk", "base", done); });
+    pass(world_.up_to(30ms));
+    if (world_.one_in(2)) restart();
+    User newcomer(world_, network_, ledger_, 1, {.paths = {"tcp://b0"}},
+                  {.export_name = "disk", .mode = AccessMode::read_only});
+    newcomer.paused = true;
+    newcomer.start();
+    world_.run_until([&] { return newcomer.state() == RemoteState::open; }, 300s);
+    if (is_half_rolled_back_) world_.report("the disk was served, or left, half rolled back");
+    newcomer.crash();
+    pass(4s);
+
+    absent.start();
+    pass(3s);
+    if (has_rolled_back_ && absent.state() != RemoteState::blocked)
+      world_.report("a mapping has resumed on a disk that was rolled back");
+    absent.crash();
+    pass(4s + kSimGrace);
+  }
+
+  // The export has one of its two names, and all its snapshots have that one too.
+  void rename_under_a_fault() {
+    log::info("a rename");
+    const std::size_t before = table().snapshots_of("disk").size();
+    const auto rename = [this](const char* from, const char* to) {
+      return server_->command([=, this](const Done& done) { commands().rename(from, to, done); });
+    };
+    MemoryFiles& files = *site_.export_files;
+    // The store takes only so many more records.
+    files.on_save = [&files, left = world_.below(4)](const StateRecord&) mutable {
+      files.is_full = left-- == 0;
+    };
+    succeeds(rename("disk", "other"));
+    files.on_save = nullptr;
+    files.is_full = false;
+    if (world_.one_in(2)) restart();
+    if (table().named("other") != nullptr && !succeeds(rename("other", "disk")))
+      world_.report("a rename has left the old name behind");
+    if (table().size() != 1 + before || table().snapshots_of("disk").size() != before)
+      world_.report("a rename has lost or doubled a snapshot");
   }
 
   void lose_state_directory() {
@@ -182,6 +254,7 @@ class CommandScenario {
   Ledger ledger_;
   std::unique_ptr<SimServer> server_;
   std::uint64_t snapshots_ = 0, commands_ = 0;
+  bool has_rolled_back_ = false, is_half_rolled_back_ = false;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "tests/sim/medium.h"
 
+#include <algorithm>
 #include <cstring>
 #include <list>
 
@@ -29,7 +30,7 @@ class MediumView final : public Disk {
 
   void submit(Io& io) override {
     if (validate(io, geometry()) != 0) world_.report("the storage got a request that it cannot do");
-    if (number_ < medium_.newest_written)
+    if (number_ < (modifies(io.kind) ? medium_.present_storage : medium_.newest_written))
       world_.report("corruption: a storage was used after its replacement");
     if (modifies(io.kind)) medium_.newest_written = number_;
     const Duration stall = std::max(hardware_.stalled_until, world_.now()) - world_.now();
@@ -38,6 +39,12 @@ class MediumView final : public Disk {
       write(io, delay);
     } else if (io.kind == IoKind::flush) {
       sync(io, delay);
+    } else if (io.kind == IoKind::extents) {
+      world_.after(delay, &loop_, life_, [&io, extent = first_extent(io)] {
+        io.extents = io.extents.first(1);
+        io.extents[0] = extent;
+        io.finish(0);
+      });
     } else {
       world_.after(delay, &loop_, life_, [this, &io] {
         for (std::size_t at = 0; at < io.length; at += kBlockSize) {
@@ -49,6 +56,19 @@ class MediumView final : public Disk {
   }
 
  private:
+  // What has never been written is a hole.
+  Extent first_extent(const Io& io) const {
+    const auto is_hole_at = [&](std::uint64_t at) {
+      const Stamp* first = &medium_.cached[(io.offset + at) / kBlockSize];
+      return std::all_of(first, first + hardware_.smallest_write / kBlockSize,
+                         [](const Stamp& stamp) { return stamp.serial == 0; });
+    };
+    const bool is_hole = is_hole_at(0);
+    std::uint64_t length = 0;
+    while (length < io.length && is_hole_at(length) == is_hole) length += hardware_.smallest_write;
+    return {length, is_hole, is_hole};
+  }
+
   void write(Io& io, Duration delay) {
     std::vector<Stamp> stamps(io.length / kBlockSize);
     for (std::size_t i = 0; i < stamps.size(); ++i) {
@@ -61,6 +81,7 @@ class MediumView final : public Disk {
                        first = io.offset / kBlockSize](bool is_torn) {
       for (std::size_t block = first; block < first + stamps.size(); ++block) {
         if (is_torn && world.one_in(2)) continue;
+        if (hardware.ignores_overwrites && medium.cached[block].serial != 0) continue;
         const Stamp stamp = stamps[block - first];
         // Writing a neighbour back as it was is nobody's write.
         const bool is_new =
@@ -90,7 +111,7 @@ class MediumView final : public Disk {
                    const bool fails = std::exchange(hardware_.fail_next_sync, false);
                    if (fails) hardware_.sync_has_failed = true;
                    for (std::size_t block = 0; block < kBlocks; ++block) {
-                     if (!dirty[block]) continue;
+                     if (!dirty[block] || hardware_.ignores_syncs) continue;
                      if (hardware_.syncs_only_own_writes && writers_[block] != &loop_) continue;
                      if (!fails) medium_.stable[block] = contents[block];
                      medium_.dirty[block] = !medium_.cached[block].is_same_write(contents[block]);
@@ -131,8 +152,14 @@ class UnlockedSectors final : public Disk {
 
 class MediumStorage final : public SimStorage {
  public:
-  MediumStorage(World& world, Hardware& hardware, Medium& medium, std::string id, unsigned number)
-      : world_(world), hardware_(hardware), medium_(medium), id_(std::move(id)), number_(number) {}
+  MediumStorage(World& world, Hardware& hardware, Medium& medium, std::string id, unsigned number,
+                Copy* copy)
+      : world_(world),
+        hardware_(hardware),
+        medium_(medium),
+        id_(std::move(id)),
+        number_(number),
+        copy_(copy) {}
 
   const std::string& id() const override { return id_; }
   std::string cache_id() const override {
@@ -151,6 +178,10 @@ class MediumStorage final : public SimStorage {
 
  private:
   std::unique_ptr<Disk> open_view(EventLoop& loop) {
+    if (copy_ != nullptr && medium_.present_storage < number_) {
+      return std::make_unique<MediumView>(world_, copy_->hardware, copy_->medium, writers_,
+                                          static_cast<SimLoop&>(loop), 0);
+    }
     return std::make_unique<MediumView>(world_, hardware_, medium_, writers_,
                                         static_cast<SimLoop&>(loop), number_);
   }
@@ -161,6 +192,7 @@ class MediumStorage final : public SimStorage {
   LastWriters writers_{};
   std::string id_;
   unsigned number_;
+  Copy* copy_;
 };
 
 }  // namespace
@@ -183,8 +215,9 @@ void Medium::drop_clean_pages() {
 }
 
 std::shared_ptr<SimStorage> make_storage(World& world, Hardware& hardware, Medium& medium,
-                                         std::string reported_id, unsigned number) {
-  return std::make_shared<MediumStorage>(world, hardware, medium, std::move(reported_id), number);
+                                         std::string reported_id, unsigned number, Copy* copy) {
+  return std::make_shared<MediumStorage>(world, hardware, medium, std::move(reported_id), number,
+                                         copy);
 }
 
 }  // namespace farblk::sim

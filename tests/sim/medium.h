@@ -34,7 +34,7 @@ struct Medium {
   std::array<bool, kBlocks> is_set_back{};
 
   // It may be reached through a series of storages, each of which has replaced the last.
-  unsigned storages = 1, newest_written = 0;
+  unsigned storages = 1, present_storage = 0, newest_written = 0;
 
   void lose_power(World& world);
   void drop_clean_pages();
@@ -48,6 +48,7 @@ struct Hardware {
   std::uint32_t smallest_write = kBlockSize;
   bool modifies_without_lock = false;
   bool syncs_only_own_writes = false;  // Those that came through the same thread.
+  bool ignores_syncs = false, ignores_overwrites = false;
   bool fail_next_sync = false;
   bool sync_has_failed = false;
   unsigned boots = 0, mounts = 0;
@@ -68,20 +69,31 @@ struct Hardware {
 class SimStorage : public ManagedStorage {
  public:
   void refresh_size() override {}
-  void grow(std::uint64_t /*size*/) override { throw Error(EOPNOTSUPP, "cannot resize it"); }
+  void grow(std::uint64_t /*size*/, bool /*stays_thick*/) override {
+    throw Error(EOPNOTSUPP, "cannot resize it");
+  }
   void make_writable() override { is_read_only = false; }
   std::string snapshot_target(const std::string& name) const override {
     return target + "@" + name;
   }
   std::vector<FoundSnapshot> find_snapshots() const override { return list_snapshots(); }
+  void roll_back_to(const ManagedStorage& /*snapshot*/) override { roll_back(); }
 
   std::string target;
   bool is_read_only = false;
   std::function<std::vector<FoundSnapshot>()> list_snapshots;
+  std::function<void()> roll_back;
+};
+
+// What the target of a move has, until it has become the medium's storage.
+struct Copy {
+  Hardware hardware;
+  Medium medium;
 };
 
 std::shared_ptr<SimStorage> make_storage(World& world, Hardware& hardware, Medium& medium,
-                                         std::string reported_id, unsigned number = 0);
+                                         std::string reported_id, unsigned number = 0,
+                                         Copy* copy = nullptr);
 
 class MemoryFiles final : public StateFiles {
  public:
@@ -97,6 +109,7 @@ class MemoryFiles final : public StateFiles {
     if (is_full && !name.ends_with(".sync-error")) throw Error(ENOSPC, "cannot write " + name);
     if (forgets_claims && name.ends_with(".claims") && files_.contains(name)) return;
     files_[name] = record.serialize();
+    if (on_save) on_save(record);
     if (fails_late) throw NotDurable(EIO, "cannot sync the folder");
   }
   void remove(const std::string& name) override {
@@ -111,6 +124,7 @@ class MemoryFiles final : public StateFiles {
   }
 
   std::function<void(StateRecord&)> falsify;  // What is loaded.
+  std::function<void(const StateRecord&)> on_save;
   bool is_full = false, fails_late = false;
   bool forgets_claims =
       false;  // But for the first, so that a claim is granted without being stored.

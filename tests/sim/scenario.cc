@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "tests/sim/direct_user.h"
 #include "tests/sim/server.h"
+#include "tests/sim/storage_series.h"
 #include "tests/sim/user.h"
 
 namespace farblk::sim {
@@ -90,7 +91,7 @@ class Scenario {
             ledger_.snapshots,
             ledger_.replays,
             0,
-            replacements_};
+            storages_.moves()};
   }
 
  private:
@@ -211,51 +212,24 @@ class Scenario {
     last_writes_[stamp.writer][index] = world_.now();
   }
 
-  std::shared_ptr<SimStorage> storage_number(unsigned number, const std::string& suffix = "") {
-    const std::string& id = media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id;
-    return make_storage(world_, hardware_, media_[mounted_],
-                        (number == 0 ? id : fmt::format("{}.{}", id, number)) + suffix, number);
-  }
-
-  std::string place_storage(unsigned number, const std::string& suffix = "") {
-    const std::string target = fmt::format("/storage{}{}", number, suffix);
-    site_.put(target, [=, this] { return storage_number(number, suffix); });
-    return target;
-  }
-
-  // Of all that the disk has been on, the daemon must accept just one.
-  unsigned valid_storage() {
-    std::vector<unsigned> valid;
-    for (unsigned number = 0; number < media_[mounted_].storages; ++number) {
-      try {
-        const StoredVolume::StorageNames names(*storage_number(number));
-        if (StoredVolume::load(state_files(), names).id == storage_number(0)->id())
-          valid.push_back(number);
-      } catch (const Error& refusal) {
-        log::info("{}", refusal.what());
-      }
-    }
-    if (valid.size() != 1)
-      throw Abort{fmt::format("corruption: {} storages are valid", valid.size())};
-    return valid.front();
-  }
-
   void start_server() {
-    const unsigned number = valid_storage();
-    const std::string target = place_storage(number);
+    const unsigned number = storages_.valid();
+    const std::string target = storages_.place(number);
     ExportSpec disk = sim_export("disk", target);
     disk.sync = world_.one_in(8);
     disk.waits_for_room = sabotage_ != Sabotage::wait_for_room;
     ExportSpec alias = sim_export("alias", sabotage_ == Sabotage::claims_across_names
-                                               ? place_storage(number, "-alias")
+                                               ? storages_.place(number, "-alias")
                                                : target);
     alias.shared = true;
     network_.fixed_round.reset();
     if (sabotage_ == Sabotage::fence_of_all_queues) network_.fixed_round = 1;
+    // Nobody may have changed its path since the disk has moved.
+    const std::string first_path = world_.one_in(2) ? target : storages_.place(0);
     server_.emplace(
         world_, network_, site_,
         SimServer::Options{.queue_depth = static_cast<std::uint32_t>(1 + world_.below(12)),
-                           .exports = {sim_export("unused", target), disk, alias}});
+                           .exports = {sim_export("unused", first_path), disk, alias}});
   }
 
   // A daemon that dies between a failed sync and its record forgets it. That is a documented limit.
@@ -355,18 +329,22 @@ class Scenario {
     };
     if (sabotage_ == Sabotage::flush_of_snapshot)
       server_->volume().syncs().clear_error([](const Error*) {});
-    ExportCommands& commands = server_->exports().commands();
+    SnapshotCommands& commands = server_->exports().snapshots();
     const auto succeeds = [this](const Answer& answer) {
       await("a snapshot command", [&] { return answer->has_value(); });
       return *answer == "";
     };
     if (succeeds(server_->command(
-            [&](const Done& done) { commands.create_snapshot("unused", "now", done); }))) {
+            [&](const Done& done) { commands.create("unused", "now", false, done); }))) {
       ++ledger_.snapshots;
-      if (!succeeds(server_->command(
-              [&](const Done& done) { commands.delete_snapshot("unused", "now", false, done); })))
-        world_.report("a snapshot could not be deleted");
-    } else if (!ledger_.errors_are_justified && !may_be_refused) {
+      const auto erase = [&](const Done& done) { commands.erase("unused", "now", false, done); };
+      // A move has the export to itself for each attempt to switch.
+      for (int attempt = 0; !succeeds(server_->command(erase)) && world_.violation().empty();
+           ++attempt) {
+        if (!has_moved_ || attempt == 100) world_.report("a snapshot could not be deleted");
+        pass(1s);
+      }
+    } else if (!ledger_.errors_are_justified && !may_be_refused && !has_moved_) {
       world_.report("a snapshot failed for no reason");
     }
   }
@@ -382,15 +360,14 @@ class Scenario {
     owner().check_holds("a snapshot", copy, promised);
   }
 
-  void replace_storage() {
-    ledger_.disk_may_be_slow = true;
-    const Answer answer = server_->replace_storage(place_storage(media_[mounted_].storages++));
-    if (world_.one_in(2)) {
-      pass(world_.up_to(15ms));
-      return world_.one_in(2) ? kill_daemon() : cut_power();
-    }
-    await("the replacement", [&] { return answer->has_value(); });
-    replacements_ += *answer == "" ? 1 : 0;
+  // It goes on under the faults that follow.
+  void move_disk() {
+    ledger_.disk_may_be_slow = has_moved_ = true;
+    server_->move(storages_.place_new(), world_.one_in(3) ? 1000 * (1 + world_.below(50)) : 0);
+    if (world_.one_in(2)) return;
+    pass(world_.up_to(60ms));
+    if (world_.one_in(3)) return server_->cancel_move();
+    world_.one_in(2) ? kill_daemon() : cut_power();
   }
 
   void kill_daemon() {
@@ -663,13 +640,19 @@ class Scenario {
   std::array<Medium, 2> media_{{{.id = "first"}, {.id = "second"}}};
   std::size_t mounted_ = 0;
   Site site_{world_};
-  std::uint64_t replacements_ = 0;
+  StorageSeries storages_{
+      world_,
+      site_,
+      hardware_,
+      sabotage_,
+      [this]() -> Medium& { return media_[mounted_]; },
+      [this] { return media_[sabotage_ == Sabotage::identity_check ? 0 : mounted_].id; }};
   std::optional<SimServer> server_;
   Ledger ledger_;
   std::deque<User> users_;
   std::optional<DirectUser> direct_user_;
   std::set<std::size_t> partners_{0};  // The owner, and those who write beside it by consent.
-  bool has_had_rival_ = false, has_had_sharing_rival_ = false;
+  bool has_had_rival_ = false, has_had_sharing_rival_ = false, has_moved_ = false;
   TimePoint last_upheaval_;
   Life life_ = new_life();
   std::vector<std::array<TimePoint, 2>> last_writes_;  // By user and medium.
@@ -743,7 +726,9 @@ const std::array<Scenario::Fault, 34> Scenario::kFaults{{
     {"a replay finds the pool full",
      &Scenario::cut_power_with_no_room,
      {Sabotage::replay_waits_for_room}},
-    {"the storage is replaced", &Scenario::replace_storage, {Sabotage::record_of_replacement}},
+    {"the disk is moved",
+     &Scenario::move_disk,
+     {Sabotage::record_of_replacement, Sabotage::tracking_of_move, Sabotage::flush_of_move}},
     {"an idle flush fails", &Scenario::fail_idle_flush, {Sabotage::stored_flush_error}},
 }};
 

@@ -30,6 +30,9 @@ enum class Sabotage : std::uint8_t {
   hold_on_new_users,
   survey_of_snapshots,
   record_of_replacement,
+  tracking_of_move,
+  flush_of_move,
+  mark_of_rollback,
   claim_of_handover,
   cache_of_handover,
   replay_keeps_before_the_answer,  // These ten are in the order of ReplayMistake.
@@ -57,8 +60,7 @@ struct Outcome {
   std::string violation;  // Empty if every promise held.
   std::uint64_t fingerprint = 0;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0,
-                snapshots = 0, replays = 0, terms = 0, replacements = 0, commands = 0,
-                handovers = 0;
+                snapshots = 0, replays = 0, terms = 0, moves = 0, commands = 0, handovers = 0;
 };
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);

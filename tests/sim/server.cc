@@ -19,8 +19,7 @@ ExportSpec sim_export(const std::string& name, const std::string& target) {
 }
 
 SimServer::SimServer(World& world, SimNetwork& network, Site& site, Options options)
-    : site_(site),
-      options_(std::move(options)),
+    : options_(std::move(options)),
       control_(world),
       first_worker_(world),
       second_worker_(world),
@@ -33,7 +32,7 @@ SimServer::SimServer(World& world, SimNetwork& network, Site& site, Options opti
            {&first_worker_, &second_worker_},
            exports_.attachments(),
            {{.limits = {options_.queue_depth, 4096}, .path_timeout = 3s, .network = &network}}})),
-      restore_exports_(control_, [this] { reload(options_.exports); }) {
+      restore_exports_(control_, [this] { restore_exports(); }) {
   exports_.open(definitions_of(options_.exports), std::nullopt,
                 std::bind_front(&World::run_until, &world));
   accepting_ = target_->listen(Uri::parse("tcp://" + options_.host), Fd()).accepting;
@@ -67,7 +66,9 @@ Answer SimServer::command(const std::function<void(const Done&)>& give) {
 void SimServer::reload(std::span<const ExportSpec> wanted) {
   exports_.prepare(definitions_of(wanted), std::nullopt, {},
                    [this](ExportTable::Contents contents, const Error* error) {
-                     if (error == nullptr) exports_.install(std::move(contents), [] {});
+                     // The disk may just have moved.
+                     error == nullptr ? exports_.install(std::move(contents), [] {})
+                                      : restore_exports_.start(100ms);
                    });
 }
 
@@ -76,23 +77,22 @@ void SimServer::withdraw_exports(Duration time) {
   restore_exports_.start(time);
 }
 
-// The two storages are views of one medium, so nothing has to be copied.
-Answer SimServer::replace_storage(const std::string& target) {
-  return command([this, target](const Done& done) {
-    const Done finish = [this, target, done](const Error* error) {
-      standstill_.reset();
-      for (ExportSpec& spec : options_.exports)
-        spec.target = error == nullptr ? target : spec.target;
-      done(error);
-    };
-    standstill_ = exports_.standstills().begin(
-        {exported(options_.exports.front().name)->volume},
-        [this, target, finish](TimePoint, const Error* error) {
-          if (error != nullptr) return finish(error);
-          const auto source = site_.find(target);
-          exports_.volumes().replace_storage(volume(), *source, source->open({}), finish);
-        });
+void SimServer::restore_exports() {
+  const ExportEntry& first = *exports_.table().named(options_.exports.front().name);
+  for (ExportSpec& spec : std::span(options_.exports).subspan(1))
+    spec.target = first.has_ever_moved() ? first.place_of_disk() : spec.target;
+  reload(options_.exports);
+}
+
+void SimServer::move(const std::string& target, std::uint64_t bytes_per_second) {
+  command([=, this](const Done& done) {
+    exports_.moves().begin({options_.exports.front().name, target, bytes_per_second, true}, done);
   });
+}
+
+void SimServer::cancel_move() {
+  command(
+      [this](const Done& done) { exports_.moves().cancel(options_.exports.front().name, done); });
 }
 
 Answer SimServer::shut_down() {

@@ -38,19 +38,19 @@ class SimServer {
   Answer command(const std::function<void(const Done&)>& give);
   // A reload takes all exports but the first away, and a later one brings them back.
   void withdraw_exports(Duration time);
-  Answer replace_storage(const std::string& target);
+  void move(const std::string& target, std::uint64_t bytes_per_second);  // The first export.
+  void cancel_move();
   Answer shut_down();  // As on SIGTERM.
 
  private:
   void reload(std::span<const ExportSpec> wanted);
+  void restore_exports();
 
-  Site& site_;
   Options options_;
   SimLoop control_, first_worker_, second_worker_;
   Exports exports_;
   std::unique_ptr<Target> target_;
   std::shared_ptr<void> accepting_;
-  Standstills::Handle standstill_;
   Timer restore_exports_;
 };
 

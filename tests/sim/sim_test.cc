@@ -55,7 +55,7 @@ class Simulation : public testing::Test {
       for (const auto count :
            {&Outcome::reads, &Outcome::writes, &Outcome::flushes, &Outcome::blocks,
             &Outcome::on_further_queues, &Outcome::snapshots, &Outcome::replays, &Outcome::terms,
-            &Outcome::replacements, &Outcome::commands, &Outcome::handovers}) {
+            &Outcome::moves, &Outcome::commands, &Outcome::handovers}) {
         total.*count += outcome.*count;
       }
     }
@@ -88,7 +88,7 @@ TEST_F(Simulation, KeepsThePromises) {
   EXPECT_GT(total.reads, 10 * seeds);
   EXPECT_GT(total.blocks, 0U);
   EXPECT_GT(total.snapshots, 0U);
-  EXPECT_GT(total.replacements, 0U);
+  EXPECT_GT(total.moves, 0U);
   EXPECT_GT(total.replays, seeds / 10);
   EXPECT_GT(total.on_further_queues, total.reads / 4);
 }
@@ -231,6 +231,15 @@ TEST_F(Simulation, FindsCorruptionIfEachGatewayHasItsOwnClaims) {
 }
 TEST_F(Simulation, FindsCorruptionIfARecordForgetsThatItsStorageWasReplaced) {
   expect_corruption(Sabotage::record_of_replacement);
+}
+TEST_F(Simulation, FindsCorruptionIfAMoveMissesAWriteBehindIt) {
+  expect_corruption(Sabotage::tracking_of_move);
+}
+TEST_F(Simulation, FindsCorruptionIfAMoveSwitchesToAnUnflushedCopy) {
+  expect_corruption(Sabotage::flush_of_move);
+}
+TEST_F(Simulation, FindsAHalfDoneRollbackThatIsForgotten) {
+  expect_violation(Sabotage::mark_of_rollback, "half rolled back", run_command_scenario);
 }
 TEST_F(Simulation, FindsACommandThatChecksForUsersAndActsLater) {
   expect_violation(Sabotage::hold_on_new_users, "has taken it from a mapping",

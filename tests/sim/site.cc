@@ -18,6 +18,7 @@ class Site::Found final : public Source {
     storage->list_snapshots = [&site = site_, target = target_] {
       return site.hides_snapshots ? std::vector<FoundSnapshot>() : site.snapshots_of(target);
     };
+    storage->roll_back = site_.on_rollback;
     return storage;
   }
 

@@ -25,6 +25,7 @@ class Site final : public Storages {
   std::shared_ptr<MemoryFiles> volume_files = std::make_shared<MemoryFiles>();
   std::shared_ptr<MemoryFiles> export_files = std::make_shared<MemoryFiles>();
   std::function<void()> on_copy;  // At the moment that a snapshot shows.
+  std::function<void()> on_rollback;
   bool skips_standstills = false, hides_snapshots = false;
 
  private:

@@ -61,22 +61,24 @@ std::string control_socket_in(const std::string& mapping_file) {
 }
 
 // One that cannot be resumed does not keep the others waiting.
-int resume_all(const Programs& programs) {
-  int status = 0;
+int resume_all(const Invocation& call, const Programs& programs) {
+  std::vector<std::string> resumed;
+  std::vector<std::string> failed;
   for (const ProgramState& program : states_of(read_mappings(programs))) {
     for (const Folder& one : program.mappings()) {
       if (one.text("rnbd/status") != "blocked") continue;
       try {
         write_attribute(program.socket,
                         fmt::format("rnbd-client/ctl/devices/{}/rnbd/resume", one.name()), "1");
-        print(one.text("rnbd/name") + "\n");
+        resumed.push_back(one.text("rnbd/name"));
       } catch (const Error& error) {
         log::error("mapping {}: {}", one.text("rnbd/name"), error.what());
-        status = 1;
+        failed.push_back(one.text("rnbd/name"));
       }
     }
   }
-  return status;
+  call.report(!resumed.empty(), {{"resumed", resumed}, {"failed", failed}}, resumed);
+  return failed.empty() ? 0 : 1;
 }
 
 std::string draw_tree(const std::vector<tree::Entry>& entries) {
@@ -138,10 +140,20 @@ int run_get(Invocation& call) {
 
 int run_set(Invocation& call) {
   Programs programs(call.options());
+  call.offer_json();
   const auto operands = call.parse(2, SIZE_MAX);
   std::string value = operands[1];
   for (std::size_t i = 2; i < operands.size(); ++i) value += " " + operands[i];  // As echo does.
-  write_attribute(programs.read_one(operands[0], 0).socket, operands[0], value);
+  const auto [socket, before] = programs.read_one(operands[0], 0);
+  const std::string answer = ask_attribute(socket, operands[0], value);
+  // Only a setting can be read back. An action has acted.
+  const bool is_setting = before.front().kind == tree::Kind::setting;
+  std::vector<std::string> lines;
+  for (const std::string_view line : split(answer, '\n')) {
+    if (!line.empty()) lines.emplace_back(line);
+  }
+  call.report(!is_setting || !call.wants_json() || read_tree(socket, operands[0], 0) != before, {},
+              lines);
   return 0;
 }
 
@@ -154,6 +166,7 @@ int run_unmap(Invocation& call) {
                       config);
   bool spares_nbd = false;
   call.options().flag("unless-nbd", "do nothing if the mapping is an NBD listener", spares_nbd);
+  call.offer_json();
   const std::string name = call.parse(1, 1)[0];
   if (!config.empty()) {
     programs.choose_unless_chosen(control_socket_in(config));
@@ -171,13 +184,16 @@ int run_unmap(Invocation& call) {
           "start that again, or use --force, which fails the I/O that waits for it");
     }
     ublk::remove_orphan(*device);
+    call.report(true, {});
     return 0;
   }
   if (spares_nbd &&
       read_tree(found.socket, found.folder + "/address").front().text.starts_with("nbd")) {
+    call.report(false, {});
     return 0;
   }
   write_attribute(found.socket, found.folder + "/unmap_device", force ? "force" : "normal");
+  call.report(true, {});
   return 0;
 }
 
@@ -185,11 +201,13 @@ int run_resume(Invocation& call) {
   Programs programs(call.options());
   bool all = false;
   call.options().flag("all", "every mapping that is blocked", all);
+  call.offer_json();
   const auto operands = call.parse(0, 1);
   if (all == !operands.empty()) call.reject("it needs either a mapping or --all");
-  if (all) return resume_all(programs);
+  if (all) return resume_all(call, programs);
   const auto [socket, folder] = find_mapping(programs, operands[0]);
   write_attribute(socket, folder + "/resume", "1");
+  call.report(true, {});
   return 0;
 }
 

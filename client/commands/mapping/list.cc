@@ -3,41 +3,12 @@
 #include "client/commands/json.h"
 #include "client/commands/session_options.h"
 #include "client/commands/table.h"
-#include "client/remote/uplink.h"
+#include "client/remote/errands.h"
 #include "core/loop/system_loop.h"
 #include "core/net/uri.h"
 #include "core/text.h"
 
 namespace farblk::cli {
-namespace {
-
-std::vector<ExportListing> fetch_exports(const ClientOptions& options) {
-  constexpr std::string_view kAction = "cannot list the exports";
-  constexpr std::chrono::seconds kPatience{30};
-  SystemLoop loop;
-  std::optional<int> result;
-  std::vector<ExportListing> exports;
-  Uplink uplink(loop, options, kPageSize);
-  BlockClient& client = uplink.block_client();
-  loop.run_until([&] { return client.has_session() || uplink.unreachable(kAction); }, kPatience);
-  if (const auto failure = uplink.unreachable(kAction)) throw Error(*failure);
-  if (client.has_session()) {
-    client.list([&](int error, std::vector<ExportListing> found) {
-      result = error;
-      exports = std::move(found);
-    });
-    loop.run_until([&] { return result.has_value(); }, kPatience);
-  }
-  if (!result) throw Error(ETIMEDOUT, kAction, "the server does not answer");
-  if (*result == EOPNOTSUPP) {
-    throw Error(EOPNOTSUPP, kAction, "the server is a Linux kernel, which has no list",
-                "map a device by its path on the server");
-  }
-  if (*result != 0) throw Error(*result, kAction);
-  return exports;
-}
-
-}  // namespace
 
 int run_list(Invocation& call) {
   ClientOptions options{.outage_limit = std::chrono::seconds(10)};
@@ -57,7 +28,8 @@ int run_list(Invocation& call) {
 
   Table table({"EXPORT", ">SIZE", "ACCESS"});
   std::vector<Record> records;
-  for (const ExportListing& entry : fetch_exports(options)) {
+  SystemLoop loop;
+  for (const ExportListing& entry : fetch_exports(loop, options)) {
     table.add({entry.name, format_size(entry.size),
                entry.read_only ? "read-only"
                : entry.shared  ? "shared"

@@ -79,6 +79,8 @@ void describe_mapping(MetricSheet& sheet, const ProgramState& program, const Fol
               one.number("unflushed_bytes") != 0 && replay != "ready" && replay != "needless");
   sheet.counter("mapping_replays_total", "Times that it has made up for a server's lost cache.",
                 labels, one.number("replays"));
+  sheet.gauge("mapping_throttled", "1 while requests wait for its export's limits on the server.",
+              labels, one.number("throttled"));
   sheet.gauge("mapping_size_bytes", "Size of the disk.", labels, one.number("size_bytes"));
   describe_requests(sheet, labels, one.at("stats"));
   describe_paths(sheet, labels,

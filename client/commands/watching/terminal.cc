@@ -4,6 +4,8 @@
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
 
+#include <fmt/format.h>
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
@@ -14,7 +16,8 @@
 
 namespace farblk::cli {
 
-Terminal::Terminal(bool plain) : full_screen_(!plain && isatty(STDOUT_FILENO) != 0) {
+Terminal::Terminal(bool plain, std::string filter)
+    : full_screen_(!plain && isatty(STDOUT_FILENO) != 0), filter_(std::move(filter)) {
   sigset_t set;
   sigemptyset(&set);
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH}) sigaddset(&set, number);
@@ -37,17 +40,30 @@ Terminal::~Terminal() {
   (void)std::fflush(stdout);
 }
 
-void Terminal::show(std::string frame) {
-  const bool is_first = frame_.empty();
-  frame_ = std::move(frame);
-  full_screen_ ? draw() : print(is_first ? frame_ : "\n" + frame_);
+void Terminal::show(Frame frame) {
+  const bool is_first = !std::exchange(frame_, std::move(frame));
+  full_screen_ ? draw() : print((is_first ? "" : "\n") + frame_(filter_));
 }
 
-void Terminal::draw() const {
+void Terminal::draw() {
   winsize size{};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0) size = {24, 80};
-  auto lines = split(frame_, '\n');
-  lines.resize(size.ws_row);
+  const std::string frame = frame_(filter_);
+  auto lines = split(frame, '\n');
+  lines.pop_back();
+  const std::ptrdiff_t count = std::ssize(lines);
+  page_ = std::max(size.ws_row - 1, 1);
+  first_line_ =
+      std::clamp<std::ptrdiff_t>(first_line_, 0, std::max<std::ptrdiff_t>(count - page_, 0));
+  lines.erase(lines.begin(), lines.begin() + first_line_);
+  lines.resize(page_);
+  const std::string footer =
+      is_typing_filter_
+          ? "filter: " + printable(filter_) + "_"
+          : fmt::format("lines {}-{} of {}{}; arrows scroll, / filters, q quits", first_line_ + 1,
+                        std::min(first_line_ + page_, count), count,
+                        filter_.empty() ? "" : fmt::format(" with '{}'", printable(filter_)));
+  lines.emplace_back(footer);
   std::string text = "\033[H";
   for (const std::string_view line : lines)
     text.append("\033[K").append(clip(line, size.ws_col)).append("\n");
@@ -64,12 +80,12 @@ bool Terminal::pause(std::chrono::milliseconds time) {
         {{signals_.get(), POLLIN}, {keyboard_ ? STDIN_FILENO : -1, POLLIN}}};
     if (poll(sources.data(), sources.size(), static_cast<int>(time.count())) <= 0) continue;
     if (sources[0].revents != 0 && !take_signal()) return false;
-    if (sources[1].revents != 0 && !take_key()) return false;
+    if (sources[1].revents != 0 && !take_keys()) return false;
   }
   return true;
 }
 
-bool Terminal::take_signal() const {
+bool Terminal::take_signal() {
   signalfd_siginfo signal{};
   if (read(signals_.get(), &signal, sizeof signal) != sizeof signal || signal.ssi_signo != SIGWINCH)
     return false;
@@ -77,9 +93,51 @@ bool Terminal::take_signal() const {
   return true;
 }
 
-bool Terminal::take_key() {
-  char key = 0;
-  return read(STDIN_FILENO, &key, 1) == 1 && key != 'q' && key != 'Q';
+// A special key comes as a sequence that begins with ESC, in one piece.
+bool Terminal::take_keys() {
+  std::array<char, 256> buffer{};
+  const ssize_t count = read(STDIN_FILENO, buffer.data(), buffer.size());
+  if (count <= 0) return false;
+  for (std::string_view keys(buffer.data(), count); !keys.empty();) {
+    const bool is_sequence = keys.starts_with("\033[") || keys.starts_with("\033O");
+    const std::string_view key = keys.substr(
+        0, is_sequence ? std::min(keys.find_first_not_of("0123456789;", 2), keys.size()) + 1 : 1);
+    keys.remove_prefix(key.size());
+    if (is_typing_filter_) {
+      edit_filter(key);
+    } else if (!take_key(is_sequence ? key.substr(1) : key)) {
+      return false;
+    }
+  }
+  draw();
+  return true;
+}
+
+bool Terminal::take_key(std::string_view key) {
+  const auto is = [key](std::initializer_list<std::string_view> keys) {
+    return std::ranges::count(keys, key) != 0;
+  };
+  if (is({"j", "[B", "OB"})) ++first_line_;
+  if (is({"k", "[A", "OA"})) --first_line_;
+  if (is({" ", "[6~"})) first_line_ += page_;
+  if (is({"b", "[5~"})) first_line_ -= page_;
+  if (is({"g", "[H", "OH", "[1~"})) first_line_ = 0;
+  if (is({"G", "[F", "OF", "[4~"})) first_line_ = INT32_MAX;
+  if (is({"/", "\033"})) filter_.clear();
+  is_typing_filter_ = key == "/";
+  return !is({"q", "Q"});
+}
+
+void Terminal::edit_filter(std::string_view key) {
+  first_line_ = 0;
+  if (key == "\033") filter_.clear();
+  if (key == "\033" || key == "\n" || key == "\r") {
+    is_typing_filter_ = false;
+  } else if (key == "\177" || key == "\b") {
+    if (!filter_.empty()) filter_.pop_back();
+  } else if (key.size() == 1) {
+    filter_ += key;
+  }
 }
 
 }  // namespace farblk::cli

@@ -80,22 +80,29 @@ std::string sparkline(const std::deque<double>& history) {
 class TopView {
  public:
   // Compares with the last call.
-  std::string frame(const std::vector<ProgramState>& programs) {
+  void update(const std::vector<ProgramState>& programs) {
     const auto now = std::chrono::steady_clock::now();
     seconds_ = std::chrono::duration<double>(now - std::exchange(last_time_, now)).count();
     previous_ = std::exchange(series_, {});
-    std::vector<Row> exports;
-    std::vector<Row> mappings;
-    std::vector<Row> sessions;
+    exports_ = mappings_ = sessions_ = {};
     for (const ProgramState& program : programs) {
-      for (const Folder& one : program.exports()) exports.push_back(disk_row(program, one));
+      for (const Folder& one : program.exports()) {
+        const Row row = disk_row(program, one);
+        const bool is_idle_snapshot = !one.text("snapshot_of").empty() &&
+                                      one.number("connections") == 0 && row.change.requests == 0;
+        if (!is_idle_snapshot) exports_.push_back(row);
+      }
       for (const Folder& one : program.mappings())
-        mappings.push_back(disk_row(program, one.at("rnbd")));
-      for (const Folder& one : program.sessions()) sessions.push_back(session_row(program, one));
+        mappings_.push_back(disk_row(program, one.at("rnbd")));
+      for (const Folder& one : program.sessions()) sessions_.push_back(session_row(program, one));
     }
-    return draw("EXPORT", {">LATENCY", ">P99", ">BUSY"}, exports) +
-           draw("MAPPING", {">LATENCY", ">P99", ">BUSY"}, mappings) +
-           draw("SESSION", {"ROLE", ">QUEUE"}, sessions);
+  }
+
+  // Only the rows with `filter` in their names.
+  std::string frame(const std::string& filter) const {
+    return draw("EXPORT", {">LATENCY", ">P99", ">BUSY"}, exports_, filter) +
+           draw("MAPPING", {">LATENCY", ">P99", ">BUSY"}, mappings_, filter) +
+           draw("SESSION", {"ROLE", ">QUEUE"}, sessions_, filter);
   }
 
  private:
@@ -132,6 +139,11 @@ class TopView {
                    format_p99(change), disk.text("stats/in_flight")};
     const std::string& status = disk.text("status");
     if (!status.empty() && status != "open" && status != "available") row.graph = status;
+    if (disk.number("throttled") != 0) {
+      const double wait = 1e3 * static_cast<double>(disk.number("limit_wait_us"));
+      // The latency of an export is that of its storage, and leaves this wait out.
+      row.graph = wait == 0 ? "throttled" : "throttled " + format_latency(wait);
+    }
     return row;
   }
 
@@ -145,7 +157,10 @@ class TopView {
   }
 
   std::string draw(const std::string& kind, const std::vector<std::string>& details,
-                   std::vector<Row>& rows) const {
+                   std::vector<Row> rows, const std::string& filter) const {
+    std::erase_if(rows, [&](const Row& row) {
+      return to_lower(row.name).find(to_lower(filter)) == std::string::npos;
+    });
     if (rows.empty()) return "";
     // The padding keeps the columns still while the numbers change.
     std::vector<std::string> headings{kind, "> IOPS", ">       READ", ">      WRITE"};
@@ -168,6 +183,7 @@ class TopView {
     return "\n" + table.text();
   }
 
+  std::vector<Row> exports_, mappings_, sessions_;
   std::map<std::string, Series> series_, previous_;
   std::chrono::steady_clock::time_point last_time_;
   double seconds_ = 1;
@@ -187,22 +203,28 @@ int run_top(Invocation& call) {
              })
       .value("count", "N", "print N updates, one below the other, and exit",
              [&](const std::string& text) { frames = to_number(text, 1, UINT32_MAX); });
-  call.parse(0, 0);
+  const auto operands = call.parse(0, 1);
 
   const std::string title = fmt::format("farblk on {}, every {} s\n", printable(local_hostname()),
                                         std::chrono::duration<double>(interval).count());
   TopView view;
-  const std::string first = view.frame(states_of(programs.read("")));
-  Terminal terminal(frames != UINT64_MAX);
-  if (terminal.is_full_screen()) terminal.show(title + first);
+  view.update(states_of(programs.read("")));
+  const Terminal::Frame frame = [&](const std::string& filter) {
+    return title + view.frame(filter);
+  };
+  Terminal terminal(frames != UINT64_MAX, operands.empty() ? "" : operands[0]);
+  if (terminal.is_full_screen()) terminal.show(frame);
   for (; frames > 0 && terminal.pause(interval); --frames) {
-    std::string body;
     try {
-      body = view.frame(states_of(programs.read("")));
+      view.update(states_of(programs.read("")));
     } catch (const Error& error) {
-      body = "\n" + printable(error.what()) + "\n";  // The program may only be restarting.
+      // The program may only be restarting.
+      terminal.show([text = title + "\n" + printable(error.what()) + "\n"](const std::string&) {
+        return text;
+      });
+      continue;
     }
-    terminal.show(title + body);
+    terminal.show(frame);
   }
   return 0;
 }

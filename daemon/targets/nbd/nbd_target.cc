@@ -29,6 +29,10 @@ Offer offer_of(const std::shared_ptr<Attachment>& attachment, const Peer& peer) 
               name);
     std::exchange(view.on_withdrawn, {})();
   };
+  std::vector<std::string> baselines;
+  for (const Attachment::Baseline& baseline : attachment->baselines()) {
+    if (baseline.disk_id != attachment->terms().disk_id) baselines.push_back(baseline.name);
+  }
   return {.name = exported.name,
           .geometry = attachment->terms().geometry,
           .gate = &exported.volume->stack().gate(),
@@ -37,7 +41,9 @@ Offer offer_of(const std::shared_ptr<Attachment>& attachment, const Peer& peer) 
                 return attachment->open(loop, {[peer] { return std::vector{peer}; }, hear});
               },
           .keep = [attachment] { return attachment->keep(); },
-          .can_be_fenced = attachment->terms().can_be_fenced};
+          .can_be_fenced = attachment->terms().can_be_fenced,
+          .baselines = std::move(baselines),
+          .compare_with = std::bind_front(&Attachment::compare_with, attachment)};
 }
 
 Intent intent_of_nbd_client(const Peer& peer) {

@@ -176,12 +176,17 @@ void BlockSession::finish_open(Request request, const ClientDialect& dialect,
   try {
     if (attachment) {
       const bool read_only = attachment->terms().geometry.read_only;
+      const auto& baselines = attachment->baselines();
+      const auto baseline =
+          std::ranges::find(baselines, wanted.baseline_id, &Attachment::Baseline::disk_id);
+      if (baseline != baselines.end()) attachment->compare_with({&baseline->name, 1});
       const Device& device = add_device(
           {.opened = {attachment, wanted.name, read_only ? AccessMode::read_only : wanted.mode},
            .owner = wanted.owner,
            .run = wanted.run,
            .round = wanted.round,
-           .group = wanted.round != 0 ? loop_.random_uuid() : Uuid()});
+           .group = wanted.round != 0 ? loop_.random_uuid() : Uuid(),
+           .has_baseline = baseline != baselines.end()});
       if (wanted.round != 0) groups_.add(device.group, device.opened);
       last_refusal_.clear();
       log::info("session {}: opened export {} for {}", session_.name(), wanted.name,
@@ -237,6 +242,7 @@ void BlockSession::answer_open(Request request, const ClientDialect& dialect,
   OpenReply reply = open_reply_for(device.opened.attachment->terms());
   reply.device = device.id;
   reply.group = device.group;
+  reply.has_baseline = device.has_baseline;
   reply.geometry.size = device.disk->geometry().size;
   dialect.answer_open(session_, request, device.opened.requested_name, reply);
 }
@@ -269,6 +275,10 @@ int BlockSession::list(Request request, std::uint32_t first) {
 void BlockSession::hear(std::uint32_t id, Attachment::News news) {
   using enum Attachment::News;
   if (news == resized) return announce_news();
+  if (news == throttled) {
+    const rnbd::NumberMessage notice{{rnbd::kThrottleNotice}, id};
+    return void(session_.send(std::array{wire_bytes(notice)}));
+  }
   if ((news == withdrawn || news == evicted) && find_open(id) != nullptr) {
     if (news == withdrawn) withdrawn_.insert(id);
     announce_news();  // The client then asks, and so finds out while idle.

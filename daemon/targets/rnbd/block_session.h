@@ -32,6 +32,7 @@ class BlockSession {
     std::uint64_t run = 0, round = 0;
     Uuid group{};             // Zero if no queue can join.
     bool has_joined = false;  // Another session has attached it.
+    bool has_baseline = false;
     std::uint32_t id = 0;
     std::shared_ptr<GatedDisk> disk;
     bool closing = false;

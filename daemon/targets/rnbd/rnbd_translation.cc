@@ -34,10 +34,7 @@ int translate_io(const rnbd::IoMessage& message, bool is_write, Bytes data, bool
       return as(IoKind::trim, data.empty());
     case rnbd::kWriteZeroes:
       // Up to Linux 5.17 this is WRITE_SAME, with a block to repeat.
-      if (is_write &&
-          std::ranges::any_of(data, [](std::byte byte) { return byte != std::byte{0}; })) {
-        return EOPNOTSUPP;
-      }
+      if (is_write && !is_all_zero(data)) return EOPNOTSUPP;
       return as(IoKind::zero, is_write || data.empty());
     case rnbd::kPrefetch:
       return as(IoKind::prefetch, from_farblk && data.empty());

@@ -11,6 +11,12 @@ using Handle = std::unique_ptr<void, void (*)(void*)>;
 
 constexpr const char* kLockName = "rbd_lock";
 
+Handle new_image_options() {
+  rbd_image_options_t options = nullptr;
+  rbd_image_options_create(&options);
+  return {options, rbd_image_options_destroy};
+}
+
 class CephClient final : public Client {
  public:
   explicit CephClient(const char* user) {
@@ -74,6 +80,30 @@ class CephClient final : public Client {
   std::unique_ptr<Image> open(const std::string& name, const std::string& snapshot,
                               bool writable) override {
     return open_image(pool_.get(), name, snapshot, writable);
+  }
+
+  void create_image(const std::string& name, std::uint64_t size) override {
+    checked(rbd_create4(pool_.get(), name.c_str(), size, new_image_options().get()));
+  }
+
+  void clone_image(const Parent& parent, const std::string& name) override {
+    rados_ioctx_t entered = nullptr;
+    checked(rados_ioctx_create(cluster_.get(), parent.pool.c_str(), &entered));
+    const Handle parent_pool(entered, rados_ioctx_destroy);
+    rados_ioctx_set_namespace(entered, parent.name_space.c_str());
+    const Handle options = new_image_options();
+    checked(rbd_image_options_set_uint64(options.get(), RBD_IMAGE_OPTION_CLONE_FORMAT, 2));
+    checked(rbd_clone3(entered, parent.image.c_str(), parent.snapshot.c_str(), pool_.get(),
+                       name.c_str(), options.get()));
+  }
+
+  void remove_image(const std::string& name) override {
+    checked(rbd_remove(pool_.get(), name.c_str()));
+  }
+
+  void remove_object(const std::string& object) override {
+    if (const int result = rados_remove(pool_.get(), object.c_str()); result != -ENOENT)
+      checked(result);
   }
 
   std::optional<Locker> locker_of(const std::string& object) override {
@@ -155,7 +185,7 @@ class CephClient final : public Client {
 }  // namespace
 }  // namespace farblk::rbd
 
-extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_3(
+extern "C" [[gnu::visibility("default")]] farblk::rbd::Client* farblk_new_ceph_client_4(
     const char* user) {
   return new farblk::rbd::CephClient(user);
 }

@@ -42,6 +42,7 @@ class CephImage final : public Image {
             .has_journal = (features & RBD_FEATURE_JOURNALING) != 0,
             .has_fast_diff = has_fast_diff,
             .has_parent = from_parent != 0,
+            .has_custom_striping = stripes != 1,
             .knows_its_holes = is_plain && has_fast_diff};
   }
 
@@ -92,6 +93,24 @@ class CephImage final : public Image {
     return ranges;
   }
 
+  // Not by whole objects, which would be quicker but 4 MiB for each small write.
+  std::vector<Range> changed_ranges(const std::string& since, Range within) override {
+    std::vector<Range> ranges;
+    const auto note = [](std::uint64_t offset, std::size_t length, int /*exists*/, void* found) {
+      static_cast<std::vector<Range>*>(found)->push_back({offset, length});
+      return 0;
+    };
+    checked(rbd_diff_iterate2(image(), since.c_str(), within.offset, within.length, 0, 0, note,
+                              &ranges));
+    return ranges;
+  }
+
+  bool has_clones() override {
+    std::size_t room = 0;
+    const int result = rbd_list_descendants(image(), nullptr, &room);
+    return result == -ERANGE || checked(result) != 0;
+  }
+
   std::vector<std::string> watchers() override {
     std::vector<rbd_image_watcher_t> found(1024);
     std::size_t count = found.size();
@@ -136,6 +155,10 @@ class CephImage final : public Image {
     return id;
   }
   void remove_snapshot(std::uint64_t id) override { checked(rbd_snap_remove_by_id(image(), id)); }
+
+  void roll_back(const std::string& snapshot) override {
+    checked(rbd_snap_rollback(image(), snapshot.c_str()));
+  }
 
  private:
   rbd_image_t image() const { return image_.get(); }

@@ -1,0 +1,172 @@
+// farblk snapshot.
+#include <fmt/chrono.h>
+
+#include <algorithm>
+
+#include "client/commands/administering/export_listing.h"
+#include "client/commands/table.h"
+#include "core/log.h"
+#include "core/text.h"
+
+namespace farblk::cli {
+namespace {
+
+void sort_by_age(std::vector<Folder>& snapshots) {
+  std::ranges::sort(snapshots, {}, [](const Folder& one) {
+    return std::tuple(one.number("taken_at"), one.number("taken_at_us"), one.name());
+  });
+}
+
+// What comes before the first digit. Empty if there is none.
+std::optional<std::string> series_of(const std::string& name) {
+  const std::size_t digit = name.find_first_of("0123456789");
+  return digit == std::string::npos ? std::nullopt : std::optional(name.substr(0, digit));
+}
+
+// Only its own series, so that a nightly job spares the snapshot from before an upgrade.
+std::vector<std::string> delete_surplus(DaemonLink& daemon, const std::string& export_name,
+                                        const std::string& newest, std::size_t keep) {
+  const auto name_of = [](const Folder& one) {
+    return one.text("name").substr(one.text("name").rfind('@') + 1);
+  };
+  std::vector<Folder> older = daemon.exports();
+  std::erase_if(older, [&](const Folder& one) {
+    return one.text("snapshot_of") != printable(export_name) || name_of(one) == newest ||
+           one.text("status") == "orphaned" || series_of(name_of(one)) != series_of(newest) ||
+           (!series_of(newest) && one.number("rotates") == 0);
+  });
+  sort_by_age(older);
+  older.resize(older.size() - std::min(older.size(), keep - 1));
+  std::vector<std::string> deleted;
+  for (const Folder& one : older) {
+    try {
+      daemon.command("delete_snapshot", {export_name, name_of(one)});
+      deleted.push_back(name_of(one));
+    } catch (const Error& error) {
+      if (error.code() != EBUSY && error.code() != ENOENT && error.code() != ENOMEDIUM) throw;
+      log::warning("{} (so it stays until the next time)", error.what());
+    }
+  }
+  return deleted;
+}
+
+}  // namespace
+
+int run_snapshot_create(Invocation& call) {
+  DaemonLink daemon(call.options());
+  std::size_t keep = 0;
+  bool may_exist = false;
+  call.options()
+      .value("keep", "N",
+             "then delete all but the newest N of its series: the snapshots whose names are the "
+             "same up to the first digit",
+             [&](const std::string& text) { keep = to_number(text, 1, 1'000'000); })
+      .flag("if-missing", "take none if there is one with that name", may_exist);
+  call.offer_json();
+  std::vector<std::string> words = call.parse(2, 2);
+  const std::string whole_name = words[0] + "@" + words[1];
+  if (keep != 0 && !series_of(words[1])) words.emplace_back("rotates");
+  bool has_taken = true;
+  try {
+    daemon.command("create_snapshot", words);
+  } catch (const Error& error) {
+    if (error.code() != EEXIST || !may_exist ||
+        !is_snapshot(daemon.find_export(whole_name).value_or(Folder())))
+      throw;
+    has_taken = false;
+  }
+  const auto deleted =
+      keep != 0 ? delete_surplus(daemon, words[0], words[1], keep) : std::vector<std::string>();
+  for (const std::string& name : deleted) log::info("deleted {}@{}", words[0], name);
+  Record outcome = describe(daemon, whole_name);
+  outcome.push_back({"deleted", deleted});
+  call.report(has_taken || !deleted.empty(), std::move(outcome), {whole_name});
+  return 0;
+}
+
+int run_snapshot_delete(Invocation& call) {
+  DaemonLink daemon(call.options());
+  bool force = false;
+  bool may_be_missing = false;
+  call.options()
+      .flag("force", "even if it is in use", force)
+      .flag("if-exists", "do nothing if there is no such snapshot", may_be_missing);
+  call.offer_json();
+  std::vector<std::string> words = call.parse(2, 2);
+  if (force) words.emplace_back("force");
+  call.report(
+      remove_by(daemon, "delete_snapshot", words, words[0] + "@" + words[1], may_be_missing), {});
+  return 0;
+}
+
+int run_snapshot_rollback(Invocation& call) {
+  DaemonLink daemon(call.options());
+  call.offer_json();
+  const std::vector<std::string> words = call.parse(2, 2);
+  daemon.command("roll_back", words);
+  call.report(true, describe(daemon, words[0]));
+  return 0;
+}
+
+int run_snapshot_diff(Invocation& call) {
+  DaemonLink daemon(call.options());
+  bool json = false;
+  call.options().flag("json", "print JSON", json);
+  const std::string answer = daemon.ask("diff_snapshots", call.parse(3, 3));
+  Table table({">OFFSET", ">LENGTH"});
+  std::vector<Record> ranges;
+  std::uint64_t total = 0;
+  for (const std::string_view line : split(answer, '\n')) {
+    const auto numbers = split(line, ' ');
+    if (numbers.size() != 2) continue;
+    const std::uint64_t length = parse_number(numbers[1]).value_or(0);
+    total += length;
+    table.add({std::string(numbers[0]), std::string(numbers[1])});
+    if (json)
+      ranges.push_back({{"offset", parse_number(numbers[0]).value_or(0)}, {"length", length}});
+  }
+  const Record document{{"changed_bytes", total}, {"ranges", ranges}};
+  json ? print_json(document) : print(table.text());
+  if (!json) log::info("{} may have changed", format_size(total));
+  return 0;
+}
+
+int run_snapshot_list(Invocation& call) {
+  DaemonLink daemon(call.options());
+  bool json = false;
+  call.options().flag("json", "print JSON", json);
+  const std::vector<std::string> operands = call.parse(0, 1);
+  const auto is_wanted = [&](const std::string& name) {
+    return operands.empty() || name == printable(operands[0]);
+  };
+  std::vector<Folder> snapshots = daemon.exports();
+  const bool exists = std::ranges::any_of(
+      snapshots, [&](const Folder& one) { return is_wanted(one.text("name")); });
+  std::erase_if(snapshots, [&](const Folder& one) {
+    return !is_snapshot(one) || !is_wanted(one.text("snapshot_of"));
+  });
+  if (!operands.empty() && !exists && snapshots.empty()) {
+    throw Error(ENOENT, "cannot list the snapshots of " + printable(operands[0]),
+                "there is no such export", "'farblk export list' shows the names");
+  }
+  sort_by_age(snapshots);
+
+  Table table({"SNAPSHOT", "TAKEN (UTC)", ">SIZE", ">ALLOCATED", "STATUS", ">PAUSE", "FILE"});
+  std::vector<Record> records;
+  std::string problems;
+  for (const Folder& one : snapshots) {
+    const std::string& name = one.text("name");
+    const auto taken_at = static_cast<std::time_t>(one.number("taken_at"));
+    table.add({name, fmt::format("{:%F %T}", fmt::gmtime(taken_at)), size_cell(one),
+               size_cell(one, "allocated_bytes"), one.text("status"),
+               format_latency(1e3 * static_cast<double>(one.number("pause_us"))),
+               one.text("path")});
+    records.push_back(record_of_snapshot(one));
+    problems += problem_line(one);
+  }
+  const Record document{{"snapshots", records}};
+  json ? print_json(document) : print(table.text() + problems);
+  return 0;
+}
+
+}  // namespace farblk::cli
