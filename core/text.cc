@@ -102,6 +102,7 @@ std::optional<std::uint64_t> parse_number(std::string_view text, int base) {
 }
 
 std::optional<std::uint64_t> parse_size(std::string_view text) {
+  text = trim(text);
   const std::size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
   const auto parts = split(text.substr(0, digits), '.');
   const auto whole = parse_number(parts[0]);

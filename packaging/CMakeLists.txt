@@ -11,12 +11,14 @@ foreach(program farblkd farblk)
     DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 endforeach()
 
-install(FILES farblkd.conf alerts.yml DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
+install(FILES farblkd.conf alerts.yml grafana-dashboard.json
+  DESTINATION ${CMAKE_INSTALL_DOCDIR}/examples)
 install(FILES 60-farblk.rules DESTINATION lib/udev/rules.d)
-install(FILES systemd/farblkd.socket DESTINATION lib/systemd/system)
+install(FILES systemd/farblkd.socket systemd/farblk-snapshot@.timer systemd/farblk-backup@.timer
+  DESTINATION lib/systemd/system)
 
 # The units name the programs in full, and the prefix is known only when installing.
-foreach(unit farblkd.service farblk-map@.service)
+foreach(unit farblkd.service farblk-map@.service farblk-snapshot@.service farblk-backup@.service)
   install(CODE "
     set(bindir [[${CMAKE_INSTALL_BINDIR}]])
     cmake_path(ABSOLUTE_PATH bindir BASE_DIRECTORY \"\${CMAKE_INSTALL_PREFIX}\")

@@ -41,20 +41,27 @@ _farblk_choices() {
         *:--device) printf '%s\n' auto ublk && compgen -G '/dev/nbd*' ;;
         *:--allow | *:--allow-ro) printf '%s\n' any local default ;;
         *:--control) ;;
-        *:--from | 'export set:set' | 'export remove:'* | freeze:*)
+        *:--from | 'export set:set' | 'export remove:'* | 'export resize:resize' | 'export move:move' | \
+            'export rename:rename' | freeze:*)
             [[ " $* " == *' -- '* ]] || _farblk_exports name "$1" tree "${control[@]}"
             ;;
         'export set:'*)
             printf '%s\n' ro rw shared no-shared sync no-sync trim no-trim allow= allow-ro= \
                 format=raw on-full=wait on-full=fail iops= bps= burst=
             ;;
-        'snapshot create:create' | 'snapshot delete:delete' | 'snapshot list:'*)
+        'snapshot create:create' | 'snapshot delete:delete' | 'snapshot rollback:rollback' | \
+            'snapshot diff:diff' | 'snapshot list:'*)
             _farblk_exports name "$1" tree "${control[@]}" | grep -v @
             ;;
-        'snapshot delete:'*)
+        'snapshot delete:'* | 'snapshot rollback:'* | 'snapshot diff:'*)
             _farblk_exports name "$1" tree "${control[@]}" | while IFS= read -r name; do
-                if [[ $name == "$previous"@* ]]; then echo "${name##*@}"; fi
+                if [[ $name == *@* && " ${*:4} " == *" ${name%@*} "* ]]; then echo "${name##*@}"; fi
             done
+            ;;
+        backup:backup) _farblk_exports name "$1" tree "${control[@]}" | grep @ ;;
+        status:* | top:top)
+            "$1" tree "${control[@]}" 2>/dev/null |
+                sed -nE 's#^(exports/[^/@]*|rnbd-client/.*/rnbd)/name = ##p'
             ;;
         unmap:* | resume:*)
             "$1" tree "${control[@]}" 2>/dev/null | sed -n 's|^rnbd-client/.*/rnbd/name = ||p'

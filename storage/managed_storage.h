@@ -110,6 +110,10 @@ class ManagedStorage : public Storage {
   virtual void clear_fault() {}
 };
 
+// Reads the range from both, and appends the blocks that differ. It may block, and throws.
+void add_unequal_blocks(const ManagedStorage& one, const ManagedStorage& other, ByteRange range,
+                        std::vector<ByteRange>& unequal);
+
 // A disk that has been found, but not opened. Each kind of storage provides one.
 class Source {
  public:

@@ -203,7 +203,7 @@ std::uint64_t to_size(std::string_view text, std::uint64_t least, std::uint64_t 
 std::uint64_t to_disk_size(std::string_view text) {
   constexpr std::uint64_t kLeastWithoutUnit = 1 << 20;
   const std::uint64_t size = to_size(text, 1, INT64_MAX);
-  if (size < kLeastWithoutUnit && parse_number(text)) {
+  if (size < kLeastWithoutUnit && parse_number(trim(text))) {
     throw Error(EINVAL, fmt::format("bad value '{}'", text), "it has no unit",
                 fmt::format("write {0}G or {0}M, or {0}B if you do mean bytes", size));
   }

@@ -38,17 +38,6 @@ class LocalSource final : public Source {
   PinnedFile target_;
 };
 
-void add_unequal_blocks(const ManagedStorage& one, const ManagedStorage& other, ByteRange range,
-                        std::vector<ByteRange>& unequal) {
-  constexpr std::uint64_t kStride = 1 << 20;
-  for (std::uint64_t offset = range.offset; offset < range.end(); offset += kStride) {
-    const ByteRange part{offset, std::min(kStride, range.end() - offset)};
-    const std::string bytes = one.peek(part.offset, part.length);
-    if (bytes.size() != part.length || bytes != other.peek(part.offset, part.length))
-      unequal.push_back(part);
-  }
-}
-
 }  // namespace
 
 std::shared_ptr<Source> local_source(PinnedFile target) {
@@ -198,7 +187,9 @@ std::vector<ByteRange> LocalStorage::differences_from(const ManagedStorage& othe
   const auto other_file = other.image_file();
   if (!image_file() || !other_file) return {within};
   auto [different, undecided] = compare_extents(other_file->descriptor, file(), within);
-  for (const ByteRange range : undecided) add_unequal_blocks(*this, other, range, different);
+  std::vector<ByteRange> unequal;
+  for (const ByteRange range : undecided) add_unequal_blocks(*this, other, range, unequal);
+  different.insert(different.end(), unequal.begin(), unequal.end());
   return different;
 }
 

@@ -148,13 +148,28 @@ class RbdStorage final : public ManagedStorage {
     const auto changed = rbd::calling_ceph("cannot compare the snapshots of " + name(), [&] {
       return reader->image->changed_ranges(older.address().snapshot, {begin, within.end() - begin});
     });
+    std::vector<ByteRange> ranges;
+    for (const auto& [offset, length] : changed) {
+      const std::vector<ByteRange> parts = without_padding({offset, length}, older);
+      ranges.insert(ranges.end(), parts.begin(), parts.end());
+    }
     // Ceph gives a wrong answer, and no error, for a snapshot that is being deleted.
     older.fresh_reader();
     fresh_reader();
-    std::vector<ByteRange> ranges;
-    ranges.reserve(changed.size());
-    for (const auto& [offset, length] : changed) ranges.push_back({offset, length});
     return ranges;
+  }
+
+  // For a write beyond the end of an object, Ceph names all up to it. For the first write to that
+  // of a clone, it names the whole. Such a range gives itself away by a first block that is
+  // unchanged.
+  std::vector<ByteRange> without_padding(ByteRange range, const RbdStorage& older) const {
+    constexpr std::uint64_t kWorthALook = 64 << 10;
+    if (range.length <= kWorthALook) return {range};
+    std::vector<ByteRange> unequal;
+    add_unequal_blocks(*this, older, {round_up(range.offset, kPageSize), kPageSize}, unequal);
+    if (!unequal.empty()) return {range};
+    add_unequal_blocks(*this, older, range, unequal);
+    return unequal;
   }
 
   std::string name() const { return printable(address().to_string()); }

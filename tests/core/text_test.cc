@@ -25,7 +25,11 @@ TEST(Text, NothingReordersOrBreaksALine) {
 TEST(Text, SizesAndTimes) {
   EXPECT_EQ(parse_size("128K"), 128U << 10);
   EXPECT_EQ(parse_size("1 MiB"), 1U << 20);
-  for (const char* bad : {"", "K", "-1", "1.5M", "1X", "1KK", "99999999P"})
+  EXPECT_EQ(parse_size("1.5T"), 3ULL << 39);
+  EXPECT_EQ(parse_size("0.05k"), 51U);
+  EXPECT_EQ(parse_size("\u00a010\u00a0Gi"), 10ULL << 30);
+  for (const char* bad :
+       {"", "K", "-1", "1.5", "1.M", ".5M", "1,5M", "1.2.3M", "1X", "1KK", "99999999P"})
     EXPECT_FALSE(parse_size(bad)) << bad;
   EXPECT_EQ(parse_seconds("0.25"), std::chrono::milliseconds(250));
   EXPECT_EQ(parse_seconds("250ms"), std::chrono::milliseconds(250));

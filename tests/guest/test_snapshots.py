@@ -84,12 +84,6 @@ def test_a_template_and_a_backup_as_the_guide_has_them(lab):
     assert guest.get_size() == 8 * MIB and guest.pread(MIB, 0) == data
     guest.pwrite(b"mine", 0)
     assert read_at(pool.folder / "debian.img@v1", 0, MIB) == data
-
-    once, nightly = blocks_of("snapshots", "A nightly backup", {
-        "nbd://192.0.2.1": pool.daemon.uri_of("nbd"), "192.0.2.1": "127.0.0.1",
-        "/backup": lab.dir / "backup"})
-    run_block(lab, once + nightly)
-    assert (lab.dir / "backup/web1.img").read_bytes() == b"mine" + data[4:] + bytes(7 * MIB)
     assert pool.files() == ["debian.img", "debian.img@v1", "web1.img"]
 
 

@@ -133,6 +133,11 @@ class Proxy:
         return sum(connection.requests.received for connection in self._connections)
 
     @property
+    def received(self):
+        """The same for the server's bytes."""
+        return sum(connection.replies.received for connection in self._connections)
+
+    @property
     def held(self):
         """The bytes from clients that are being kept back."""
         return b"".join(bytes(connection.requests.kept) for connection in self._connections)

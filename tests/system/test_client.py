@@ -287,15 +287,17 @@ def test_bash_completes_commands_options_mappings_and_attributes(lab, daemon):
 
     control = "--control " + lab.map("disk", daemon.uri, "--session", "s1").control
     assert complete("st") == ["status"]
-    assert complete("snapshot ") == ["create", "delete", "list"]
+    assert complete("snapshot ") == ["create", "delete", "rollback", "diff", "list"]
     assert complete("export add --pre") == ["--preallocate"]
     assert complete("export set disk io") == ["iops="]
-    for line in "export set", "export remove", "snapshot create", "freeze", "export add a b --from":
+    for line in ("export set", "export remove", "export move", "export resize", "export rename",
+                 "snapshot create", "snapshot rollback", "snapshot diff", "freeze",
+                 "export add a b --from"):
         assert complete(f"{line} d") == ["disk"]
     assert complete("map --outa") == ["--outage-limit"]
     assert complete("--queue", FARBLKD) == ["--queue-depth"]
     assert complete("map --policy min-l") == ["min-latency"]
-    assert complete(f"unmap {control} ") == ["disk"]
+    assert complete(f"unmap {control} ") == complete(f"status {control} ") == ["disk"]
     assert complete(f"get {control} rt") == ["rtrs-client/"]
     assert complete(f"set {control} rtrs-client/s1/mp") == ["rtrs-client/s1/mpath_policy"]
     # Bash replaces only what follows the last colon.

@@ -26,8 +26,11 @@ def allocated(path):
 
 def test_the_commands_of_the_manual(lab, daemon):
     block, = blocks_of("exports", "Adding and removing", {"/srv/disks": lab.dir, "2G ": "2M "})
-    assert "allow=192.0.2.2" in run_block(lab, block).output
+    adding, rename, removing = block.partition("farblk export rename")
+    assert "allow=192.0.2.2" in run_block(lab, adding).output
     assert allocated(lab.dir / "vm2.img") == 0 and allocated(lab.dir / "db.img") >= 2 * MIB
+    run_block(lab, rename + removing)
+    assert not (lab.dir / "db.img").exists()
     for heading in "Limiting an export", "Growing a disk":
         run_block(lab, *blocks_of("exports", heading))
     assert [(name, one["iops"], one["size"])

@@ -293,10 +293,11 @@ def test_status_aligns_its_tables_and_explains_problems(lab, mapped):
     os.truncate(mapped.image, MIB // 2)
     mapped.daemon.start()
     wait_for(lambda: mapped.tree.get(f"{MAPPING}/status") == "blocked", "the block")
-    heading, row, *rest = mapped.tree.run("status").output.splitlines()
+    problem, table = mapped.tree.run("status").output.split("\n\n")[:2]
+    heading, row = table.splitlines()
     assert heading.index("STATUS") == row.index("blocked")
-    assert heading.index("AT", heading.index("SESSION")) == row.index(mapped.mapping.uri)
-    assert "farblk resume" in rest[-1]
+    assert heading.rindex("AT") == row.index("nbd+unix")
+    assert "farblk resume" in " ".join(problem.split())
     mapped.tree.set(f"{MAPPING}/remap_device", "1", status=1)
 
 

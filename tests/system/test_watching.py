@@ -107,7 +107,8 @@ def test_the_recipe_for_a_blocked_mapping(lab):
                 for name in ("vm1", "vm2")}
     block(lab, daemon, mappings["vm1"], "vm1")
     diagnosis, cure = blocks_of("troubleshooting", "When a mapping is blocked")
-    assert re.search("vm1: blocked.*has closed it", run_block(lab, diagnosis).output)
+    assert re.match("mapping vm1: blocked.*has closed it",
+                    " ".join(run_block(lab, diagnosis).output.split()))
     run_block(lab, cure)
 
     for name, mapping in mappings.items():

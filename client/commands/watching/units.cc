@@ -21,7 +21,7 @@ std::string ask_systemd() {
   constexpr const char* kQuestion =
       "systemctl show --property "
       "Id,Job,ActiveState,SubState,NRestarts,ActiveEnterTimestampMonotonic "
-      "farblkd.service 'farblk-map@*.service'";
+      "farblkd.service 'farblk-*@*.service'";
   // NOLINTNEXTLINE(cert-env33-c): the command is a constant.
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(kQuestion, "re"), pclose);
   if (!answer) return {};

@@ -136,6 +136,11 @@ class CephImage final : public Image {
     }
     std::vector<Snapshot> all;
     for (const rbd_snap_info_t& one : std::span(found).first(checked(count))) {
+      // One that has been deleted stays in the list for as long as it has clones.
+      rbd_snap_namespace_type_t kind{};
+      if (rbd_snap_get_namespace_type(image(), one.id, &kind) == 0 &&
+          kind == RBD_SNAP_NAMESPACE_TYPE_TRASH)
+        continue;
       timespec time{};
       rbd_snap_get_timestamp(image(), one.id, &time);
       all.push_back({one.id, static_cast<std::uint64_t>(time.tv_sec), one.name});
