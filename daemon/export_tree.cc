@@ -150,6 +150,8 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
     });
   }
   out.slow_trigger("accept_disk", [&daemon, entry](const Done& done) {
+    if (entry.exported && !entry.exported->volume->claims().rolling_back_to().empty())
+      return daemon.exports().snapshots().abandon_rollback(entry.spec.name, done);
     if (entry.exported) entry.exported->volume->vitals.is_written_by_another = false;
     if (entry.origin != ExportOrigin::store) return done(nullptr);
     daemon.exports().commands().accept_disk(entry.spec.name, done);

@@ -58,7 +58,7 @@ class ManagedStorage : public Storage {
   virtual std::vector<FoundSnapshot> find_snapshots() const { return {}; }
   virtual void label_snapshot(const std::string& /*name*/, const std::string& /*label*/) const {}
 
-  // The next four run on a helper thread, and throw.
+  // The next five run on a helper thread, and throw.
   // For two snapshots: where they may differ, in any order. Both have all of `within`.
   virtual std::vector<ByteRange> differences_from(const ManagedStorage& /*other*/,
                                                   ByteRange within) const {
@@ -69,6 +69,7 @@ class ManagedStorage : public Storage {
   virtual void roll_back_to(const ManagedStorage& /*snapshot*/) {
     throw Error(EOPNOTSUPP, "its storage has no snapshots");
   }
+  virtual void refuse_if_used_otherwise() const {}  // By another program, or a loop device.
   // Refuses unless the daemon may delete it. The result is for Storages::remove().
   struct Removal {
     std::string target, made_id;

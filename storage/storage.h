@@ -30,6 +30,7 @@ class Storage {
   virtual const std::string& id() const = 0;
   // The same, whatever id the operator has given it.
   virtual const std::string& own_id() const { return id(); }
+  virtual bool has_lasting_id() const { return true; }  // Whether own_id() outlasts a reboot.
   // What the disk was called by an earlier release, or before the operator gave it an id.
   virtual std::vector<std::string> former_ids() const { return {}; }
   // Names the cache that holds unflushed writes, and changes whenever they may have been lost.

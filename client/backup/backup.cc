@@ -13,6 +13,7 @@ namespace farblk {
 namespace {
 
 constexpr Duration kProgressTick = std::chrono::milliseconds(100);
+constexpr std::size_t kMostExtents = 16 << 20;  // A server must not be able to fill our memory.
 
 std::vector<DiskCopy::Part> plan_of(const std::vector<Extent>& extents, bool only_changes,
                                     bool is_blank) {
@@ -101,6 +102,10 @@ std::vector<Extent> Backup::fetch_extents() {
   std::vector<Extent> extents;
   Call call;
   for (std::uint64_t offset = 0; offset < size_;) {
+    if (extents.size() >= kMostExtents) {
+      extents.push_back({.length = size_ - offset});  // As if it were all changed data.
+      break;
+    }
     call.find_extents(*disk_, {offset, size_ - offset}, [] {});
     await([&] { return !call.is_running(); },
           [&] { request_.progress("looking for data", offset, size_ - offset); }, [] {});
@@ -147,7 +152,8 @@ std::uint64_t Backup::transfer(const Plan& plan, FileDisk::Mode mode) {
 }
 
 void Backup::verify(const std::vector<Extent>& extents) {
-  posix_fadvise(file_.newest(), 0, 0, POSIX_FADV_DONTNEED);  // It is the disk that has to be right.
+  posix_fadvise(file_.newest().get(), 0, 0,
+                POSIX_FADV_DONTNEED);  // It is the disk that has to be right.
   transfer(plan_of(extents, false, false), FileDisk::Mode::compare);
 }
 

@@ -37,7 +37,7 @@ class BackupFile {
   void copy_into_draft(const std::stop_token& stop);
   void size_draft();  // After that, and before anything is written to it.
   // The draft if there is one, and otherwise the file.
-  int newest() const { return draft_ ? draft_.get() : present_.get(); }
+  const Fd& newest() const { return draft_ ? draft_ : present_; }
   void sync_draft();
 
   void commit(const Label& label);  // Without a draft, the file holds that snapshot as it is.

@@ -11,7 +11,7 @@
 namespace farblk {
 namespace {
 
-constexpr std::uint64_t kStride = 1 << 20;
+constexpr std::uint64_t kStride = 1 << 20, kShortestDirectWrite = 64 << 10;
 
 int write_bytes(int file, ConstBytes bytes, std::uint64_t offset) {
   for (ConstBytes rest = bytes; !rest.empty();) {
@@ -20,9 +20,6 @@ int write_bytes(int file, ConstBytes bytes, std::uint64_t offset) {
     if (count < 0) return errno;
     rest = rest.subspan(count);
   }
-  // The disk then works while the network does, and not only in the last sync.
-  if (bytes.size() >= kStride / 4)
-    sync_file_range(file, static_cast<off_t>(offset), std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
   return 0;
 }
 
@@ -59,9 +56,20 @@ int compare_bytes(int file, ByteRange range, const std::byte* data) {
 
 }  // namespace
 
+FileDisk::FileDisk(EventLoop& loop, const Fd& file, std::uint64_t size, Mode mode)
+    : file_(file.get()), size_(size), mode_(mode), helpers_(loop, 8) {
+  if (mode == Mode::write)
+    direct_file_.reset(open(file.path().c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC));
+}
+
+// A direct write costs no copy, and pushes nothing else out of the machine's memory.
 void FileDisk::submit(Io& io) {
+  const bool is_direct =
+      direct_file_ && io.length >= kShortestDirectWrite && io.data != nullptr &&
+      (io.offset | io.length | std::bit_cast<std::uintptr_t>(io.data)) % kPageSize == 0;
   helpers_.fetch(
-      [file = file_, mode = mode_, range = ByteRange{io.offset, io.length}, data = io.data] {
+      [file = is_direct ? direct_file_.get() : file_, mode = mode_,
+       range = ByteRange{io.offset, io.length}, data = io.data] {
         if (mode == Mode::write)
           return data != nullptr ? write_bytes(file, {data, range.length}, range.offset)
                                  : write_zeroes(file, range);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "block/disk.h"
+#include "core/fd.h"
 #include "core/loop/offload.h"
 
 namespace farblk {
@@ -12,8 +13,7 @@ class FileDisk final : public Disk {
   static constexpr int kDiffers = EILSEQ;  // A comparison's error.
 
   // The file must stay open for as long as this exists. Destroy it only when it is idle.
-  FileDisk(EventLoop& loop, int file, std::uint64_t size, Mode mode)
-      : file_(file), size_(size), mode_(mode), helpers_(loop, 4) {}
+  FileDisk(EventLoop& loop, const Fd& file, std::uint64_t size, Mode mode);
 
   Geometry geometry() const override { return {.size = size_}; }
   void submit(Io& io) override;
@@ -21,6 +21,7 @@ class FileDisk final : public Disk {
 
  private:
   int file_;
+  Fd direct_file_;  // The same, past the page cache, if its filesystem allows that.
   std::uint64_t size_;
   Mode mode_;
   std::uint64_t first_difference_ = UINT64_MAX;

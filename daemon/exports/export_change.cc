@@ -177,6 +177,10 @@ void ExportChange::rename(const std::string& new_name) {
   announce();
 }
 
+void ExportChange::require_no_other_use(const Volume& volume) {
+  steps_.then_aside([storage = volume.storage()] { storage->refuse_if_used_otherwise(); });
+}
+
 void ExportChange::prepare_erasure(const std::shared_ptr<Volume>& volume) {
   steps_.then_aside([storage = volume->storage(), definition = definition_] {
     const auto [target, made_id] = storage->prepare_removal();
@@ -191,7 +195,7 @@ void ExportChange::erase(const ExportDefinition& snapshot, bool is_best_effort) 
 
 // With the mark in its record, the next start finishes a deletion that a crash has cut short.
 void ExportChange::erase(const std::shared_ptr<ExportDefinition>& disk, bool is_best_effort) {
-  commit([&storages = parts_.storages, store = parts_.store, disk, is_best_effort] {
+  commit([&storages = parts_.storages, store = parts_.store, disk, before = *disk, is_best_effort] {
     try {
       if (disk->origin == ExportOrigin::store) store->save_tentatively(*disk);
     } catch (const Error& error) {
@@ -200,8 +204,11 @@ void ExportChange::erase(const std::shared_ptr<ExportDefinition>& disk, bool is_
     try {
       storages.remove(disk->spec.target, disk->made_id, disk->past.disk_id);
     } catch (const Error& error) {
-      if (!is_best_effort) throw;
-      log::warning("{}", error.what());
+      if (is_best_effort) return log::warning("{}", error.what());
+      // With the mark, a start at which its filesystem is missing would forget the export.
+      if (disk->origin == ExportOrigin::store && storages.exists(disk->spec.target, disk->made_id))
+        store->save(before);
+      throw;
     }
   });
   withdraw(disk, true);

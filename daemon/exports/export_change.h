@@ -47,6 +47,7 @@ class ExportChange {
   // `is_best_effort`, a failure to delete it is only a warning.
   void erase(const ExportDefinition& snapshot, bool is_best_effort);
   void prepare_erasure(const std::shared_ptr<Volume>& volume);  // Refuses a disk that must stay.
+  void require_no_other_use(const Volume& volume);              // Than through this daemon.
   void erase_own_disk(bool is_best_effort) { erase(definition_, is_best_effort); }
 
   void run(Done done);  // `done` is called from the loop, and may destroy this.

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/log.h"
+#include "core/net/uri.h"
 #include "daemon/exports/snapshot_label.h"
 
 namespace farblk {
@@ -183,16 +184,17 @@ void ExportCommands::erase(const std::string& name, bool force, const Done& done
     throw Error(EINVAL, action, "it is a snapshot", "use 'farblk snapshot delete'");
   refuse_if_moving(entry, action);
   runner_.require_only_name(entry, action);
+  const bool can_keep_snapshots = !is_address(entry.place_of_disk());  // Ceph's are in the image.
   std::vector<const ExportEntry*> snapshots;
   for (const ExportEntry* snapshot : parts_.table.snapshots_of(name)) {
     runner_.require_only_name(*snapshot, action);
     if (snapshot->exported && rules_of(parts_.table, *snapshot) != nullptr) {
       snapshots.push_back(snapshot);
-    } else if (!force) {
+    } else if (!force || !can_keep_snapshots) {
       throw Error(
           ENOTEMPTY, action,
           fmt::format("its snapshot {} is unavailable or orphaned", printable(snapshot->spec.name)),
-          "delete that first, or keep it with --force");
+          can_keep_snapshots ? "delete that first, or keep it with --force" : "delete that first");
     }
   }
   const std::shared_ptr<Volume>& volume = entry.exported->volume;
@@ -200,6 +202,8 @@ void ExportCommands::erase(const std::string& name, bool force, const Done& done
       entry, action, {.covers_snapshots = true, .volume = volume.get(), .has_volume_alone = true});
   if (!force) change->require_no_users(kForceFix, ExportChange::Users::of_snapshots_too);
   change->prepare_erasure(volume);
+  for (const ExportEntry* snapshot : snapshots)
+    change->require_no_other_use(*snapshot->exported->volume);
   for (const ExportEntry* snapshot : snapshots) change->erase(*snapshot, false);
   change->erase_own_disk(false);
   runner_.run(std::move(change), "deleted", done);

@@ -33,7 +33,8 @@ MoveTarget::Request target_request(const ExportEntry& entry, const MoveRequest& 
           .storage_id = volume.storage()->own_id(),
           .place = entry.place_of_disk(),
           .geometry = geometry,
-          .moves = volume.notes().placement.moves};
+          .moves = volume.notes().placement.moves,
+          .has_lasting_id = volume.storage()->has_lasting_id()};
 }
 
 }  // namespace
@@ -47,9 +48,11 @@ Move::Move(const ExportParts& parts, const ExportEntry& entry, MoveRequest reque
                                            target_request(entry, request_))),
       source_size_(volume_->storage()->geometry().size),
       failed_syncs_(volume_->syncs().failures()),
+      foreign_writes_(volume_->vitals.foreign_writes),
       report_{.target = request_.target, .size = source_size_, .left_bytes = source_size_},
       started_(std::move(started)),
       patience_(parts.control, [this] { give_up_attempt(); }),
+      leave_target_(parts.control, [this] { leave_hanging_target(); }),
       target_calls_(parts.control, 1),
       steps_(parts.control, "cannot move " + printable(request_.name)) {
   volume_->moving_to = request_.target;
@@ -63,17 +66,12 @@ Move::Move(const ExportParts& parts, const ExportEntry& entry, MoveRequest reque
 void Move::plan() {
   steps_.on_failure([this] { let_go_of_volume(); });
   steps_.then_await([this](const Done& next) { term_hold_ = volume_->hold_term(next); });
-  steps_.then([this] { term_ = volume_->term(); });
-  steps_.then_aside([target = target_] { target->find(); });
   steps_.then([this] {
-    const auto has_it = [this](const auto& one) {
-      return one.second.spec.target == request_.target && !one.second.exported;
-    };
-    if ((target_->source() && parts_.volumes.is_in_use(*target_->source())) ||
-        std::ranges::any_of(parts_.table.named(), has_it))
-      throw Error(EBUSY, "cannot use " + printable(request_.target),
-                  "it is an export or a snapshot");
+    if (cancellation_) throw Error(*cancellation_);
+    term_ = volume_->term();
   });
+  steps_.then_aside([target = target_] { target->find(); });
+  steps_.then([this] { refuse_target_of_others(); });
   steps_.on_failure_await([this](const Done& next) {
     target_calls_.offload(
         [target = target_, discards = !may_have_switched_] { target->release(discards); }, next);
@@ -84,13 +82,6 @@ void Move::plan() {
     return (!mirror_ || mirror_->is_idle()) && target_calls_.is_idle();
   };
   steps_.on_failure_wait_for(is_idle, kForEver);
-  // A target that hangs must not keep the operator from another attempt.
-  steps_.on_failure([this, is_idle] {
-    if (is_idle()) return;
-    let_go_of_volume();
-    end(steps_.failure());
-  });
-  steps_.on_failure_wait_for(is_idle, kPatienceWithTarget);
   steps_.then_await([this](const Done& next) { copy(next); });
 
   steps_.then_wait_for(is_idle, kForEver);
@@ -108,6 +99,20 @@ void Move::plan() {
     }
     let_go_of_volume();
   });
+}
+
+// An export may also still name a storage that its disk has left, and would then follow ours.
+void Move::refuse_target_of_others() const {
+  if (cancellation_) throw Error(*cancellation_);
+  const std::shared_ptr<Source>& source = target_->source();
+  const auto has_it = [&](const auto& one) {
+    const ExportEntry& entry = one.second;
+    return !is_of(&entry) &&
+           (entry.spec.target == request_.target || (source && entry.disk_key == source->key()));
+  };
+  if ((source && parts_.volumes.is_in_use(*source)) ||
+      std::ranges::any_of(parts_.table.named(), has_it))
+    throw Error(EBUSY, "cannot use " + printable(request_.target), "it is an export or a snapshot");
 }
 
 void Move::copy(const Done& next) {
@@ -164,7 +169,7 @@ void Move::check_before_switch() const {
   // Even if that has been cleared: the disk may have dropped a write that the copy has.
   if (volume_->syncs().failures() != failed_syncs_)
     throw Error(EIO, "the copy is of no use", "a sync of the disk has failed meanwhile");
-  if (volume_->vitals.is_written_by_another)
+  if (volume_->vitals.is_written_by_another || volume_->vitals.foreign_writes != foreign_writes_)
     throw Error(ESTALE, "the copy is of no use", "another program has written to the disk");
   if (volume_->term() != term_)
     throw Error(ESTALE, "the copy is of no use", "another gateway has served the disk meanwhile");
@@ -204,14 +209,23 @@ void Move::end_copying(const Error* error) {
   standstill_.reset();
   lock_.reset();
   mirror_->stop();
+  if (error != nullptr) leave_target_.start(kPatienceWithTarget);
   std::exchange(copied_, {})(error);
 }
 
 bool Move::cancel(const std::string& why) {
   if (may_have_switched_) return false;
-  if (!cancellation_) cancellation_.emplace(ECANCELED, "the move has been cancelled", why);
+  if (cancellation_) return true;
+  cancellation_.emplace(ECANCELED, "the move has been cancelled", why);
+  leave_target_.start(kPatienceWithTarget);
   if (copied_) end_copying(&*cancellation_);
   return true;
+}
+
+// It must not keep the operator from another attempt, nor the daemon from closing the disk.
+void Move::leave_hanging_target() {
+  let_go_of_volume();
+  end(cancellation_ ? &*cancellation_ : steps_.failure());
 }
 
 bool Move::are_records_stored() const {

@@ -48,6 +48,7 @@ class Move {
 
  private:
   void plan();
+  void refuse_target_of_others() const;
   void copy(const Done& next);
   void try_to_switch();
   void on_standstill(TimePoint since, const Error* error);
@@ -55,6 +56,7 @@ class Move {
   void give_up_attempt();
   void switch_over();
   void end_copying(const Error* error);
+  void leave_hanging_target();
   bool are_records_stored() const;
   void let_go_of_volume();
   void end(const Error* error);
@@ -65,7 +67,7 @@ class Move {
   const bool keeps_allocated_;
   std::shared_ptr<MoveTarget> target_;
   std::shared_ptr<void> term_hold_;
-  std::uint64_t term_ = 0, source_size_, failed_syncs_;
+  std::uint64_t term_ = 0, source_size_, failed_syncs_, foreign_writes_;
   std::optional<Mirror> mirror_;
   MoveReport report_;
   Done started_, copied_;
@@ -77,7 +79,7 @@ class Move {
   Standstills::Handle standstill_;
   TimePoint still_since_;
   unsigned attempts_ = 0;
-  Timer patience_;
+  Timer patience_, leave_target_;
   Offloader target_calls_;
 
   Procedure steps_;

@@ -96,6 +96,7 @@ void SnapshotCommands::erase(const std::string& export_name, const std::string& 
     throw Error(EBUSY, action, "the rollback to it has not finished");
   auto change = runner_.begin(entry, action, {.volume = volume, .has_volume_alone = true});
   if (!force) change->require_no_users(kForceFix);
+  if (!force && volume != nullptr) change->require_no_other_use(*volume);
   change->erase_own_disk(volume == nullptr);
   runner_.run(std::move(change), "deleted", done);
 }
@@ -162,6 +163,20 @@ void SnapshotCommands::finish_rollbacks() {
       }
     }
   }
+}
+
+void SnapshotCommands::abandon_rollback(const std::string& export_name, const Done& done) {
+  const std::string action = "cannot accept the disk of " + printable(export_name);
+  const ExportEntry& entry = runner_.available(export_name, action);
+  const std::shared_ptr<Volume>& volume = entry.exported->volume;
+  if (!volume->claims().keeps_record())
+    throw Error(EROFS, action, "this daemon only reads it, or stands by");
+  auto change = runner_.begin(entry, action, {.volume = volume.get(), .has_volume_alone = true});
+  change->steps().then_await([volume](const Done& next) {
+    volume->claims().end_rollback();
+    volume->claims().store(next);
+  });
+  runner_.run(std::move(change), "an operator has given up its rollback", done);
 }
 
 void SnapshotCommands::compare(const std::string& export_name, const std::string& old_name,

@@ -21,6 +21,7 @@ class SnapshotCommands {
                const std::string& new_name, const Compared& done);
 
   void finish_rollbacks();  // Those that a crash or a failure has cut short. It does not throw.
+  void abandon_rollback(const std::string& export_name, const Done& done);  // The disk stays mixed.
 
  private:
   const ExportEntry& existing(const std::string& export_name, const std::string& name,

@@ -111,6 +111,10 @@ class ClaimBook {
   TimePoint next_end_of_grace() const;  // TimePoint::max() if there is none.
 
   void load(ClaimAccounts accounts) { accounts_ = std::move(accounts); }  // Tickets count on.
+  void load_rollbacks(std::uint64_t count, const std::string& unfinished) {
+    accounts_.rollbacks = count;
+    accounts_.rolling_back_to = unfinished;
+  }
   // Whether some client that is away may resume, or must be kept from it.
   bool expects_anyone() const;
   const ClaimAccounts& accounts() const { return accounts_; }

@@ -30,7 +30,11 @@ Claims::Claims(EventLoop& loop, VolumeRecord& record, std::string cache_id, Dura
       // The end of a grace period is stored too, or a restart would bring the claim back to life.
       grace_ends_(loop, [this] { note_change(); }),
       review_again_(loop, [this] { review_write_through(); }) {
-  if (stored) load_epoch(*stored);
+  if (!stored) return;
+  load_epoch(*stored);
+  // The claims may be another daemon's, but a rollback concerns readers too.
+  const ClaimAccounts accounts = ClaimAccounts::from(*stored, {});
+  book_.load_rollbacks(accounts.rollbacks, accounts.rolling_back_to);
 }
 
 void Claims::load_book(const StateRecord& record, TimePoint heard_at) {

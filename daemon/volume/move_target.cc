@@ -22,6 +22,9 @@ void MoveTarget::reserve() {
   if (!made_) refuse_if_taken();
   fit_size();
   link().save(*files_, storage_->own_id());
+  if (!storage_->has_lasting_id())
+    StorageLink{request_.volume_id, 0}.save(*files_, StorageLink::id_of_path(request_.target));
+  if (!request_.has_lasting_id) link().save(*files_, StorageLink::id_of_path(request_.place));
   if (Arbiter* arbiter = storage_->arbiter()) take_term(*arbiter);
 }
 
@@ -112,6 +115,7 @@ void MoveTarget::release(bool discards) {
   if (!made || !discards) return;
   made->discard();
   if (!id.empty()) StorageLink::remove(*files_, id);
+  StorageLink::remove(*files_, StorageLink::id_of_path(request_.target));
 }
 
 }  // namespace farblk

@@ -17,6 +17,7 @@ class MoveTarget {
     std::string volume_id, storage_id, place;
     Geometry geometry;
     std::uint64_t moves = 0;
+    bool has_lasting_id = true;
   };
 
   MoveTarget(Storages& storages, std::shared_ptr<StateFiles> files, Request request)

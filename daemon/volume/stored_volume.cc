@@ -51,6 +51,16 @@ bool is_on_storage(const Placement& placement, const StoredVolume::StorageFacts&
          (facts.id != facts.own_id && facts.place != placement.former_place);
 }
 
+std::optional<StoredVolume> original_of_path(StateFiles& files,
+                                             const StoredVolume::StorageFacts& facts) {
+  const auto link = StorageLink::load(files, StorageLink::id_of_path(facts.place));
+  if (!link || (facts.id != facts.own_id && facts.id != link->volume_id)) return std::nullopt;
+  auto record = files.load(VolumeRecord::name_of(link->volume_id));
+  const Placement placement = placement_in(record);
+  if (placement.moves < link->move || placement.place == facts.place) return std::nullopt;
+  return StoredVolume{.id = link->volume_id, .record = std::move(record), .is_elsewhere = true};
+}
+
 std::string whereabouts(const StoredVolume& stored) {
   const Placement placement = placement_in(stored.record);
   return fmt::format("it is only a copy of the disk {}, which is on {}", printable(stored.id),
@@ -60,7 +70,10 @@ std::string whereabouts(const StoredVolume& stored) {
 }  // namespace
 
 StoredVolume::StorageFacts::StorageFacts(const Storage& storage, std::string its_place)
-    : id(storage.id()), own_id(storage.own_id()), place(std::move(its_place)) {
+    : id(storage.id()),
+      own_id(storage.own_id()),
+      place(std::move(its_place)),
+      has_lasting_id(storage.has_lasting_id()) {
   // The records of a disk that we only read may be in use by another daemon.
   if (!storage.geometry().read_only) former_ids = storage.former_ids();
 }
@@ -84,6 +97,9 @@ StoredVolume StoredVolume::load(StateFiles& files, const StorageFacts& facts,
                                 const Forwarding& forwarded) {
   const Placement shared = placement_in(facts.shared_record);
   const auto link = facts.has_gateways ? std::nullopt : StorageLink::load(files, facts.own_id);
+  if (!link && !facts.has_lasting_id) {
+    if (auto original = original_of_path(files, facts)) return std::move(*original);
+  }
   const bool is_linked = link && (facts.id == facts.own_id || facts.id == link->volume_id);
   StorageFacts of_volume = facts;
   if (is_linked) of_volume.id = link->volume_id;

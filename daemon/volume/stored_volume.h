@@ -18,7 +18,7 @@ struct StoredVolume {
 
     std::string id, own_id, place;
     std::vector<std::string> former_ids;  // Records under these are renamed.
-    bool has_gateways = false;
+    bool has_lasting_id = true, has_gateways = false;
     std::optional<StateRecord> shared_record;  // Then the caller has to get it from load_shared().
   };
 
@@ -48,6 +48,8 @@ struct Moved : Error {
 
 // Leads from a storage to a volume that it was, is or is to be a copy of.
 struct StorageLink {
+  // In place of an id that a reboot changes. Such a link counts from its `move` on.
+  static std::string id_of_path(const std::string& path) { return "path:" + path; }
   static std::optional<StorageLink> load(StateFiles& files, const std::string& storage_id);
   static void remove(StateFiles& files, const std::string& storage_id);
   void save(StateFiles& files, const std::string& storage_id) const;

@@ -110,8 +110,8 @@ void Volume::commit_replacement() {
   if (term() != replacement_->arrival.term) {
     notes().placement = replacement_->before;
     claims_.move_to_cache(storage_->cache_id());
-    const Error deposed(kNotServedHere, "this gateway has been deposed",
-                        "the copy may lack writes");
+    const Error deposed(kNotServedHere, "this gateway has been deposed", "the copy may lack writes",
+                        "keep both storages until 'farblk status' shows where the disk is");
     return std::exchange(replacement_, nullptr)->done(&deposed);
   }
   claims_.store([this](const Error* error) {
@@ -166,10 +166,7 @@ void Volume::acquire_claim(ClaimRequest request, Claims::Answer answer) {
 }
 
 void Volume::release_claims(const Done& done) {
-  if (claims_.keeps_record()) {
-    claims_.end_rollback();
-    return claims_.release_all(done);
-  }
+  if (claims_.keeps_record()) return claims_.release_all(done);
   // The stored claims may then be those of another daemon.
   if (!gateway_) throw Error(EROFS, "cannot release the claim", "this daemon only reads the disk");
   throw Error(EROFS, "cannot release the claim", "this gateway only stands by",

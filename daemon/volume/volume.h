@@ -17,6 +17,7 @@ struct Vitals {
   std::optional<Space> space;
   bool is_pool_nearly_full = false, is_pool_full = false;
   bool is_written_by_another = false;  // Until an operator accepts that.
+  std::uint64_t foreign_writes = 0;    // How often any were found.
 };
 
 // A storage that has been made ready to take a volume. See MoveTarget.

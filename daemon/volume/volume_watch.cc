@@ -81,6 +81,7 @@ void VolumeWatch::note_writes(Subject& subject, Volume& volume, const std::strin
   const bool is_foreign =
       std::exchange(subject.write_stamp, stamp) != stamp && subject.quiet_readings >= 2;
   if (!std::exchange(subject.is_in_doubt, is_foreign) || subject.quiet_readings == 0) return;
+  ++volume.vitals.foreign_writes;
   if (has_writers) {
     volume.vitals.is_written_by_another = true;
   } else if (volume.claims().keeps_record()) {

@@ -112,7 +112,7 @@ DiskIds identify_disk(const PinnedFile& target, int file, const std::string& giv
         target.path());
   }
   const std::string derived = fit_disk_id(lasting.empty() ? passing_id(target) : lasting);
-  DiskIds ids{given_id.empty() ? derived : given_id, derived, {}};
+  DiskIds ids{given_id.empty() ? derived : given_id, derived, {}, !lasting.empty()};
   if (given_id.empty()) {
     std::string former = fit_disk_id(first_release_id(target));
     if (former != derived) ids.former.push_back(std::move(former));

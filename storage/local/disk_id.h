@@ -13,6 +13,7 @@ struct DiskIds {
   std::string current;
   std::string derived;              // The same, unless the operator has given it one.
   std::vector<std::string> former;  // See Storage::former_ids.
+  bool is_lasting = true;           // Said of the derived one.
 };
 
 // `file` is the target, opened. Without a `given_id`, it warns if it has to settle for an id that a

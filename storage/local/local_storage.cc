@@ -204,14 +204,20 @@ void LocalStorage::roll_back_to(const ManagedStorage& snapshot) {
   settle();
 }
 
+void LocalStorage::refuse_if_used_otherwise() const {
+  if (const std::string user = describe_user_of_file(first_path_, file()); !user.empty())
+    throw Error(EBUSY, "cannot delete " + printable(target_.path()), user, "end that use first");
+}
+
 ManagedStorage::Removal LocalStorage::prepare_removal() const {
   const std::string action = "cannot delete " + printable(target_.path());
   if (target_.is_device())
     throw Error(ENOTBLK, action, "it is a block device", "leave out --delete");
   if (const std::string how = how_it_has_vanished(); !how.empty())
     throw Error(ESTALE, action, "it has been deleted, moved or replaced", "leave out --delete");
-  if (const std::string user = describe_user_of_file(first_path_, file()); !user.empty())
-    throw Error(EBUSY, action, user, "end that use, or leave out --delete");
+  refuse_if_used_otherwise();
+  if (struct stat status{}; fstat(file(), &status) == 0 && status.st_nlink > 1)
+    throw Error(EBUSY, action, "it has other names, by hard links", "leave out --delete");
   std::string inode = inode_id(target_.pinned_path());
   if (inode.empty())
     throw Error(EOPNOTSUPP, action, "its filesystem cannot tell it from a successor", "use 'rm'");

@@ -22,6 +22,7 @@ class LocalStorage final : public ManagedStorage {
 
   const std::string& id() const override { return ids_.current; }
   const std::string& own_id() const override { return ids_.derived; }
+  bool has_lasting_id() const override { return ids_.is_lasting; }
   std::vector<std::string> former_ids() const override { return ids_.former; }
   std::string cache_id() const override { return cache_id_; }
   Geometry geometry() const override;
@@ -39,6 +40,7 @@ class LocalStorage final : public ManagedStorage {
   std::vector<ByteRange> differences_from(const ManagedStorage& other,
                                           ByteRange within) const override;
   void roll_back_to(const ManagedStorage& snapshot) override;
+  void refuse_if_used_otherwise() const override;
   Removal prepare_removal() const override;
   bool looks_empty() const override;
   bool may_replace(const std::string& earlier_id, const std::string& target) const override;

@@ -22,6 +22,7 @@ import on_ceph  # noqa: E402
 import queues  # noqa: E402
 import stalls  # noqa: E402
 import virtual_machines  # noqa: E402
+import whole_disks  # noqa: E402
 from report import Report  # noqa: E402
 from settings import Settings, filesystem_of  # noqa: E402
 
@@ -50,6 +51,7 @@ SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
     "fairness": comparisons.fairness, "checksum": comparisons.checksum, "tls": comparisons.tls,
     "ceph": on_ceph.ceph, "limits": operations.limits, "snapshots": operations.snapshots,
+    "backups": whole_disks.backups, "moves": whole_disks.moves,
     "exports": many_exports.many_exports, "stalls": stalls.stalls, "rdma": rdma,
 }
 
@@ -64,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="turns of each contender (5)")
     add("--seconds", type=int, default=1, help="length of a turn (1)")
     add("--image-mib", type=int, default=256, help="size of the file (256)")
+    add("--disk-gib", type=int, default=2, help="size of the disk that is backed up (2)")
     add("--memory-dir", type=Path, default=Path("/dev/shm"),
         help="a folder in tmpfs, for the section on many exports (/dev/shm)")
     add("--storage-dir", type=Path, help="where the file is (the output folder)")
@@ -73,8 +76,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - {*SECTIONS, "tcp"}:
         parser.error(f"no such section: {', '.join(unknown)}")
-    if min(arguments.rounds, arguments.seconds, arguments.image_mib) < 1:
-        parser.error("--rounds, --seconds and --image-mib must be at least 1")
+    if min(arguments.rounds, arguments.seconds, arguments.image_mib, arguments.disk_gib) < 1:
+        parser.error("--rounds, --seconds, --image-mib and --disk-gib must be at least 1")
     return arguments
 
 
@@ -95,8 +98,8 @@ def main() -> int:
     output = arguments.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     settings = Settings(arguments.rounds, arguments.seconds, arguments.image_mib,
-                        arguments.memory_dir.resolve(), (arguments.storage_dir or output).resolve(),
-                        arguments.rdma)
+                        arguments.disk_gib, arguments.memory_dir.resolve(),
+                        (arguments.storage_dir or output).resolve(), arguments.rdma)
     chosen = set(arguments.sections or SECTIONS)
     if "tcp" in chosen:
         chosen |= set(SECTIONS) - {"devices", "rdma"}

@@ -15,6 +15,7 @@ class Settings:
     rounds: int
     seconds: int
     image_mib: int
+    disk_gib: int
     memory_dir: Path
     storage_dir: Path
     rdma_options: list[str]

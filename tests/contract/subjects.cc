@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "block/filters/change_marker.h"
 #include "client/remote/remote_volume.h"
 #include "core/loop/worker.h"
 #include "daemon/exports/export.h"
@@ -52,6 +53,35 @@ std::unique_ptr<Subject> make_limited(const Setting& setting) {
   subject->exported().throttle->set({.requests_per_second = 20'000, .burst = {}});
   *subject->exported().no_trim = true;
   return subject;
+}
+
+// It is made for snapshots, and keeps the extents that it has found. So each request gets a new
+// one.
+class ComparedSubject final : public Subject, private Disk {
+ public:
+  explicit ComparedSubject(const Setting& setting)
+      : loop_(setting.loop), local_(make_local<false>(setting)) {}
+  Disk& disk() override { return *this; }
+
+ private:
+  Geometry geometry() const override { return local_->disk().geometry(); }
+  void submit(Io& io) override {
+    const Comparison first_half = [](ByteRange within) {
+      return std::vector<ByteRange>{{within.offset, within.length / 2}};
+    };
+    if (markers_.empty() || io.kind == IoKind::extents)
+      markers_.emplace_back(loop_, std::shared_ptr<Disk>(local_, &local_->disk()),
+                            std::vector{first_half});
+    markers_.back().submit(io);
+  }
+
+  EventLoop& loop_;
+  std::shared_ptr<Subject> local_;
+  std::deque<ChangeMarker> markers_;
+};
+
+std::unique_ptr<Subject> make_compared(const Setting& setting) {
+  return std::make_unique<ComparedSubject>(setting);
 }
 
 class UpstreamSubject : public Subject {
@@ -190,6 +220,7 @@ std::vector<SubjectKind> subject_kinds() {
           {"tmpfs", make_local<false>, true},
           {"direct", make_local<true>},
           {.name = "limited", .make = make_limited, .frees_space = false},
+          {"compared", make_compared},
           {"upstream", make_upstream, false, false},
           {"limited_upstream", make_limited_upstream, false, false, false},
           {"small_sectors", make_small_sectors, false, false},

@@ -61,6 +61,7 @@ bool run_config(ConstBytes input) {
     spec.check();
     check_survives_storing(spec);
   });
+  accepted += accepts([&] { FARBLK_CHECK(parse_growth(text).size.value_or(0) <= INT64_MAX); });
   accepted += accepts([&] { ExportSpec::parse_search_path(text); });
   accepted += accepts([&] { parse_map_device(text, {}); });
   accepted += accepts([&] { parse_preshared_keys(text, "file"); });
@@ -154,7 +155,7 @@ std::vector<Target> text_targets() {
         "[export.a]\npath=/a\nRead_Only = yes\nallow = 192.0.2.0/24",
         "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow-ro=psk:me",
         "vm\n/srv/vm.img\n--size=1G\n--from=a@b\nno-trim,iops=10\nbps=1M\nburst=2\nid=a,,b",
-        "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s",
+        "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s", "+1.5Ti",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},
       {"uri",
        run_uri,
@@ -184,7 +185,11 @@ std::vector<Target> text_targets() {
             id + "\nwriter.0.run 1\nwriter.0.session s\nwriters 1\n",
         "farblk-state 1\ncache boot\ncache-epoch " + id +
             "\nclean 1\ndisk d\ndismissed 3,5\ngeneration 1\nshared-generation ended\nwriters "
-            "0\n"}},
+            "0\n",
+        "farblk-state 1\ncache boot\ncache-epoch " + id +
+            "\nclean 1\ndisk moved\ngeneration 1\nmoves 2\nrollbacks 1\nrolling-back-to s\nstorage "
+            "e\n"
+            "storage-former-place /a\nstorage-name.0 vm\nstorage-place /b\nvolume d\nwriters 0\n"}},
   };
 }
 

@@ -74,7 +74,14 @@ std::vector<std::string> nbd_handover_corpus() {
 struct OneExport final : Catalog {
   std::vector<std::string> list(const Peer& /*peer*/) override { return {"d"}; }
   void find(const std::string& name, const Peer& /*peer*/, Found found) override {
-    found(name == "d" ? std::optional(Offer{.name = name, .geometry = kFuzzDisk}) : std::nullopt);
+    found(name == "d" ? std::optional(Offer{.name = name,
+                                            .geometry = kFuzzDisk,
+                                            .baselines = {"old"},
+                                            .compare_with =
+                                                [](std::span<const std::string> chosen) {
+                                                  FARBLK_CHECK(chosen.size() <= 1);
+                                                }})
+                      : std::nullopt);
   }
 };
 
@@ -237,7 +244,9 @@ std::vector<std::string> nbd_negotiation_corpus() {
   const std::string name = "\0\0\0\1d"s;
   std::vector<std::string> corpus{
       flags + nbd_option(start_tls) + nbd_option(list) + nbd_option(structured_reply) +
-          nbd_option(set_meta_context, name + "\0\0\0\1\0\0\0\17base:allocation"s) +
+          nbd_option(list_meta_context, name + "\0\0\0\1\0\0\0\5qemu:"s) +
+          nbd_option(set_meta_context,
+                     name + "\0\0\0\2\0\0\0\17base:allocation\0\0\0\25qemu:dirty-bitmap:old"s) +
           nbd_option(go, name + "\0\1\0\3"s),
       flags + nbd_option(start_tls) + nbd_option(info, name + "\0\0"s) +
           nbd_option(export_name, "d")};

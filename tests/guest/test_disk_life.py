@@ -85,6 +85,10 @@ def test_keep_deletes_only_the_old_ones_of_its_series_and_idle_ones_cost_little(
         assert {one["exported_as"].split("@")[0] for one in pool.snapshots().values()} == {"web"}
         assert pool.open("web@golden").get_size() == MIB
         pool.daemon.restart()
+    with open(pool.snapshots()["thu"]["path"], "rb"):
+        for command in ("export remove", "web", "--delete"), ("snapshot delete", "web", "thu"):
+            assert f"process {os.getpid()}" in pool.ask(*command, status=1).log
+    assert len(pool.snapshots()) == 5
     pool.ask("export remove", "web", "--delete")
     assert pool.files() == [] and pool.snapshots() == {}
 

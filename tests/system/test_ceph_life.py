@@ -42,6 +42,19 @@ def test_backups_of_a_clone_are_exact_and_small(lab, ceph):
     # Ceph names all of an object whose first block is among the first to be written.
     clone.check_nights(lab.dir / "backup.img", 3, slack=4 * MIB)
 
+    other = ChangingDisk(lab, template.daemon, "other")
+    other.ask("export add", ceph.target(new_name(lab)), "--from", "vm")
+    other.ask("snapshot create", "inherited")
+    backup(lab, "other@inherited", file := lab.dir / "other.img", other.daemon.uri)
+    disk = lab.connect(other.uri)
+    disk.trim(6 * MIB, 0)  # Of objects that only its parent has.
+    disk.zero(5 * MIB, 7 * MIB)
+    disk.shutdown()
+    other.ask("snapshot create", "trimmed")
+    assert not backup(lab, "other@trimmed", file, other.daemon.uri)["full"]
+    assert file.read_bytes() == other.contents() != template.contents()
+    other.ask("export remove", "--delete")
+
     assert "it has clones" in template.ask("export remove", "--delete", status=1).log
     clone.ask("export remove", "--delete")
     template.ask("export remove", "--delete")
@@ -79,6 +92,7 @@ def test_a_backup_never_spoils_the_last_one_and_knows_when_to_copy_all(lab, ceph
     assert file.read_bytes() == old
     assert sorted(one.name for one in lab.dir.glob("backup*")) == ["backup.img", "backup.img.farblk"]
 
+    disk.ask("snapshot create", "not-of-the-series")
     outcome = backup(lab, "vm@n", file, server, "--latest", "--verify")
     assert outcome["snapshot"] == "vm@n10" and outcome["read_bytes"] == 2 * MIB
     assert file.read_bytes() == new and not backup(lab, "vm@n10", file, server)["changed"]

@@ -1,11 +1,13 @@
 """The everyday verbs, and what scripts are told. Snapshots of files are in the guest."""
 import json
 import os
+from pathlib import Path
 
 import pytest
 
-from daemon_tools import NBD, ask, get, listed
-from harness import FARBLK, FARBLKD, GIB, LISTEN, MIB, wait_for
+from daemon_tools import NBD, ask, get, listed, put
+from harness import FARBLK, FARBLKD, GIB, LISTEN, MIB, values_of, wait_for
+from state_files import rewrite_state
 
 
 @pytest.fixture
@@ -104,6 +106,9 @@ def test_a_deletion_spares_a_file_that_is_in_use_otherwise(lab, daemon):
     ask(lab, daemon, "export remove", "second")
     with image.open("rb"):
         assert f"process {os.getpid()}" in ask(lab, daemon, *delete, status=1).log
+    os.link(image, lab.dir / "other name")
+    assert "hard links" in ask(lab, daemon, *delete, status=1).log
+    os.unlink(lab.dir / "other name")
     reader = lab.connect(daemon.uri_of("nbd") + "/vm")
     assert code_of(lab, daemon, *delete[:-1]) == "in-use"
     assert image.exists() and reader.pread(1, 0) == b"\0"
@@ -136,3 +141,36 @@ def test_a_config_file_takes_the_spellings_of_the_command_line(lab):
     for lines, message in ("ro = yes\nrw = yes", "already set"), ("xy = 1", "the keys are allow"):
         config.write_text(f"[export.a]\npath = /a\n{lines}\n")
         assert message in lab.run(FARBLKD, "--check", "--config", config, status=None).log
+
+
+def test_only_accept_disk_gives_up_a_rollback_that_cannot_be_finished(lab):
+    image = lab.image()
+    daemon = lab.daemon("--export", f"vm={image}", "--listen", NBD)
+    lab.connect(daemon.uri).pwrite(b"x", 0)
+    daemon.kill()
+    record, = Path(values_of("--state-dir", daemon.argv)[-1]).glob("*.claims")
+    rewrite_state(record, **{"rolling-back-to": "a-lost-snapshot", "rollbacks": 1})
+    reading = lab.daemon("--export", f"vm={image},ro", "--listen", NBD,
+                         "--state-dir", record.parent)
+    assert "rollback has not finished" in get(lab, reading, "exports/vm/problem")
+    assert reading.stop() == 0
+    daemon.start()
+    put(lab, daemon, "exports/vm/release_claim", 1)
+    assert "rollback has not finished" in get(lab, daemon, "exports/vm/problem")
+    put(lab, daemon, "exports/vm/accept_disk", 1)
+    assert lab.connect(daemon.uri).pread(1, 0) == b"x"
+
+
+def test_an_export_whose_deletion_has_failed_keeps_its_record(lab, daemon):
+    (folder := lab.dir / "pool").mkdir()
+    ask(lab, daemon, "export add", "vm", folder / "vm.img", "--size", "1M")
+    if lab.run("chattr", "+a", folder, status=None).status != 0:
+        folder.chmod(0o500)  # That stops only a user other than root.
+    try:
+        ask(lab, daemon, "export remove", "vm", "--delete", status=1)
+    finally:
+        lab.run("chattr", "-a", folder, status=None)
+        folder.chmod(0o700)
+    assert daemon.stop() == 0
+    folder.rename(lab.dir / "not mounted yet")
+    assert list(listed(lab, daemon.start(), "export")) == ["vm"]

@@ -1,6 +1,7 @@
 """farblk export move, between files. Devices and full pools are in the guest."""
 import json
 import os
+import subprocess
 import time
 
 import pytest
@@ -110,6 +111,56 @@ def test_an_export_of_a_config_file_follows_its_disk(lab):
     old.unlink()
     lab.farblk("set", "reload", 1, "--control", daemon.control)
     assert get(lab, daemon, "exports/vm1/advice") == "" and disk.pread(4, 0) == b"data"
+
+
+def test_an_old_storage_without_a_lasting_id_is_not_served_after_a_remount(lab):
+    image, new, config = lab.image(), lab.dir / "new.img", lab.dir / "config"
+    (folder := lab.dir / "fuse").mkdir()
+    lab.defer(lambda: subprocess.run(["fusermount3", "-quz", folder]))
+
+    def mount():
+        ready = lab.path("ready")
+        fuse = lab.spawn("nbdfuse", "-P", ready, folder / "disk", "[", "nbdkit", "-s", "file",
+                         image, "]")
+        wait_for(ready.exists, "nbdfuse to start")
+        return fuse
+
+    fuse = mount()
+    config.write_text(f"listen = {NBD}\n[export.vm1]\npath = {folder}/disk\n")
+    daemon = lab.daemon("--config", config)
+    ask(lab, daemon, "export move", "vm1", new)
+    assert daemon.stop() == 0
+    lab.run("fusermount3", "-u", folder)
+    fuse.wait()
+    mount()
+    daemon.start()
+    lab.connect(daemon.uri_of("nbd") + "/vm1").pwrite(DATA, 0)
+    assert (read_at(new, 0, 4), read_at(image, 0, 4)) == (b"data", bytes(4))
+    assert "only a copy" in ask(lab, daemon, "export add", "old", folder / "disk", status=1).log
+
+
+def test_no_disk_moves_to_a_storage_that_another_export_still_names(lab):
+    old, link = lab.image(), lab.dir / "link"
+    link.symlink_to(old)
+    daemon = lab.daemon("--export", f"vm1={old}", "--export", f"vm2={lab.image()}",
+                        "--listen", NBD)
+    ask(lab, daemon, "export move", "vm1", lab.dir / "new.img")
+    for target in old, link:
+        refusal = ask(lab, daemon, "export move", "vm2", target, "--overwrite", status=1)
+        assert "it is an export" in refusal.log
+    ask(lab, daemon, "export move", "vm1", old, "--overwrite")
+
+
+def test_a_move_whose_target_does_not_even_open_can_be_cancelled(lab, storage):
+    mover, target = Mover(lab, size=4 * MIB), storage.as_file()
+    with storage.frozen_file():
+        first = lab.spawn(FARBLK, "export", "move", "vm1", target, "--overwrite",
+                          "--control", mover.daemon.control)
+        wait_for(lambda: "/move/" in mover.ask("tree", "exports/vm1").output, "the move to begin")
+        mover.ask("export move", "vm1", "--cancel")
+        assert first.wait() == 1
+        mover.move()
+    assert mover.get("path") == str(mover.new)
 
 
 def test_a_preallocated_image_stays_so(lab):

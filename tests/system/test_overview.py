@@ -97,7 +97,7 @@ def test_each_query_of_the_dashboard_finds_something_in_real_metrics(lab):
     mapping = lab.map("disk", daemon.uri, *METRICS)
     disk = lab.connect(mapping.uri)
     ask(lab, daemon, "export move", "disk", lab.dir / "moved")
-    wait_until(lambda: "farblk_export_pool_free_bytes{" in metrics_page(daemon), "the new pool's vitals")
+    wait_for(lambda: "farblk_export_pool_free_bytes{" in metrics_page(daemon), "the new pool's vitals")
     scrapes = []
     for _ in range(2):
         disk.pwrite(disk.pread(4 * KIB, 0), 0)

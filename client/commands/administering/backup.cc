@@ -17,17 +17,20 @@
 namespace farblk::cli {
 namespace {
 
-// Numbers and dates in the names sort by their values.
+// Numbers and dates sort by their values. A name that goes on with a word is of another series.
 std::string last_beginning_with(const std::string& prefix,
                                 const std::vector<ExportListing>& exports) {
   std::string last;
   for (const ExportListing& one : exports) {
-    if (one.name.starts_with(prefix) && strverscmp(one.name.c_str(), last.c_str()) > 0)
+    if (one.name.starts_with(prefix) &&
+        one.name.find_first_of("0123456789", prefix.size()) == prefix.size() &&
+        strverscmp(one.name.c_str(), last.c_str()) > 0)
       last = one.name;
   }
   if (!last.empty()) return last;
   throw Error(ENOENT, "cannot back up " + printable(prefix),
-              "no snapshot that this client may read begins so", "'farblk list' shows them");
+              "no snapshot that this client may read has that name and then a number",
+              "'farblk list' shows them");
 }
 
 std::string summary_of(const Backup::Outcome& outcome, const Backup::Request& request,
@@ -47,7 +50,7 @@ int run_backup(Invocation& call) {
   call.options()
       .flag("verify", "then compare all of the file with the snapshot", request.verifies)
       .flag("latest",
-            "of the snapshots whose names begin with SNAPSHOT, take the one that sorts last",
+            "take the snapshot whose name is SNAPSHOT and then the highest number or date",
             wants_latest);
   call.offer_json();
   add_path_options(call.options(), request.session);
