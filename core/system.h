@@ -1,13 +1,19 @@
 // Small facts about the machine.
 #pragma once
 
+#include <ctime>
 #include <optional>
+#include <ratio>
 #include <string>
 #include <vector>
 
 #include "farblk/types.h"
 
 namespace farblk {
+
+inline std::uint64_t microseconds_of(const timespec& time) {
+  return time.tv_sec * std::micro::den + time.tv_nsec / std::milli::den;
+}
 
 std::string local_hostname();
 Uuid random_uuid();

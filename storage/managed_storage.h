@@ -20,10 +20,10 @@ struct StorageOptions {
 // A snapshot as its storage has it, whatever the daemon has on record.
 struct FoundSnapshot {
   std::string name;
-  std::string made_id;         // See NewDisk::finish().
-  std::string label;           // What the daemon has noted on it. Empty if nothing.
-  std::uint64_t taken_at = 0;  // Unix time.
-  bool may_be_ours = false;    // Otherwise it is another program's.
+  std::string made_id;            // See NewDisk::finish().
+  std::string label;              // What the daemon has noted on it. Empty if nothing.
+  std::uint64_t taken_at_us = 0;  // Unix time.
+  bool may_be_ours = false;       // Otherwise it is another program's.
 };
 
 // Storage as the daemon looks after it. Unless it says otherwise, a call comes from the control

@@ -89,10 +89,13 @@ void SnapshotSurvey::take_up(const ExportEntry& origin, const FoundSnapshot& fou
     return;
 
   SnapshotFacts facts{
-      name_,          origin.spec.target,
-      found.taken_at, {},
-      label.disk_id,  std::min(label.rewrites, origin.exported->volume->notes().rewrites)};
-  facts.rotates = label.rotates;
+      .export_name = name_,
+      .export_target = origin.spec.target,
+      .taken_at = found.taken_at_us / std::micro::den,
+      .export_disk_id = label.disk_id,
+      .export_rewrites = std::min(label.rewrites, origin.exported->volume->notes().rewrites),
+      .taken_at_fraction = found.taken_at_us % std::micro::den,
+      .rotates = label.rotates};
   const bool is_orphan = !is_origin_of(origin, facts);
   snapshot.snapshot = std::move(facts);
   snapshot.made_id = found.made_id;

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "core/process/locations.h"
+#include "core/system.h"
 #include "core/text.h"
 #include "storage/local/disk_id.h"
 
@@ -37,12 +38,12 @@ std::vector<FoundSnapshot> find_snapshot_files(const std::string& image_path) {
     if (!file.starts_with(prefix)) continue;
     const std::string name(file.substr(prefix.size()));
     const std::string path = std::string(image_path).append("@").append(name);
-    struct stat status{};
+    struct stat status {};
     if (lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
     std::string label = label_of(path);
     const bool may_be_ours = !label.empty() || (status.st_mode & ALLPERMS) == kSnapshotMode;
-    found.push_back({name, inode_id(path), std::move(label),
-                     static_cast<std::uint64_t>(status.st_mtime), may_be_ours});
+    found.push_back(
+        {name, inode_id(path), std::move(label), microseconds_of(status.st_mtim), may_be_ours});
   }
   return found;
 }

@@ -54,7 +54,7 @@ class Image {
   };
 
   struct Snapshot {
-    std::uint64_t id = 0, taken_at = 0;
+    std::uint64_t id = 0, taken_at_us = 0;
     std::string name;
   };
 

@@ -92,7 +92,7 @@ std::vector<FoundSnapshot> list_snapshots(const Connection& connection) {
   for (const Image::Snapshot& one : present) {
     const std::string key = to_file_name(one.name);
     found.push_back({one.name, std::to_string(one.id), labels.has(key) ? labels.text(key) : "",
-                     one.taken_at, labels.has(key)});
+                     one.taken_at_us, labels.has(key)});
   }
   return found;
 }

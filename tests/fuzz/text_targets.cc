@@ -124,6 +124,7 @@ bool run_state_files(ConstBytes input) {
     VolumeRecord of_volume(loop, unused, "d", true);
     const Claims claims(loop, of_volume, "boot", {}, record());
     StateRecord again;
+    again.set("disk", "d");
     ClaimBook book(loop, {}, ClaimAccounts::from(record(), loop.now()));
     ClaimAccounts::lists_others_as_attached(record(), {});
     if (!book.objection({})) book.grant({}, false);
@@ -187,9 +188,9 @@ std::vector<Target> text_targets() {
             "\nclean 1\ndisk d\ndismissed 3,5\ngeneration 1\nshared-generation ended\nwriters "
             "0\n",
         "farblk-state 1\ncache boot\ncache-epoch " + id +
-            "\nclean 1\ndisk moved\ngeneration 1\nmoves 2\nrollbacks 1\nrolling-back-to s\nstorage "
-            "e\n"
-            "storage-former-place /a\nstorage-name.0 vm\nstorage-place /b\nvolume d\nwriters 0\n"}},
+            "\nclean 1\ndisk moved\ngeneration 1\nmoves 2\nrollbacks 1\nrolling-back-to s\n"
+            "storage e\nstorage-former-place /a\nstorage-name.0 vm\nstorage-place /b\nvolume d\n"
+            "writers 0\n"}},
   };
 }
 

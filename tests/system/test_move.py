@@ -120,8 +120,8 @@ def test_an_old_storage_without_a_lasting_id_is_not_served_after_a_remount(lab):
 
     def mount():
         ready = lab.path("ready")
-        fuse = lab.spawn("nbdfuse", "-P", ready, folder / "disk", "[", "nbdkit", "-s", "file",
-                         image, "]")
+        fuse = lab.spawn("nbdfuse", "-P", ready, folder / "disk", "--command", "nbdkit", "-s",
+                         "file", image)
         wait_for(ready.exists, "nbdfuse to start")
         return fuse
 
