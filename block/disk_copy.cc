@@ -20,6 +20,7 @@ DiskCopy::DiskCopy(Disk& source, Disk& target, bool keeps_allocated, std::functi
 void DiskCopy::add(Part part) {
   if (is_cancelled_ || part.range.length == 0 || (part.is_zero && part.is_blank)) return;
   parts_.push_back(part);
+  if (!part.is_zero) bytes_left_ += part.range.length;
   start_transfers();
 }
 
@@ -110,6 +111,7 @@ void DiskCopy::end_if_written(Transfer& transfer) {
   if (transfer.writes == 0) {
     if (!transfer.buffer.empty()) {
       bytes_copied_ += transfer.length;
+      bytes_left_ -= transfer.length;
       arena_.release(transfer.buffer);
     }
     transfers_.give_back(transfer);

@@ -32,9 +32,9 @@ class DiskCopy {
   bool is_idle() const { return parts_.empty() && transfers_.in_use() == 0; }
   bool uses_source() const { return reads_ != 0 || !parts_.empty(); }
   std::uint64_t bytes_copied() const { return bytes_copied_; }  // Of those that were read.
-  const std::optional<Failure>& failure() const {
-    return failure_;
-  }  // It has then cancelled itself.
+  std::uint64_t bytes_left() const { return bytes_left_; }      // Of those that are to be read.
+  // It has then cancelled itself.
+  const std::optional<Failure>& failure() const { return failure_; }
 
  private:
   struct Transfer : Io {
@@ -65,7 +65,7 @@ class DiskCopy {
   Pool<Transfer> transfers_;
   Pool<Write> writes_;
   std::size_t reads_ = 0;
-  std::uint64_t bytes_copied_ = 0;
+  std::uint64_t bytes_copied_ = 0, bytes_left_ = 0;
   bool is_cancelled_ = false;
   std::optional<Failure> failure_;
 };

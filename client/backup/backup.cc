@@ -127,20 +127,16 @@ void Backup::prepare_draft(bool keeps_data) {
 std::uint64_t Backup::transfer(const Plan& plan, FileDisk::Mode mode) {
   FileDisk target(loop_, file_.newest(), size_, mode);
   DiskCopy copy(*disk_, target, false, [] {});
-  std::uint64_t total = 0;
-  for (const DiskCopy::Part& part : plan) {
-    copy.add(part);
-    total += part.is_zero ? 0 : part.range.length;
-  }
+  for (const DiskCopy::Part& part : plan) copy.add(part);
   const auto on_tick = [&] {
     if (copy.failure()) volume_.drop_requests();  // They may be waiting for the network.
     request_.progress(mode == FileDisk::Mode::write ? "copying" : "verifying", copy.bytes_copied(),
-                      total - copy.bytes_copied());
+                      copy.bytes_left());
   };
   await([&] { return copy.is_idle(); }, on_tick, [&] { copy.cancel(); });
 
   const auto failure = copy.failure();
-  if (!failure) return total;
+  if (!failure) return copy.bytes_copied();
   if (!failure->is_of_target) fail_to_read(failure->error);
   if (failure->error != FileDisk::kDiffers)
     throw Error(failure->error, "cannot back up to " + printable(file_.path()), {},

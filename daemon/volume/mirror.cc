@@ -48,7 +48,9 @@ Mirror::Mirror(EventLoop& loop, std::shared_ptr<Volume> volume, Storage& target,
   on_request_ended();
 }
 
-std::uint64_t Mirror::bytes_left() const { return has_stopped_ ? 0 : tracker().changed_bytes(); }
+std::uint64_t Mirror::bytes_left() const {
+  return has_stopped_ ? 0 : tracker().changed_bytes() + copy_.bytes_left();
+}
 
 void Mirror::finish(std::function<void()> done) {
   finished_ = std::move(done);

@@ -20,6 +20,13 @@ void note_result(FileJob& job, int result) {
   }
 }
 
+// A read through the page cache goes on in steps, each of which gets it at least a page further.
+std::size_t most_steps_of(const FileJob& job) {
+  const Io& io = *job.io;
+  if (io.kind != IoKind::read || job.progress >= io.length) return 1;
+  return 1 + (io.offset + io.length - 1) / kPageSize - (io.offset + job.progress) / kPageSize;
+}
+
 }  // namespace
 
 DiskRing* DiskRing::of_this_thread() {
@@ -43,15 +50,19 @@ DiskRing::DiskRing()
 
 void DiskRing::advance(int file, List<FileJob>& jobs, List<FileJob>& ended) {
   constexpr int kPerSubmission = 8;  // So that the device works while we prepare the rest.
-  // One entry posts only so many completions, and the bell does not ring again for the others.
-  constexpr std::size_t kPostedPerEntry = 16;
-  std::size_t entries_left = in_flight_ / kPostedPerEntry + 1;
+  // One entry takes only so many steps, and the bell does not ring again for the others. Nor can we
+  // go on for as long as the ring asks for it, since it may do so without a reason.
+  constexpr std::size_t kStepsPerEntry = 16;
+  std::size_t entries_left = most_steps_ / kStepsPerEntry + 1;
   do {
-    start(file, jobs, kPerSubmission, 0);
+    if (!jobs.empty()) {
+      start(file, jobs, kPerSubmission, 0);
+      entries_left = most_steps_ / kStepsPerEntry + 1;
+    }
     if (ring_.needs_entering()) ring_.enter();
     ring_.reap([&](void* data, int result) {
       auto& job = *static_cast<FileJob*>(data);
-      --in_flight_;
+      most_steps_ -= most_steps_of(job);
       note_result(job, result);
       (job.is_unfinished() ? jobs : ended).push_back(job);
     });
@@ -65,7 +76,7 @@ void DiskRing::read_cached(int file, List<FileJob>& jobs, List<FileJob>& ended) 
     ring_.enter();
     ring_.reap([&](void* data, int result) {
       auto& job = *static_cast<FileJob*>(data);
-      --in_flight_;
+      most_steps_ -= most_steps_of(job);
       job.error = std::cmp_equal(result, job.io->length - job.progress) ? 0 : EAGAIN;
       ended.push_back(job);
     });
@@ -91,7 +102,7 @@ void DiskRing::start(int file, List<FileJob>& jobs, int most, int flags) {
     }
     request->rw_flags = flags;
     io_uring_sqe_set_data(request, &job);
-    ++in_flight_;
+    most_steps_ += most_steps_of(job);
   }
 }
 

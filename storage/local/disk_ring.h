@@ -22,7 +22,7 @@ class DiskRing {
   // must be idle.
   void read_cached(int file, List<FileJob>& jobs, List<FileJob>& ended);
   void await_news() const;
-  bool is_idle() const { return in_flight_ == 0; }
+  bool is_idle() const { return most_steps_ == 0; }
   bool has_news() { return ring_.needs_entering() || io_uring_cq_ready(ring_.get()) > 0; }
   // An eventfd that is written to when it has news.
   const std::shared_ptr<const Fd>& bell() const { return bell_; }
@@ -32,7 +32,7 @@ class DiskRing {
 
   std::shared_ptr<const Fd> bell_;
   Ring ring_;
-  std::size_t in_flight_ = 0;
+  std::size_t most_steps_ = 0;  // That the jobs in flight may still take.
 };
 
 }  // namespace farblk

@@ -182,3 +182,18 @@ def test_requests_of_64_mib_are_served_though_32_are_advertised(lab, way):
     assert disk.get_block_size(nbd.SIZE_MAXIMUM) == 32 * MIB
     disk.pwrite(data * 64, 512)
     assert disk.pread(64 * MIB, 512) == data * 64
+
+
+def test_large_reads_whose_pages_arrive_bit_by_bit_all_end(lab):
+    """Each batch of pages wakes a read once more, and Linux runs only 20 such steps at a time."""
+    image, folder, ready = lab.image(64 * MIB), lab.path("mount"), lab.path("ready")
+    folder.mkdir()
+    lab.spawn("nbdfuse", "-P", ready, folder / "disk", "--command", "nbdkit", "-s", "file", image)
+    lab.defer(lambda: subprocess.run(["fusermount3", "-quz", folder]))
+    wait_for(ready.exists, "nbdfuse to start")
+    daemon = lab.daemon("--export", f"disk={folder}/disk,id=x", "--listen", "nbd://127.0.0.1:0")
+    disk = lab.connect(daemon.uri_of("nbd") + "/disk")
+    for first in range(0, 64, 16):
+        reads = [disk.aio_pread(nbd.Buffer(MIB), (first + i) * MIB) for i in range(16)]
+        wait_for(lambda: disk.poll(10) >= 0 and disk.aio_in_flight() == 0, "the reads")
+        assert all(map(disk.aio_command_completed, reads))
