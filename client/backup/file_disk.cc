@@ -57,7 +57,7 @@ int compare_bytes(int file, ByteRange range, const std::byte* data) {
 }  // namespace
 
 FileDisk::FileDisk(EventLoop& loop, const Fd& file, std::uint64_t size, Mode mode)
-    : file_(file.get()), size_(size), mode_(mode), helpers_(loop, 8) {
+    : file_(file.get()), size_(size), mode_(mode), helpers_(loop, 16) {
   if (mode == Mode::write)
     direct_file_.reset(open(file.path().c_str(), O_WRONLY | O_DIRECT | O_CLOEXEC));
 }

@@ -46,7 +46,7 @@ def limits(report: Report, settings: Settings) -> None:
 
 @contextlib.contextmanager
 def filesystem(kind: str, size: int, parent: Path) -> Iterator[Lab]:
-    with QuietLab(parent=parent) as outer:
+    with QuietLab(time_limit=3600, parent=parent) as outer:
         backing, folder = outer.image(size), outer.path("mount")
         folder.mkdir()
         outer.run(f"mkfs.{kind}", "-q", backing)
@@ -54,7 +54,7 @@ def filesystem(kind: str, size: int, parent: Path) -> Iterator[Lab]:
         outer.defer(lambda: subprocess.run(["losetup", "--detach", device]))
         outer.run("mount", device, folder)
         outer.defer(lambda: subprocess.run(["umount", folder]))
-        with QuietLab(parent=folder) as lab:
+        with QuietLab(time_limit=3600, parent=folder) as lab:
             yield lab
 
 

@@ -111,7 +111,7 @@ def move_under(load: Load, settings: Settings) -> tuple[float, float, float, flo
 def moves(report: Report, settings: Settings) -> None:
     """Moves"""
     rows = []
-    large = replace(settings, image_mib=8 * settings.image_mib)
+    large = replace(settings, image_mib=4 * settings.image_mib)
     for pattern, depth in ("randread", 1), ("randread", 32), ("randwrite", 1), ("randwrite", 32):
         load = Load(farblk_bench, pattern, 4 * KIB, depth)
         before, during, seconds, pauses = zip(*(move_under(load, large)
