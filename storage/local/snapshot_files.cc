@@ -38,7 +38,7 @@ std::vector<FoundSnapshot> find_snapshot_files(const std::string& image_path) {
     if (!file.starts_with(prefix)) continue;
     const std::string name(file.substr(prefix.size()));
     const std::string path = std::string(image_path).append("@").append(name);
-    struct stat status {};
+    struct stat status{};
     if (lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
     std::string label = label_of(path);
     const bool may_be_ours = !label.empty() || (status.st_mode & ALLPERMS) == kSnapshotMode;

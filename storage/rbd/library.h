@@ -54,7 +54,8 @@ class Image {
   };
 
   struct Snapshot {
-    std::uint64_t id = 0, taken_at_us = 0;
+    std::uint64_t id = 0;
+    timespec taken_at{};
     std::string name;
   };
 

@@ -1,6 +1,7 @@
 #include "storage/rbd/snapshots.h"
 
 #include "core/process/state_file.h"
+#include "core/system.h"
 #include "core/text.h"
 #include "storage/rbd/errand.h"
 
@@ -92,7 +93,7 @@ std::vector<FoundSnapshot> list_snapshots(const Connection& connection) {
   for (const Image::Snapshot& one : present) {
     const std::string key = to_file_name(one.name);
     found.push_back({one.name, std::to_string(one.id), labels.has(key) ? labels.text(key) : "",
-                     one.taken_at_us, labels.has(key)});
+                     microseconds_of(one.taken_at), labels.has(key)});
   }
   return found;
 }

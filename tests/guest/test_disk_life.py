@@ -23,7 +23,8 @@ def write(pool, name, data, offset=0):
     disk.shutdown()
 
 
-@pytest.mark.parametrize("kind, options, flag", [("xfs", "defaults", ""), ("btrfs", "compress=zstd", ""),
+@pytest.mark.parametrize("kind, options, flag", [("xfs", "defaults", ""),
+                                                 ("btrfs", "compress=zstd", ""),
                                                  ("btrfs", "defaults", "+C")])
 def test_backups_of_random_changes_are_exact_and_small(lab, kind, options, flag):
     pool = Pool(lab, kind, mount_options=options)
@@ -44,7 +45,8 @@ def test_a_backup_that_finds_its_disk_full_or_rotten_says_so(lab):
         write(pool, "vm", data * 512)
         pool.ask("snapshot create", "vm", name)
     backup(lab, "vm@one", small / "copy", pool.daemon.uri)
-    assert backup(lab, "vm@two", small / "copy", pool.daemon.uri, status=1)["error"]["code"] == "no-space"
+    outcome = backup(lab, "vm@two", small / "copy", pool.daemon.uri, status=1)
+    assert outcome["error"]["code"] == "no-space"
     assert read_at(small / "copy", 0, 2 * MIB) == OLD * 512 and len(os.listdir(small)) == 2
 
     file, rot = pool.folder / "copy", os.urandom(4096)
@@ -65,7 +67,8 @@ def test_a_backup_that_finds_its_disk_full_or_rotten_says_so(lab):
 def test_keep_deletes_only_the_old_ones_of_its_series_and_idle_ones_cost_little(lab):
     pool = Pool(lab)
     pool.add("vm", "--size", "1M")
-    for name, *keep in [["golden"], ["hourly-1"], ["night-9"], ["wed", "--keep=2"], ["thu", "--keep=2"],
+    for name, *keep in [["golden"], ["hourly-1"], ["night-9"], ["wed", "--keep=2"],
+                        ["thu", "--keep=2"],
                         ["night-10"], ["fri", "--keep=2"]]:
         pool.ask("snapshot create", "vm", name, *keep)
     pool.daemon.restart()
@@ -73,7 +76,8 @@ def test_keep_deletes_only_the_old_ones_of_its_series_and_idle_ones_cost_little(
     said = pool.ask("snapshot create", "vm", "night-11", "--keep=1", "--json")
     assert json.loads(said.output)["deleted"] == ["night-10"] and "night-9" in said.log
     series = [name for name in scrape(pool.daemon) if "@" in name]
-    assert sum("@golden" in name for name in series) == 5 < sum("@night-9" in name for name in series)
+    assert sum("@golden" in name for name in series) == 5
+    assert sum("@night-9" in name for name in series) > 5
     reader.shutdown()
     again = "snapshot create", "vm", "night-11", "--keep=1", "--if-missing", "--json"
     assert [json.loads(pool.ask(*again).output)["changed"] for _ in range(2)] == [True, False]
@@ -102,7 +106,8 @@ def test_a_rollback_keeps_all_but_the_data(lab, kind):
                        for block in blocks_of("snapshots", "Going back"))
     run_block(lab, take)
     pool.ask("export resize", "web1", "+1M")
-    writer, reader = lab.map("web1", pool.daemon.uri), lab.map("web1", pool.daemon.uri, "--read-only")
+    writer = lab.map("web1", pool.daemon.uri)
+    reader = lab.map("web1", pool.daemon.uri, "--read-only")
     lab.connect(writer.uri).pwrite(NEW * 1280, 0)
     pool.ask("snapshot create", "web1", "later")
     assert "writes to it" in pool.ask("snapshot rollback", "web1", "later", status=1).log
@@ -180,17 +185,21 @@ def test_a_move_is_a_way_out_of_a_full_pool_and_no_way_into_one(lab):
     disk.flush()
     pool.fill()
     cookie = disk.aio_pwrite(NEW * 512, 16 * MIB)
-    wait_for(lambda: disk.poll(0) >= 0 and "pool is full" in get(lab, pool.daemon, "exports/vm/problem"), "a full pool")
+    wait_for(lambda: disk.poll(0) >= 0
+             and "pool is full" in get(lab, pool.daemon, "exports/vm/problem"),
+             "a full pool")
     target = lasting_image(lab, 0).with_name("vm")
     pool.ask("export move", "vm", target)
     wait_for(lambda: disk.poll(0) >= 0 and disk.aio_command_completed(cookie), "the write")
-    assert read_at(target, 16 * MIB, 2 * MIB) == NEW * 512 and read_at(target, 0, 2 * MIB) == OLD * 512
+    assert read_at(target, 16 * MIB, 2 * MIB) == NEW * 512
+    assert read_at(target, 0, 2 * MIB) == OLD * 512
 
 
 def test_the_guests_start_from_the_second_server_when_the_first_is_lost(lab):
     first, second, socket = Pool(lab), lab.daemon(), lab.dir / "web1.sock"
     first.add("web1", "--size", "8M", "allow=local")
-    mapping = lab.map("web1", first.daemon.uri, "--vhost", socket, "--control", lab.dir / "web1-map.sock")
+    mapping = lab.map("web1", first.daemon.uri, "--vhost", socket,
+                      "--control", lab.dir / "web1-map.sock")
     guest = Guest(lab, mapping.uri)
     assert guest.write(0, OLD).wait() == OK
     folder = lasting_image(lab, 0).parent

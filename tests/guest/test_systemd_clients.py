@@ -119,8 +119,10 @@ def test_a_bad_file_is_a_pause_an_upgrade_spares_tls_and_a_stop_closes(lab):
 def test_the_nightly_timers_take_snapshots_and_back_them_up(lab):
     backing = new_filesystem(lab, "xfs")
     sh(f"mkdir -p /srv/pool /srv/backup && mount {loop_device(lab, backing)} /srv/pool")
-    lab.defer(lambda: sh("""systemctl disable --now 'farblk-snapshot@web1.timer' farblk-backup@web1.timer
-        umount --lazy /srv/pool; rm -rf /srv/backup /etc/farblk/nightly.conf /etc/farblk/nightly/*"""))
+    lab.defer(lambda: sh("""
+        systemctl disable --now farblk-snapshot@web1.timer farblk-backup@web1.timer
+        umount --lazy /srv/pool
+        rm -rf /srv/backup /etc/farblk/nightly.conf /etc/farblk/nightly/*"""))
     configure("tcp://127.0.0.1")
     sh("systemctl start farblkd && farblk export add web1 /srv/pool/web1.img --size 8M")
     for block in blocks_of("backups", "Every night", {"192.0.2.1": "127.0.0.1"}):
@@ -130,10 +132,12 @@ def test_the_nightly_timers_take_snapshots_and_back_them_up(lab):
     assert "farblk-backup@web1.service: it has failed" in sh("farblk status --check || true")
 
     sh("""set -e; echo KEEP=2 > /etc/farblk/nightly/web1.conf
-        farblk snapshot create web1 nightly-2001-01-01; farblk snapshot create web1 nightly-2001-01-02
+        farblk snapshot create web1 nightly-2001-01-01
+        farblk snapshot create web1 nightly-2001-01-02
         systemctl start farblk-snapshot@web1; systemctl start farblk-snapshot@web1
         systemctl start farblk-backup@web1; farblk status --check""")
     today = f"nightly-{sh('date +%F')}"
-    assert sorted(os.listdir("/srv/pool")) == ["web1.img", "web1.img@nightly-2001-01-02", f"web1.img@{today}"]
+    assert sorted(os.listdir("/srv/pool")) == ["web1.img", "web1.img@nightly-2001-01-02",
+                                               f"web1.img@{today}"]
     assert today in Path("/srv/backup/web1.img.farblk").read_text()
     sh("cmp /srv/backup/web1.img /srv/pool/web1.img")

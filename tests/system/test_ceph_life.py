@@ -88,9 +88,11 @@ def test_a_backup_never_spoils_the_last_one_and_knows_when_to_copy_all(lab, ceph
     running = begin("--outage-limit", 0.2)
     network.cut()
     assert running.wait() == 1 and "out of reach" in running.log
-    lab.run("prlimit", "--fsize=1000000", FARBLK, "backup", "vm@n10", file, "--path", server, status=1)
+    lab.run("prlimit", "--fsize=1000000", FARBLK, "backup", "vm@n10", file, "--path", server,
+            status=1)
     assert file.read_bytes() == old
-    assert sorted(one.name for one in lab.dir.glob("backup*")) == ["backup.img", "backup.img.farblk"]
+    assert sorted(one.name for one in lab.dir.glob("backup*")) == ["backup.img",
+                                                                   "backup.img.farblk"]
 
     disk.ask("snapshot create", "not-of-the-series")
     outcome = backup(lab, "vm@n", file, server, "--latest", "--verify")
@@ -120,7 +122,8 @@ def test_nbd_clients_get_dirty_bitmaps(lab, ceph):
         write(lab, disk.uri, NEW, number * 5 * MIB)
         disk.ask("snapshot create", name)
     uri = disk.uri + "@c"
-    assert dirty_ranges(lab, uri, "a", "b") == [[(5 * MIB, 4096), (10 * MIB, 4096)], [(10 * MIB, 4096)]]
+    assert dirty_ranges(lab, uri, "a", "b") == [[(5 * MIB, 4096), (10 * MIB, 4096)],
+                                                [(10 * MIB, 4096)]]
     contexts = json.loads(lab.run("nbdinfo", "--json", uri).output)["exports"][0]["contexts"]
     assert contexts == ["base:allocation", "qemu:dirty-bitmap:a", "qemu:dirty-bitmap:b"]
     lab.run("nbdinfo", "--map=qemu:dirty-bitmap:none", uri, status=1)
@@ -135,7 +138,7 @@ def test_nbd_clients_get_dirty_bitmaps(lab, ceph):
             if not one["data"]] == [(10 * MIB, 4096)]
 
 
-def test_a_rollback_is_refused_under_a_writer_on_any_gateway_and_blocks_one_that_was_away(lab, ceph):
+def test_a_rollback_is_refused_under_any_gateways_writer_and_blocks_one_that_was_away(lab, ceph):
     disk = new_disk(lab, ceph, "--claim-grace", 0.5)
     other = start_daemon(lab, "--export", f"vm={ceph.target(disk.image)}", "--claim-grace", 0.5)
     write(lab, disk.uri, OLD)
@@ -177,7 +180,8 @@ def test_one_server_grows_into_a_cluster_under_a_running_guest(lab, ceph):
     assert first.stop() == 0
     await_writes(second)
     fio.finish()
-    assert [get(lab, second, f"exports/vm1/{name}") for name in ("disk_id", "block_size")] == ["one", "4096"]
+    assert [get(lab, second, f"exports/vm1/{name}")
+            for name in ("disk_id", "block_size")] == ["one", "4096"]
     assert ask(lab, mapping, "status", "--json").output.count('"replay": "needless"') == 1
     first.start()
     assert "only a copy" in ask(lab, first, "export add", "old", image, status=1).log
@@ -196,7 +200,8 @@ def test_a_move_out_of_ceph_leaves_no_gateway_with_the_old_image(lab, ceph):
     disk.ask("export move", file)
     user.pwrite(NEW, 0)
     assert read_at(file, 0, len(NEW)) == NEW and disk.contents("before").startswith(OLD)
-    assert json.loads(ask(lab, mapping, "status", "--json").output)["mappings"][0]["replay"] == "ready"
+    status = json.loads(ask(lab, mapping, "status", "--json").output)
+    assert status["mappings"][0]["replay"] == "ready"
     wait_for(lambda: "only a copy" in get(lab, other, "exports/vm/problem"), "the other to notice")
     assert "has left" in disk.ask("snapshot rollback", "before", status=1).log
 
@@ -217,7 +222,8 @@ def test_a_crash_between_the_two_records_of_a_move_is_mended(lab, ceph):
     ask(lab, daemon, "export move", "vm", ceph.target(name), "--bps", "64K", "--no-wait")
     stranger = start_daemon(lab)
     assert "only a copy" in ask(lab, stranger, "export add", "vm", ceph.target(name), status=1).log
-    shared = "farblk_claims." + json.loads(ceph.run("rbd", "info", "--format=json", name).output)["id"]
+    facts = json.loads(ceph.run("rbd", "info", "--format=json", name).output)
+    shared = "farblk_claims." + facts["id"]
     ceph.run("rados", "-p", "rbd", "getomapval", shared, "claims", lab.dir / "marker")
     record = get(lab, daemon, "exports/vm/defined_at")
     before = open(record).read()

@@ -42,7 +42,8 @@ def test_commands_can_be_repeated_and_say_whether_they_did_anything(lab, daemon)
     assert not outcome(lab, daemon, "snapshot delete", "vm", "none", "--if-exists")["changed"]
     policy = "set", "rtrs-client/s/mpath_policy", "round-robin"
     assert [outcome(lab, mapping, *policy)["changed"] for _ in range(2)] == [True, False]
-    assert outcome(lab, mapping, "resume", "--all") == {"changed": False, "resumed": [], "failed": []}
+    assert outcome(lab, mapping, "resume", "--all") == {"changed": False, "resumed": [],
+                                                        "failed": []}
     assert code_of(lab, mapping, "export remove", "vm", "--if-exists") == "no-daemon"
     assert outcome(lab, mapping, "unmap", "vm")["changed"]
     assert [outcome(lab, daemon, "export remove", "vm", "--if-exists")["changed"]
@@ -85,7 +86,8 @@ def test_a_rename_keeps_the_disk_and_its_options(lab, daemon):
     reader = lab.connect(daemon.uri_of("nbd") + "/old")
     assert code_of(lab, daemon, "export rename", "old", "new") == "in-use"
     reader.shutdown()
-    for name, code in ("taken", "exists"), ("old", "exists"), ("a@b", "invalid"), ("a/b", "invalid"):
+    for name, code in [("taken", "exists"), ("old", "exists"), ("a@b", "invalid"),
+                       ("a/b", "invalid")]:
         assert code_of(lab, daemon, "export rename", "old", name) == code
     ask(lab, daemon, "export rename", "old", "new")
     for _ in range(2):

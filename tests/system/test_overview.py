@@ -38,7 +38,8 @@ def test_status_fits_leads_with_what_is_wrong_and_takes_names(lab, server):
     for line in lines + one.splitlines() + ask(lab, mappings[0], "status").output.splitlines():
         assert len(line) <= 80
     report = json.loads(ask(lab, server, "status", "guest03", "s4", "--json").output)
-    assert [one["name"] for one in report["exports"] + report["sessions"]] == ["guest03", "s3", "s4"]
+    names = [one["name"] for one in report["exports"] + report["sessions"]]
+    assert names == ["guest03", "s3", "s4"]
     ask(lab, server, "status", "--check", "guest03")
     ask(lab, server, "status", "--check", "lost", status=1)
     assert "has that name" in ask(lab, server, "status", "nobody", status=1).log
@@ -63,7 +64,8 @@ def test_top_scrolls_and_filters(lab, server):
             assert "guest08" not in screen_after(b"", "lines 1-11 of 44")
             assert "guest08" in screen_after(b"\x1b[B", "lines 2-12")
             assert "guest39" in screen_after(b"\x1b[6~G", "lines 34-44")
-            assert re.findall(r"guest\d+", screen_after(b"/t17x\x7f\n", "of 4 with 't17'")) == ["guest17"]
+            filtered = screen_after(b"/t17x\x7f\n", "of 4 with 't17'")
+            assert re.findall(r"guest\d+", filtered) == ["guest17"]
             os.write(keyboard, b"q")
             assert top.wait(60) == 0
         finally:
@@ -78,7 +80,8 @@ def test_both_ends_show_that_a_limit_bites(lab):
 
     def is_shown_by(program):
         gauge = next(value for name, value in scrape(program).items() if "_throttled{" in name)
-        return [gauge == "1", bool(re.search(r"disk +throttled", ask(lab, program, "status").output)),
+        return [gauge == "1",
+                bool(re.search(r"disk +throttled", ask(lab, program, "status").output)),
                 "throttled" in ask(lab, program, "top", "--count", 1, "--interval", 0.05).output]
 
     assert not any(is_shown_by(daemon) + is_shown_by(mapping))
@@ -93,11 +96,13 @@ def test_both_ends_show_that_a_limit_bites(lab):
 
 
 def test_each_query_of_the_dashboard_finds_something_in_real_metrics(lab):
-    daemon = lab.daemon("--export", f"disk={lab.image()}", "--listen", LISTEN, "--listen", NBD, *METRICS)
+    daemon = lab.daemon("--export", f"disk={lab.image()}", "--listen", LISTEN, "--listen", NBD,
+                        *METRICS)
     mapping = lab.map("disk", daemon.uri, *METRICS)
     disk = lab.connect(mapping.uri)
     ask(lab, daemon, "export move", "disk", lab.dir / "moved")
-    wait_for(lambda: "farblk_export_pool_free_bytes{" in metrics_page(daemon), "the new pool's vitals")
+    wait_for(lambda: "farblk_export_pool_free_bytes{" in metrics_page(daemon),
+             "the new pool's vitals")
     scrapes = []
     for _ in range(2):
         disk.pwrite(disk.pread(4 * KIB, 0), 0)
@@ -107,7 +112,8 @@ def test_each_query_of_the_dashboard_finds_something_in_real_metrics(lab):
 
     dashboard = json.loads(DASHBOARD.read_text())
     variable = dashboard["templating"]["list"][1]
-    queries = [target["expr"].replace("$__rate_interval", "5m").replace("$export", variable["allValue"])
+    queries = [target["expr"].replace("$__rate_interval", "5m")
+               .replace("$export", variable["allValue"])
                for panel in dashboard["panels"] for target in panel.get("targets", [])]
     queries.append(re.fullmatch(r"label_values\((\w+), export\)", variable["query"])[1])
     checks = [{"expr": f"count(({query}) >= 0) > bool 0", "eval_time": "1m",

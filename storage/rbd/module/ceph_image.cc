@@ -3,8 +3,6 @@
 #include <array>
 #include <span>
 
-#include "core/system.h"
-
 namespace farblk::rbd {
 namespace {
 
@@ -145,7 +143,7 @@ class CephImage final : public Image {
         continue;
       timespec time{};
       rbd_snap_get_timestamp(image(), one.id, &time);
-      all.push_back({one.id, microseconds_of(time), one.name});
+      all.push_back({one.id, time, one.name});
     }
     rbd_snap_list_end(found.data());
     return all;
