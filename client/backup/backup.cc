@@ -66,6 +66,9 @@ Backup::Outcome Backup::run() {
       std::ranges::any_of(extents, [](const Extent& one) { return one.unchanged != 0; });
   // Only a snapshot is its own baseline. Any other disk keeps its id while it changes.
   const bool is_held = id == file_.label().snapshot_id && volume_.first_queue().has_baseline();
+  const bool is_same_disk = volume_.first_queue().has_baseline() ||
+                            file_.last_snapshot().starts_with(
+                                request_.snapshot.substr(0, request_.snapshot.rfind('@') + 1));
   Outcome outcome{.has_changed = !is_held, .size = size_};
   if (outcome.has_changed) {
     outcome.why_in_full = why_in_full(has_common_data);
@@ -84,7 +87,7 @@ Backup::Outcome Backup::run() {
   bool is_closed = false;
   volume_.close(false, [&](int) { is_closed = true; });
   loop_.run_until([&] { return is_closed; }, std::chrono::seconds(2));
-  if (outcome.has_changed) file_.commit({id, request_.snapshot});
+  if (outcome.has_changed) outcome.kept_as = file_.commit({id, request_.snapshot}, is_same_disk);
   return outcome;
 }
 

@@ -23,6 +23,7 @@ class Backup {
   struct Outcome {
     bool has_changed = false;
     std::string why_in_full;  // Empty if only the changes were read.
+    std::string kept_as;      // See BackupFile::commit().
     std::uint64_t size = 0, read_bytes = 0;
   };
 

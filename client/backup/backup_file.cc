@@ -40,6 +40,9 @@ std::string stamp_of(const std::string& path) {
                      status.st_ctim.tv_nsec);
 }
 
+// Without the last time, which also changes with the file's mode and its links.
+std::string_view data_part_of(std::string_view stamp) { return stamp.substr(0, stamp.rfind(':')); }
+
 }  // namespace
 
 BackupFile::BackupFile(const std::string& path)
@@ -50,6 +53,7 @@ BackupFile::BackupFile(const std::string& path)
   unlink(draft_path().c_str());  // That of a run which was killed.
   open_present();
   present_ ? read_label() : void(doubt_ = "there is no backup yet");
+  if (present_ && last_snapshot_.empty()) refuse_if_not_meant_for_us();
 }
 
 BackupFile::~BackupFile() {
@@ -78,8 +82,22 @@ void BackupFile::refuse_if_in_use() const {
     throw Error(EBUSY, action(), user, "it may have newer data by now, so back up to another file");
 }
 
+// Such as a snapshot's own file, or the image of a read-only export.
+void BackupFile::refuse_if_not_meant_for_us() const {
+  struct stat status{};
+  std::string reason = describe_user_of_file(path_, present_.get());
+  if (fstat(present_.get(), &status) == 0 && (status.st_mode & S_IWUSR) == 0)
+    reason = "it is write-protected";
+  if (!reason.empty())
+    throw Error(EEXIST, action(), "it is no backup, and " + reason, "name another file");
+}
+
 void BackupFile::read_label() try {
   const auto record = folder_.load(label_name());
+  if (record && record->number("backup-format") <= kLabelFormat) {
+    last_snapshot_ = record->text("snapshot");
+    has_only_our_data_ = data_part_of(record->text("stamp")) == data_part_of(stamp_);
+  }
   if (!record) {
     doubt_ = "nothing says which snapshot the file holds";
   } else if (record->number("backup-format") > kLabelFormat) {
@@ -143,11 +161,13 @@ void BackupFile::sync_draft() {
 }
 
 // A crash between the two steps leaves a label whose stamp does not fit, and so costs a full copy.
-void BackupFile::commit(const Label& label) {
+std::string BackupFile::commit(const Label& label, bool is_same_disk) {
   if (present_) refuse_if_in_use();
   if (stamp_of(path_) != stamp_)
     throw Error(EBUSY, action(), "another program has changed it meanwhile", "run this again");
+  std::string kept_as;
   if (draft_) {
+    if (size_ != 0 && !(has_only_our_data_ && is_same_disk)) kept_as = set_aside();
     if (rename(draft_path().c_str(), path_.c_str()) != 0) throw Error(errno, action());
     present_ = std::move(draft_);
     stamp_ = stamp_of(present_.path());
@@ -158,6 +178,20 @@ void BackupFile::commit(const Label& label) {
   record.set("snapshot", label.snapshot_name);
   record.set("stamp", stamp_);
   folder_.save(label_name(), record);  // It syncs the folder, and with that the file's name.
+  return kept_as;
+}
+
+// A mistyped name, or a guest that has run from the copy, must cost no data.
+std::string BackupFile::set_aside() const {
+  std::string name = path_ + ".farblk-old";
+  for (unsigned number = 2; !stamp_of(name).empty(); ++number)
+    name = fmt::format("{}.farblk-old{}", path_, number);
+  if (rename(path_.c_str(), name.c_str()) != 0) throw Error(errno, action());
+  log::warning(
+      "{} may have held data that exists nowhere else, so that is kept as {}; delete it "
+      "if you do not need it",
+      printable(path_), printable(name));
+  return name;
 }
 
 void BackupFile::remove_label() { folder_.remove(label_name()); }

@@ -29,6 +29,7 @@ class BackupFile {
   // What it holds. If that is not known, the id is empty and doubt() says why.
   const Label& label() const { return label_; }
   const std::string& doubt() const { return doubt_; }
+  const std::string& last_snapshot() const { return last_snapshot_; }  // Even if in doubt.
   std::uint64_t size() const { return size_; }
 
   // The draft begins with all zeroes, or with the file's data. That may take long, unless the
@@ -40,13 +41,17 @@ class BackupFile {
   const Fd& newest() const { return draft_ ? draft_ : present_; }
   void sync_draft();
 
-  void commit(const Label& label);  // Without a draft, the file holds that snapshot as it is.
+  // Without a draft, the file holds that snapshot as it is. Returns the name under which the former
+  // file is kept, if that was anything but an earlier backup of the same disk.
+  std::string commit(const Label& label, bool is_same_disk);
   void remove_label();
 
  private:
   void open_present();
   void read_label();
   void refuse_if_in_use() const;
+  void refuse_if_not_meant_for_us() const;
+  std::string set_aside() const;
   std::string action() const;
   std::string draft_path() const { return path_ + ".farblk-new"; }
   std::string label_name() const;
@@ -58,7 +63,8 @@ class BackupFile {
   std::uint64_t size_ = 0, draft_size_ = 0;
   std::string stamp_;
   Label label_;
-  std::string doubt_;
+  std::string doubt_, last_snapshot_;
+  bool has_only_our_data_ = false;
 };
 
 }  // namespace farblk

@@ -130,8 +130,8 @@ void Attachments::admit(const ExportEntry* entry, Request request) {
     if (entry != nullptr) log_refusal(table_, *entry, weakest);
     return request.deny(
         unknown_export,
-        "the server has no such export, or none for this client, who may need allow=" +
-            rule_for(weakest));
+        fmt::format("the server has no such export, or none for this client, who may need {}={}",
+                    intent.use == Intent::Use::read ? "allow-ro" : "allow", rule_for(weakest)));
   }
   if (locks_.keeps_users_out(entry->spec.name,
                              entry->exported ? entry->exported->volume.get() : nullptr))

@@ -52,7 +52,9 @@ void ChangeRunner::stop() {
 
 void ChangeRunner::require_free(const std::string& name, const std::string& action) const {
   if (const ExportEntry* other = parts_.table.named(name))
-    throw Error(EEXIST, action, "another export has that name, from " + printable(other->place));
+    throw Error(EEXIST, action,
+                other->snapshot ? "a snapshot has that name already"
+                                : "another export has that name, from " + printable(other->place));
 }
 
 const ExportEntry& ChangeRunner::available(const std::string& name,
@@ -89,7 +91,8 @@ void ChangeRunner::require_only_name(const ExportEntry& entry, const std::string
 void refuse_if_moving(const ExportEntry& entry, const std::string& action) {
   if (!entry.exported || entry.exported->volume->moving_to.empty()) return;
   throw Error(EBUSY, action, "it is being moved to " + printable(entry.exported->volume->moving_to),
-              "wait for that, or end it with 'farblk export move --cancel'");
+              "wait for that, or end it with 'farblk export move --cancel " +
+                  printable(entry.spec.name) + "'");
 }
 
 }  // namespace farblk

@@ -121,8 +121,9 @@ StoredVolume StoredVolume::load(StateFiles& files, const StorageFacts& facts,
 
 Moved::Moved(const StoredVolume& stored, const std::string& target)
     : Error(ESTALE, "cannot open " + printable(target), whereabouts(stored),
-            is_address(target) ? "export that; or copy this one with 'rbd cp', and export the copy"
-                               : "export that; or make a disk of its own of this one, with id=") {
+            is_address(target)
+                ? "export that; or copy this one with 'rbd cp', and export the copy"
+                : "export that; to export this old copy as a separate disk, add id=TEXT") {
   if (stored.record && placement_in(stored.record).is_known())
     record = std::make_shared<StateRecord>(*stored.record);
 }

@@ -203,7 +203,8 @@ void VolumeLife::replace_storage(const std::string& key, const Arrival& arrival,
     former->stop();
     // Without the link, a storage that had its id from id= would pass for a disk of its own.
     const StorageLink link{volume_->id(), moves};
-    last_calls_.offload([files = commons_.files, link, id = former->own_id(),
+    const std::string id = former->own_id();
+    last_calls_.offload([files = commons_.files, link, id,
                          last_reference = std::move(former)] { link.save(*files, id); },
                         [](const Error* unsaved) {
                           if (unsaved != nullptr) log::warning("{}", unsaved->what());

@@ -82,6 +82,12 @@ def test_keep_deletes_only_the_old_ones_of_its_series_and_idle_ones_cost_little(
     again = "snapshot create", "vm", "night-11", "--keep=1", "--if-missing", "--json"
     assert [json.loads(pool.ask(*again).output)["changed"] for _ in range(2)] == [True, False]
     assert list(pool.snapshots()) == ["golden", "hourly-1", "thu", "fri", "night-11"]
+
+    for name in "night-12-before-upgrade", "night-12", "night-13":
+        pool.ask("snapshot create", "vm", name)
+    assert json.loads(pool.ask(*again).output)["deleted"] == ["night-12"]
+    pool.ask("snapshot delete", "vm", "vm@night-11")
+    assert list(pool.snapshots())[4:] == ["night-12-before-upgrade", "night-13"]
     assert "@" not in pool.ask("status").output and "vm@golden" in pool.ask("status", "vm").output
 
     pool.ask("export rename", "vm", "web")
@@ -205,11 +211,11 @@ def test_the_guests_start_from_the_second_server_when_the_first_is_lost(lab):
     folder = lasting_image(lab, 0).parent
     snapshot, copy = blocks_of("backups", "A second server keeps the copies", {
         "tcp://192.0.2.1": first.daemon.uri, "/srv/backup": folder})
-    for night in "nightly-1", "nightly-2":
+    for night in "nightly-2027-01-01", "nightly-2027-01-02":
         assert guest.write(MIB, night.encode().ljust(512)).wait() == OK
-        for line in snapshot.replace("nightly-1", night).splitlines():
+        for line in snapshot.replace("nightly-2027-01-01", night).splitlines():
             run_block(lab, f"{line} --control {first.daemon.control}")
-        said = run_block(lab, copy.replace("nightly-1", night)).output
+        said = run_block(lab, copy.replace("nightly-2027-01-01", night)).output
     assert "4 KiB were read" in said and guest.write(0, NEW).wait() == OK
 
     first.daemon.kill()
@@ -225,6 +231,6 @@ def test_the_guests_start_from_the_second_server_when_the_first_is_lost(lab):
     successor = lab.spawn(FARBLK, *map_again.split()[1:])
     wait_for(lambda: successor.output, "the new mapping")
     guest = Guest(lab, str(socket))
-    for offset, data in (0, OLD), (MIB, b"nightly-2"):
+    for offset, data in (0, OLD), (MIB, b"nightly-2027-01-02"):
         request = guest.read(offset, 4096)
         assert request.wait() == OK and request.data.startswith(data)

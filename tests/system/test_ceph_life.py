@@ -128,7 +128,7 @@ def test_nbd_clients_get_dirty_bitmaps(lab, ceph):
     assert contexts == ["base:allocation", "qemu:dirty-bitmap:a", "qemu:dirty-bitmap:b"]
     lab.run("nbdinfo", "--map=qemu:dirty-bitmap:none", uri, status=1)
     command, = blocks_of("backups", "With other backup tools", {
-        "nightly-1 nbd://192.0.2.1/web1@nightly-2": f"b {uri}"})
+        "monday nbd://192.0.2.1/web1@tuesday": f"b {uri}"})
     assert f"{10 * MIB} 4096 1 dirty" in " ".join(run_block(lab, command).output.split())
     host, port = disk.daemon.uri_of("nbd").removeprefix("nbd://").split(":")
     extents = lab.run("qemu-img", "map", "--output=json", "--image-opts",
@@ -238,3 +238,35 @@ def test_a_crash_between_the_two_records_of_a_move_is_mended(lab, ceph):
     daemon.start()
     user.pwrite(NEW, 0)
     assert ceph.contents(name).startswith(NEW + OLD) and read_at(image, 0, len(OLD)) == OLD
+
+
+def test_a_backup_destroys_nothing_but_an_earlier_one_of_its_disk(lab, ceph):
+    disk, file = new_disk(lab, ceph), lab.dir / "backup.img"
+    server = disk.daemon.uri
+    ask(lab, disk.daemon, "export add", "other", ceph.target(ceph.new_image()))
+    for name in "vm", "other":
+        ask(lab, disk.daemon, "snapshot create", name, "a")
+
+    def kept_by(snapshot):
+        name = backup(lab, snapshot, file, server)["kept_as"]
+        return name and read_at(name, 0, 4)
+
+    file.write_bytes(b"mine")
+    assert kept_by("vm@a") == b"mine"
+    disk.ask("snapshot delete", "a")
+    write(lab, disk.uri, OLD)
+    disk.ask("snapshot create", "b")
+    assert kept_by("vm@b") == ""
+    assert kept_by("other@a") == OLD[:4]
+    with file.open("r+b") as guest:
+        guest.write(b"late")
+    assert kept_by("other@a") == b"late"
+    file.chmod(0o640)
+    assert kept_by("other@a") == ""
+    assert len(list(lab.dir.glob("backup.img.farblk-old*"))) == 3
+
+    template, sealed = lab.image(), lab.image()
+    sealed.chmod(0o400)
+    ask(lab, disk.daemon, "export add", "template", template, "ro")
+    for target in template, sealed:
+        assert backup(lab, "vm@b", target, server, status=1)["error"]["code"] == "exists"

@@ -284,3 +284,18 @@ def test_a_move_goes_on_from_the_old_record_of_its_export(lab):
     os.unlink(mover.old)
     mover.daemon.restart()
     assert lab.connect(mover.direct).pread(4, 0) == b"data"
+
+
+def test_a_copy_is_of_no_use_once_another_program_has_written_to_the_disk(lab):
+    mover = Mover(lab)
+    lab.map("vm1", mover.daemon.uri)
+    mover.move("--bps", "600K", "--no-wait")
+
+    def is_noticed():
+        with mover.old.open("r+b") as image:
+            image.write(b"else")
+        return "another program has written" in mover.get("problem")
+
+    wait_for(is_noticed, "the problem")
+    wait_for(lambda: mover.get("move/state") in ("done", "failed"), "the move's end")
+    assert "another program" in mover.get("move/error") and not mover.new.exists()

@@ -28,9 +28,10 @@ std::string last_beginning_with(const std::string& prefix,
       last = one.name;
   }
   if (!last.empty()) return last;
-  throw Error(ENOENT, "cannot back up " + printable(prefix),
-              "no snapshot that this client may read has that name and then a number",
-              "'farblk list' shows them");
+  throw Error(
+      ENOENT, "cannot back up " + printable(prefix),
+      "no snapshot that this client may read has that name followed by a digit",
+      "give all that comes before the number, as in 'vm1@nightly-'; 'farblk list' shows them");
 }
 
 std::string summary_of(const Backup::Outcome& outcome, const Backup::Request& request,
@@ -50,7 +51,7 @@ int run_backup(Invocation& call) {
   call.options()
       .flag("verify", "then compare all of the file with the snapshot", request.verifies)
       .flag("latest",
-            "take the snapshot whose name is SNAPSHOT and then the highest number or date",
+            "SNAPSHOT is a prefix: take the name that goes on with the highest number or date",
             wants_latest);
   call.offer_json();
   add_path_options(call.options(), request.session);
@@ -89,6 +90,7 @@ int run_backup(Invocation& call) {
                {"read_bytes", outcome.read_bytes},
                {"full", !outcome.why_in_full.empty()},
                {"why_full", outcome.why_in_full},
+               {"kept_as", outcome.kept_as},
                {"verified", request.verifies}},
               {summary_of(outcome, request, file.path())});
   return 0;

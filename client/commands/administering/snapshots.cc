@@ -17,26 +17,45 @@ void sort_by_age(std::vector<Folder>& snapshots) {
   });
 }
 
-// What comes before the first digit. Empty if there is none.
-std::optional<std::string> series_of(const std::string& name) {
-  const std::size_t digit = name.find_first_of("0123456789");
-  return digit == std::string::npos ? std::nullopt : std::optional(name.substr(0, digit));
+constexpr std::string_view kDigits = "0123456789";
+
+// With a 0 in the place of each number.
+std::string shape_of(std::string_view name) {
+  std::string shape;
+  for (const char letter : name) {
+    const bool is_digit = kDigits.find(letter) != std::string_view::npos;
+    if (!is_digit || !shape.ends_with('0')) shape += is_digit ? '0' : letter;
+  }
+  return shape;
 }
 
-// Only its own series, so that a nightly job spares the snapshot from before an upgrade.
+bool has_number(std::string_view name) {
+  return name.find_first_of(kDigits) != std::string_view::npos;
+}
+
+// Names such as "mon" and "tue" have nothing in common but that they were taken with --keep.
+bool is_in_series(const std::string& name, bool rotates, const std::string& model) {
+  return has_number(model) ? shape_of(name) == shape_of(model) : rotates && !has_number(name);
+}
+
+// Only its own series, so that a nightly job spares the snapshot from before an upgrade. A command
+// that is run again may name one that is no longer the newest.
 std::vector<std::string> delete_surplus(DaemonLink& daemon, const std::string& export_name,
-                                        const std::string& newest, std::size_t keep) {
+                                        const std::string& named, bool is_new, std::size_t keep) {
   const auto name_of = [](const Folder& one) {
     return one.text("name").substr(one.text("name").rfind('@') + 1);
   };
+  const auto is_named = [&](const Folder& one) { return name_of(one) == named; };
   std::vector<Folder> older = daemon.exports();
   std::erase_if(older, [&](const Folder& one) {
-    return one.text("snapshot_of") != printable(export_name) || name_of(one) == newest ||
-           one.text("status") == "orphaned" || series_of(name_of(one)) != series_of(newest) ||
-           (!series_of(newest) && one.number("rotates") == 0);
+    return one.text("snapshot_of") != printable(export_name) || one.text("status") == "orphaned" ||
+           !is_in_series(name_of(one), one.number("rotates") != 0, named);
   });
   sort_by_age(older);
-  older.resize(older.size() - std::min(older.size(), keep - 1));
+  if (is_new)
+    std::ranges::stable_partition(older, std::not_fn(is_named));  // Whatever the clock says.
+  older.resize(older.size() - std::min(older.size(), keep));
+  std::erase_if(older, is_named);
   std::vector<std::string> deleted;
   for (const Folder& one : older) {
     try {
@@ -50,6 +69,15 @@ std::vector<std::string> delete_surplus(DaemonLink& daemon, const std::string& e
   return deleted;
 }
 
+// An export and its snapshots, which may be written as the listings have them: EXPORT@NAME.
+std::vector<std::string> parse_names(Invocation& call, std::size_t count) {
+  std::vector<std::string> words = call.parse(count, count);
+  for (std::string& word : std::span(words).subspan(1)) {
+    if (word.starts_with(words[0] + "@")) word.erase(0, words[0].size() + 1);
+  }
+  return words;
+}
+
 }  // namespace
 
 int run_snapshot_create(Invocation& call) {
@@ -58,14 +86,14 @@ int run_snapshot_create(Invocation& call) {
   bool may_exist = false;
   call.options()
       .value("keep", "N",
-             "then delete all but the newest N of its series: the snapshots whose names are the "
-             "same up to the first digit",
+             "then delete all but the newest N of its series: the snapshots whose names differ "
+             "only in their numbers",
              [&](const std::string& text) { keep = to_number(text, 1, 1'000'000); })
       .flag("if-missing", "take none if there is one with that name", may_exist);
   call.offer_json();
   std::vector<std::string> words = call.parse(2, 2);
   const std::string whole_name = words[0] + "@" + words[1];
-  if (keep != 0 && !series_of(words[1])) words.emplace_back("rotates");
+  if (keep != 0 && !has_number(words[1])) words.emplace_back("rotates");
   bool has_taken = true;
   try {
     daemon.command("create_snapshot", words);
@@ -75,8 +103,8 @@ int run_snapshot_create(Invocation& call) {
       throw;
     has_taken = false;
   }
-  const auto deleted =
-      keep != 0 ? delete_surplus(daemon, words[0], words[1], keep) : std::vector<std::string>();
+  const auto deleted = keep != 0 ? delete_surplus(daemon, words[0], words[1], has_taken, keep)
+                                 : std::vector<std::string>();
   for (const std::string& name : deleted) log::info("deleted {}@{}", words[0], name);
   Record outcome = describe(daemon, whole_name);
   outcome.push_back({"deleted", deleted});
@@ -92,7 +120,7 @@ int run_snapshot_delete(Invocation& call) {
       .flag("force", "even if it is in use", force)
       .flag("if-exists", "do nothing if there is no such snapshot", may_be_missing);
   call.offer_json();
-  std::vector<std::string> words = call.parse(2, 2);
+  std::vector<std::string> words = parse_names(call, 2);
   if (force) words.emplace_back("force");
   call.report(
       remove_by(daemon, "delete_snapshot", words, words[0] + "@" + words[1], may_be_missing), {});
@@ -102,7 +130,7 @@ int run_snapshot_delete(Invocation& call) {
 int run_snapshot_rollback(Invocation& call) {
   DaemonLink daemon(call.options());
   call.offer_json();
-  const std::vector<std::string> words = call.parse(2, 2);
+  const std::vector<std::string> words = parse_names(call, 2);
   daemon.command("roll_back", words);
   call.report(true, describe(daemon, words[0]));
   return 0;
@@ -112,7 +140,7 @@ int run_snapshot_diff(Invocation& call) {
   DaemonLink daemon(call.options());
   bool json = false;
   call.options().flag("json", "print JSON", json);
-  const std::string answer = daemon.ask("diff_snapshots", call.parse(3, 3));
+  const std::string answer = daemon.ask("diff_snapshots", parse_names(call, 3));
   Table table({">OFFSET", ">LENGTH"});
   std::vector<Record> ranges;
   std::uint64_t total = 0;
