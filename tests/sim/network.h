@@ -28,6 +28,7 @@ class SimNetwork final : public Network {
     small_packets_until_ = world_.now() + time;
     limits_answers_ = also_answers;
   }
+  TimePoint small_packets_until() const { return small_packets_until_; }
   void hold_next_welcome(Duration time) { next_welcome_delay_ = time; }
 
   // Any packet may now and then be seconds late, and so outlive its sender.

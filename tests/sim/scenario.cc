@@ -268,7 +268,10 @@ class Scenario {
     for (const char* route : {"a0", "a1", "a2"}) network_.hold_route(route, time);
   }
 
-  void lower_mtu() { network_.pass_only_small_packets(world_.up_to(15s), world_.one_in(2)); }
+  void lower_mtu() {
+    ledger_.links_recover_at = network_.small_packets_until();
+    network_.pass_only_small_packets(world_.up_to(15s), world_.one_in(2));
+  }
 
   // None of these four gives a reason to block, or to fail a request before its deadline.
   void stall_disk() {

@@ -182,8 +182,13 @@ void User::check_deadline() {
   const bool is_late_without_path =
       no_path_since_ && world_.now() > std::max(deadline, *no_path_since_) + slack;
   if (is_late_without_path ||
-      (!ledger_.disk_may_be_slow && world_.now() > deadline + 3 * path_timeout)) {
-    world_.report(fmt::format("a request of user {} has outlived its deadline by {} ms, {} a path, with a path timeout of {} ms", number_, (world_.now() - deadline) / 1ms, has_a_path() ? "with" : "without", path_timeout / 1ms));
+      (!ledger_.disk_may_be_slow &&
+       world_.now() > std::max(deadline, ledger_.links_recover_at) + 3 * path_timeout)) {
+    world_.report(
+        fmt::format("a request of user {} has outlived its deadline by {} ms, {} a path, with a "
+                    "path timeout of {} ms",
+                    number_, (world_.now() - deadline) / 1ms, has_a_path() ? "with" : "without",
+                    path_timeout / 1ms));
   }
 }
 

@@ -22,6 +22,8 @@ struct Ledger {
   bool errors_are_justified = false;
   bool power_was_cut = false;     // A reason to block only for those who cannot replay.
   bool disk_may_be_slow = false;  // A request may rightly wait for it beyond its deadline.
+  // Between two blockages a path shows that it is alive, and so is given up only later.
+  TimePoint links_recover_at;
   bool pool_was_full = false;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0;  // That succeeded; and blockings.
   std::uint64_t snapshots = 0, replays = 0;
