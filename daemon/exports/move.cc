@@ -181,7 +181,7 @@ void Move::check_before_switch() const {
 void Move::switch_over() try {
   patience_.cancel();
   check_before_switch();
-  Arrival arrival{target_->storage(), request_.target, {}, term_};
+  NextStorage arrival{target_->storage(), request_.target, {}, term_};
   for (const ExportEntry* entry : parts_.table.named_for(volume_.get()))
     arrival.names.push_back(entry->spec.name);
   // Mappings were told whether their writes are durable, and whether there are other servers.

@@ -90,7 +90,8 @@ std::shared_ptr<void> Volume::hold_term(const Done& held) {
 
 std::uint64_t Volume::term() const { return gateway_ ? gateway_->term() : 0; }
 
-void Volume::replace_storage(const Arrival& arrival, const std::string& present_place, Done done) {
+void Volume::replace_storage(const NextStorage& arrival, const std::string& present_place,
+                             Done done) {
   Placement& placement = notes().placement;
   replacement_ = std::make_unique<Replacement>(Replacement{arrival, placement, std::move(done)});
   placement = {arrival.storage->own_id(), arrival.place, present_place, placement.moves + 1,

@@ -21,7 +21,7 @@ struct Vitals {
 };
 
 // A storage that has been made ready to take a volume. See MoveTarget.
-struct Arrival {
+struct NextStorage {
   std::shared_ptr<ManagedStorage> storage;
   std::string place;
   std::vector<std::string> names;  // See Placement.
@@ -58,7 +58,7 @@ class Volume {
   // Only in a standstill, which must last until `done`. The arrival must have the same contents,
   // durably. Unless `done` gets an error, the volume is on it from then on, also after a crash, and
   // the old storage is served no more.
-  void replace_storage(const Arrival& arrival, const std::string& present_place, Done done);
+  void replace_storage(const NextStorage& arrival, const std::string& present_place, Done done);
 
   // For a move: while the result exists and term() stays the same, all writes pass through this
   // daemon.
@@ -107,7 +107,7 @@ class Volume {
   std::unique_ptr<Gateway> gateway_;
   Stack stack_;
   struct Replacement {
-    Arrival arrival;
+    NextStorage arrival;
     Placement before;
     Done done;
   };

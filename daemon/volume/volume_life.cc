@@ -189,7 +189,7 @@ void VolumeLife::grow(std::optional<std::uint64_t> size, bool stays_thick, Done 
       });
 }
 
-void VolumeLife::replace_storage(const std::string& key, const Arrival& arrival,
+void VolumeLife::replace_storage(const std::string& key, const NextStorage& arrival,
                                  const Done& finished) {
   const auto finish = [=, this, moves = volume_->notes().placement.moves](const Error* failure) {
     if (failure != nullptr) return finished(failure);

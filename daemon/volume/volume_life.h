@@ -55,7 +55,7 @@ class VolumeLife : Io {
 
   // See VolumeSet for these two.
   void grow(std::optional<std::uint64_t> size, bool stays_thick, Done finished);
-  void replace_storage(const std::string& key, const Arrival& arrival, const Done& finished);
+  void replace_storage(const std::string& key, const NextStorage& arrival, const Done& finished);
   bool refresh_size();  // Returns whether it has changed.
   void report_new_problem(const std::vector<LoopDevice>& loops);
 

@@ -34,8 +34,8 @@ void VolumeSet::open(const std::shared_ptr<Source>& source, const VolumeRequest&
                                       [this](VolumeLife& gone) { forget(gone.key()); });
 }
 
-void VolumeSet::replace_storage(const Volume& volume, const Source& source, const Arrival& arrival,
-                                const Done& done) {
+void VolumeSet::replace_storage(const Volume& volume, const Source& source,
+                                const NextStorage& arrival, const Done& done) {
   VolumeLife& life = life_of(volume);
   const std::string old_key = life.key();
   lives_.emplace(source.key(), lives_.at(old_key));

@@ -24,7 +24,7 @@ class VolumeSet {
     life_of(volume).grow(size, stays_thick, std::move(done));
   }
   // See Volume. The arrival is `source`, opened, which must not be in use.
-  void replace_storage(const Volume& volume, const Source& source, const Arrival& arrival,
+  void replace_storage(const Volume& volume, const Source& source, const NextStorage& arrival,
                        const Done& done);
   bool is_in_use(const Source& source) const { return lives_.contains(source.key()); }
   const std::shared_ptr<StateFiles>& files() const { return commons_.files; }

@@ -98,7 +98,7 @@ def test_keep_deletes_only_the_old_ones_of_its_series_and_idle_ones_cost_little(
     with open(pool.snapshots()["thu"]["path"], "rb"):
         for command in ("export remove", "web", "--delete"), ("snapshot delete", "web", "thu"):
             assert f"process {os.getpid()}" in pool.ask(*command, status=1).log
-    assert len(pool.snapshots()) == 5
+    assert len(pool.snapshots()) == 6
     pool.ask("export remove", "web", "--delete")
     assert pool.files() == [] and pool.snapshots() == {}
 

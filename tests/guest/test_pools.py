@@ -22,7 +22,7 @@ def test_a_pool_that_is_nearly_full_is_reported_only_for_thin_images(lab):
     metrics = scrape(pool.daemon)
     assert metrics['farblk_export_pool_nearly_full{export="thin"}'] == "1"
     assert float(metrics['farblk_export_allocated_bytes{export="thick"}']) >= 32 * MIB
-    assert float(metrics['farblk_export_pool_free_bytes{export="thick@s"}']) < 17 * MIB
+    assert float(metrics['farblk_export_pool_free_bytes{export="thick"}']) < 17 * MIB
     (pool.folder / "filler").unlink()
     wait_for(lambda: pool.ask("status", "--check", status=None).status == 0, "the warning to end")
 
