@@ -134,6 +134,7 @@ def test_io_fails_at_the_outage_limit_and_recovers(lab, upstream):
 def test_a_silent_upstream_is_given_up_and_fenced(lab, upstream):
     daemon, uri = serve(lab, "direct", upstream.uri, "--upstream-outage-limit", "1")
     disk = lab.connect(uri)
+    disk.pread(1, 0)  # Until then, the daemon may still be connecting for this client.
     upstream.server.freeze()
     assert error_of(disk.pwrite, b"old", 0) == error_of(disk.pread, 3, 0) == "EIO"
     daemon.wait_for_log("may still carry out old writes")
