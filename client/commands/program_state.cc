@@ -51,6 +51,13 @@ std::vector<ProgramState> states_of(const std::vector<Programs::Answer>& answers
   return states;
 }
 
+bool is_snapshot(const Folder& exported) { return !exported.text("snapshot_of").empty(); }
+
+bool is_under_way(const Folder& move) {
+  const std::string& state = move.text("state");
+  return !state.empty() && state != "done" && state != "failed" && state != "cancelled";
+}
+
 Traffic traffic_of_path(const Folder& path) {
   auto counters = path.numbers("stats/rdma");
   counters.resize(5);

@@ -40,6 +40,9 @@ struct ProgramState {
 
 std::vector<ProgramState> states_of(const std::vector<Programs::Answer>& answers);
 
+bool is_snapshot(const Folder& exported);
+bool is_under_way(const Folder& move);  // An export's "move", which it may lack.
+
 // A path's counters, or the sum of a session's.
 struct Traffic {
   std::uint64_t reads = 0, read_bytes = 0, writes = 0, write_bytes = 0, in_flight = 0;

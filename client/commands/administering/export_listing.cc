@@ -38,8 +38,6 @@ std::string absolute_target(const std::string& target) {
   return is_address(target) || target.empty() ? target : std::filesystem::absolute(target).string();
 }
 
-bool is_snapshot(const Folder& one) { return !one.text("snapshot_of").empty(); }
-
 std::string size_cell(const Folder& one, std::string_view attribute) {
   return one.text(attribute).empty() ? "" : format_size(one.number(attribute));
 }

@@ -9,7 +9,6 @@ namespace farblk::cli {
 // The daemon has another working directory, and will have after a restart.
 std::string absolute_target(const std::string& target);
 
-bool is_snapshot(const Folder& one);
 std::string size_cell(const Folder& one, std::string_view attribute = "size_bytes");
 std::string problem_line(const Folder& one);
 Record record_of_export(const Folder& one);

@@ -12,11 +12,6 @@
 namespace farblk::cli {
 namespace {
 
-bool is_under_way(const Folder& move) {
-  const std::string& state = move.text("state");
-  return !state.empty() && state != "done" && state != "failed" && state != "cancelled";
-}
-
 // The daemon does the work, so the move goes on if this process ends.
 Folder await_end(DaemonLink& daemon, const std::string& name, const std::string& target) {
   const std::string action = "cannot follow the move of " + printable(name);

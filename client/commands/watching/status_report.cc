@@ -38,16 +38,11 @@ std::string role_of(const ProgramState& program) {
   return program.is_daemon() ? "server" : "client";
 }
 
-bool is_moving(const Folder& one) {
-  const std::string& state = one.text("move/state");
-  return !state.empty() && state != "done" && state != "failed" && state != "cancelled";
-}
-
 // The attribute has fewer values, on which scripts rely.
 std::string shown_status_of(const Folder& one) {
   const std::string& status = one.text("status");
   if (status != "available" && status != "open") return status;
-  if (is_moving(one)) return "moving";
+  if (is_under_way(one.at("move"))) return "moving";
   if (one.number("throttled") != 0) return "throttled";
   return one.text("gateway_role") == "standby" ? "standby" : status;
 }
@@ -67,7 +62,7 @@ std::string news_of_limit(const Folder& one) {
 std::string news_of_move(const Folder& one) {
   const Folder& move = one.at("move");
   if (move.text("state") == "failed") return "its last move has failed: " + move.text("error");
-  if (!is_moving(one)) return "";
+  if (!is_under_way(move)) return "";
   return fmt::format("moving to {}: {}, with {} copied and at most {} left", move.text("target"),
                      move.text("state"), format_size(move.number("copied_bytes")),
                      format_size(move.number("left_bytes")));
@@ -197,8 +192,7 @@ void StatusReport::add_export(const ProgramState& program, const Folder& one,
   const std::string& status = one.text("status");
   const bool is_unavailable = status == "unavailable";
   // The overview only counts snapshots.
-  const bool is_snapshot = !one.text("snapshot_of").empty();
-  if (!is_snapshot || !names_.empty() || status != "available") {
+  if (!is_snapshot(one) || !names_.empty() || status != "available") {
     exports_.table.add({one.text("name"), shown_status_of(one),
                         is_unavailable ? "" : format_size(one.number("size_bytes")),
                         read_only ? "ro"
@@ -209,20 +203,21 @@ void StatusReport::add_export(const ProgramState& program, const Folder& one,
   }
   if (names_.contains(one.text("name")))
     details_.push_back(fmt::format("{} is on {}", one.text("name"), one.text("path")));
-  exports_.records.push_back({{"name", one.text("name")},
-                              {"path", one.text("path")},
-                              {"size", one.number("size_bytes")},
-                              {"read_only", read_only},
-                              {"shared", shared},
-                              {"nbd_clients", one.number("nbd_clients")},
-                              {"status", status},
-                              {"claims", claims},
-                              {"gateway_role", one.text("gateway_role")},
-                              {"sync_error", one.text("sync_error")},
-                              {"problem", one.text("problem")},
-                              {"throttled", one.number("throttled") != 0},
-                              {"moving_to", is_moving(one) ? one.text("move/target") : ""},
-                              {"control", program.socket}});
+  exports_.records.push_back(
+      {{"name", one.text("name")},
+       {"path", one.text("path")},
+       {"size", one.number("size_bytes")},
+       {"read_only", read_only},
+       {"shared", shared},
+       {"nbd_clients", one.number("nbd_clients")},
+       {"status", status},
+       {"claims", claims},
+       {"gateway_role", one.text("gateway_role")},
+       {"sync_error", one.text("sync_error")},
+       {"problem", one.text("problem")},
+       {"throttled", one.number("throttled") != 0},
+       {"moving_to", is_under_way(one.at("move")) ? one.text("move/target") : ""},
+       {"control", program.socket}});
   note_troubles_of_export(one);
 }
 

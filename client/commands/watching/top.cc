@@ -88,8 +88,8 @@ class TopView {
     for (const ProgramState& program : programs) {
       for (const Folder& one : program.exports()) {
         const Row row = disk_row(program, one);
-        const bool is_idle_snapshot = !one.text("snapshot_of").empty() &&
-                                      one.number("connections") == 0 && row.change.requests == 0;
+        const bool is_idle_snapshot =
+            is_snapshot(one) && one.number("connections") == 0 && row.change.requests == 0;
         if (!is_idle_snapshot) exports_.push_back(row);
       }
       for (const Folder& one : program.mappings())
