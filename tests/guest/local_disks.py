@@ -44,11 +44,11 @@ def new_filesystem(lab, kind, *options):
 class Pool:
     """A daemon whose images are in a filesystem of their own."""
 
-    def __init__(self, lab, kind="xfs", sector_size=512, mount_options="defaults"):
+    def __init__(self, lab, kind="xfs", sector_size=512, mount_options="defaults", listen=LISTEN):
         backing = new_filesystem(lab, kind, *([f"-ssize={sector_size}"] if kind == "xfs" else []))
         self.lab, self.device = lab, loop_device(lab, backing, "--sector-size", sector_size)
         self.folder = mount(lab, "-o", mount_options, self.device)
-        self.daemon = lab.daemon("--listen", LISTEN, "--listen", NBD, "--metrics", "127.0.0.1:0")
+        self.daemon = lab.daemon("--listen", listen, "--listen", NBD, "--metrics", "127.0.0.1:0")
 
     def ask(self, *arguments, **options):
         return ask(self.lab, self.daemon, *arguments, **options)

@@ -10,6 +10,7 @@ from changing_disk import ChangingDisk, backup
 from daemon_tools import ask, get, listed, scrape
 from harness import FARBLK, KIB, MIB, read_at, values_of, wait_for
 from local_disks import Pool, lasting_image, loop_device, mount
+from rdma_rig import ADDRESS, PATIENT
 from recipes import blocks_of, run_block
 from state_files import rewrite_state
 from vhost_peer import OK, Guest
@@ -36,6 +37,19 @@ def test_backups_of_random_changes_are_exact_and_small(lab, kind, options, flag)
     pool.add("vm")
     ChangingDisk(lab, pool.daemon, "vm").check_nights(pool.folder / "backup.img", 3)
     assert list(pool.snapshots()) == ["night1", "night2", "night3"]
+
+
+@pytest.mark.parametrize("scheme", ["rdma", "verbs"])
+def test_a_backup_over_rdma_reads_only_the_changes(lab, scheme):
+    pool = Pool(lab, listen=f"{scheme}://{ADDRESS}:0")
+    pool.add("vm", "--size", "8M", "allow=any")
+    file = pool.folder / "backup.img"
+    for name, data in ("one", OLD * 512), ("two", NEW):
+        write(pool, "vm", data, MIB)
+        pool.ask("snapshot create", "vm", name)
+        outcome = backup(lab, f"vm@{name}", file, pool.daemon.uri, *PATIENT)
+        assert outcome["read_bytes"] == len(data)
+        assert file.read_bytes() == (pool.folder / f"vm@{name}").read_bytes()
 
 
 def test_a_backup_that_finds_its_disk_full_or_rotten_says_so(lab):
