@@ -55,7 +55,7 @@ function(farblk_library name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-foreach(folder core block protocol transport nbd ublk vhost storage sysfs-like-config metrics
+foreach(folder core block protocol transport nbd nvme ublk vhost storage sysfs-like-config metrics
     daemon client)
   add_subdirectory(${folder})
 endforeach()

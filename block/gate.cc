@@ -83,6 +83,7 @@ void GatedDisk::submit(Io& io) {
 
 void GatedDisk::admit_write(Passage& passage) {
   if (refusal_ != 0) return fail(passage, refusal_);
+  has_had_write_ = true;
   if (held_.empty() && may_start_write()) return start(passage);
   passage.is_held = true;
   held_.push_back(passage);
@@ -185,6 +186,12 @@ void GatedDisk::set_paused(bool paused) {
 void GatedDisk::permit_writes() {
   has_permit_ = true;
   start_held_writes();
+}
+
+bool GatedDisk::revoke_idle_permit() {
+  if (std::exchange(has_had_write_, false) || has_writes()) return false;
+  if (has_permit_.exchange(false)) has_asked_ = false;
+  return true;
 }
 
 void GatedDisk::deny_permit(int error) {

@@ -87,6 +87,8 @@ class GatedDisk final : public Disk {
     has_permit_ = false;
   }
   void permit_writes();
+  // If it has had no write since the last call. Returns whether it is without a permit and a write.
+  bool revoke_idle_permit();
   void deny_permit(int error);  // Fails the unstarted writes. The next one asks again.
   // Fails the unstarted writes and all later ones, with `error` unless the view is closed already.
   // `ended`, if any, runs when no write is left, perhaps inside this call.
@@ -139,7 +141,7 @@ class GatedDisk final : public Disk {
   Lifeline lifeline_;
   bool paused_ = false, holds_others_ = false;
   std::function<void()> ask_permit_;
-  bool uses_permit_ = false, has_asked_ = false;
+  bool uses_permit_ = false, has_asked_ = false, has_had_write_ = false;
   std::atomic<bool> has_permit_ = true;  // Other views read it.
   int refusal_ = 0;
   List<Passage> held_;

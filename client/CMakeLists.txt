@@ -1,8 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc mapping/*.cc remote/*.cc bench/*.cc backup/*.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(farblk_client STATIC ${sources})
-target_link_libraries(farblk_client PUBLIC farblk_transport farblk_nbd farblk_ublk farblk_vhost
-  farblk_config)
+target_link_libraries(farblk_client PUBLIC farblk_transport farblk_nbd farblk_nvme farblk_ublk
+  farblk_vhost farblk_config)
 
 add_subdirectory(commands)
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <gnutls/crypto.h>
 #include <isa-l/crc.h>
 #include <isa-l/crc64.h>
 #include <linux/magic.h>
@@ -30,6 +31,17 @@ std::string local_hostname() {
 Uuid random_uuid() {
   Uuid uuid;
   FARBLK_CHECK(TEMP_FAILURE_RETRY(getrandom(uuid.data(), uuid.size(), 0)) == sizeof uuid);
+  return uuid;
+}
+
+Uuid uuid_from(std::string_view text) {
+  std::array<std::byte, 32> hash{};
+  FARBLK_CHECK(gnutls_hash_fast(GNUTLS_DIG_SHA256, text.data(), text.size(), hash.data()) == 0);
+  Uuid uuid;
+  std::copy_n(hash.begin(), uuid.size(), uuid.begin());
+  // Version 8 of RFC 9562, which leaves the other bits to us.
+  uuid[6] = (uuid[6] & std::byte{0x0f}) | std::byte{0x80};
+  uuid[8] = (uuid[8] & std::byte{0x3f}) | std::byte{0x80};
   return uuid;
 }
 

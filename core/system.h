@@ -17,6 +17,7 @@ inline std::uint64_t microseconds_of(const timespec& time) {
 
 std::string local_hostname();
 Uuid random_uuid();
+Uuid uuid_from(std::string_view text);  // The same for the same text, in every build.
 std::uint32_t crc32c(ConstBytes bytes, std::uint32_t previous = 0);
 std::uint64_t crc64(ConstBytes bytes);
 

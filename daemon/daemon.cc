@@ -188,7 +188,9 @@ void Daemon::do_chores() {
   log::report_repeats();
   exports_.volumes().report_new_problems();
   std::string line = fmt::format("exports: {}", exports_.table().size());
-  for (const auto& target : targets_) line += ", " + target->status();
+  for (const auto& target : targets_) {
+    if (const std::string status = target->status(); !status.empty()) line += ", " + status;
+  }
   if (line != status_line_) systemd::notify_status(line);
   status_line_ = std::move(line);
   chores_.start(kChoreInterval);

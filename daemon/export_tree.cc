@@ -34,6 +34,17 @@ void list_claims(Directory& out, Volume& volume) {
   }
 }
 
+void list_hosts(Directory& out, Volume& volume) {
+  for (const HostBook::Host& host : volume.claims().hosts().all()) {
+    out.values(host.name, {{"name", host.name},
+                           {"address", host.address},
+                           {"has_written", host.has_written ? "1" : "0"},
+                           {"unflushed",
+                            host.has_unflushed_writes && volume.storage()->has_cache() ? "1" : "0"},
+                           {"refused", std::string(name_of(host.bar))}});
+  }
+}
+
 void list_export_actions(Directory& out, Daemon& daemon, const ExportEntry& entry) {
   const std::shared_ptr<const Export>& exported = entry.exported;
   out.slow_trigger("release_claim", [exported](const Done& done) {
@@ -143,7 +154,8 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
   const std::string& name = entry.spec.name;
   list_definition(out, daemon, entry);
   out.value("status", status_of(daemon, entry));
-  for (const auto& list_of_target : around.of_targets) list_of_target(out, name);
+  for (const auto& list_of_target : around.of_targets)
+    list_of_target(out, name, entry.exported.get());
   if (entry.origin != ExportOrigin::search_path && !entry.snapshot) {
     out.slow_trigger("remove_export", [&daemon, name](const Done& done) {
       daemon.exports().commands().remove(name, ExportCommands::Removal::of_any_kind, done);
@@ -183,6 +195,11 @@ void list_export(Directory& out, Daemon& daemon, const ExportEntry& entry,
   out.directory("claims", [exported = entry.exported](Directory& claims) {
     list_claims(claims, *exported->volume);
   });
+  if (!volume.claims().hosts().all().empty()) {
+    out.directory("hosts", [exported = entry.exported](Directory& hosts) {
+      list_hosts(hosts, *exported->volume);
+    });
+  }
   out.directory("stats", [exported = entry.exported](Directory& stats) {
     list_export_stats(stats, *exported);
   });

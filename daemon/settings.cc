@@ -183,6 +183,7 @@ class SettingsReader {
     count("max-paths-per-session", "(default: 16)", limits.max_paths_per_session);
     count("max-connections-per-path", "(default: 1025)", limits.max_connections_per_path);
     count("max-nbd-connections", "(default: 4096)", settings_.targets.max_nbd_connections);
+    count("max-nvme-connections", "(default: 4096)", settings_.targets.max_nvme_connections);
     count("max-handshakes", "unfinished ones (default: 1024)", limits.max_handshakes);
     fixed("handshake-timeout", "SECONDS", "(default: 10)", limits.handshake_timeout, to_timeout);
     fixed("max-registered-memory", "SIZE", "for the slots of all RDMA paths (default: 4G)",

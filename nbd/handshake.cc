@@ -7,16 +7,6 @@
 
 namespace farblk::nbd {
 
-Peer peer_of(int socket) {
-  const SocketAddress address = SocketAddress::peer_of(socket);
-  Peer peer{.address = address.host(), .user = user_of_peer(socket)};
-  peer.is_on_this_machine =
-      peer.user != Peer::kUnknownUser ||
-      (address.family() != AF_UNIX &&
-       is_within_machine(SocketAddress::local_of(socket).host(), peer.address));
-  return peer;
-}
-
 Handshake::Handshake(SystemLoop& loop, Connection connection,
                      std::optional<Negotiation::Progress> progress,
                      std::shared_ptr<const TlsCredentials> credentials, Catalog& catalog,

@@ -42,6 +42,4 @@ class Handshake final : private Stream::Handler {
   Timer deadline_;
 };
 
-Peer peer_of(int socket);
-
 }  // namespace farblk::nbd

@@ -1,24 +1,8 @@
 #include "nbd/listeners.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-
 #include <algorithm>
 
 namespace farblk::nbd {
-namespace {
-
-// NBD has no heartbeat, so a client whose machine vanished would keep its place, and its claim on
-// the disk, for ever. Accepted sockets inherit this.
-void probe_silent_peers(int listener) {
-  constexpr int kOn = 1, kIdleSeconds = 300, kIntervalSeconds = 30, kProbes = 10;
-  setsockopt(listener, SOL_SOCKET, SO_KEEPALIVE, &kOn, sizeof(int));
-  setsockopt(listener, IPPROTO_TCP, TCP_KEEPIDLE, &kIdleSeconds, sizeof(int));
-  setsockopt(listener, IPPROTO_TCP, TCP_KEEPINTVL, &kIntervalSeconds, sizeof(int));
-  setsockopt(listener, IPPROTO_TCP, TCP_KEEPCNT, &kProbes, sizeof(int));
-}
-
-}  // namespace
 
 std::shared_ptr<void> Listeners::add(SystemLoop& loop, Fd socket, bool requires_tls,
                                      std::function<void(Fd)> accepted) {

@@ -1,12 +1,10 @@
 #include "nbd/load_client.h"
 
-#include <fcntl.h>
-
 #include <array>
 #include <bit>
 
 #include "block/completer.h"
-#include "core/net/socket.h"
+#include "core/net/blocking_socket.h"
 #include "core/net/stream.h"
 #include "core/text.h"
 #include "nbd/wire.h"
@@ -17,60 +15,41 @@ namespace {
 // The client's side of negotiation, on a socket that blocks.
 class ClientHandshake {
  public:
-  explicit ClientHandshake(const Uri& uri) : action_("cannot open " + uri.to_string()) {
-    connect_to(uri);
-    const auto greeting = receive<Greeting>();
+  explicit ClientHandshake(const Uri& uri) : socket(uri, "cannot open " + uri.to_string()) {
+    const auto greeting = socket.receive<Greeting>();
     if (greeting.magic != kGreetingMagic || greeting.option_magic != kOptionMagic ||
         (greeting.flags & kFixedNewstyle) == 0) {
-      throw Error(EPROTO, action_, "the server does not speak fixed newstyle NBD");
+      throw Error(EPROTO, socket.action(), "the server does not speak fixed newstyle NBD");
     }
-    send(as_wire(Be32(kFixedNewstyle)));
+    socket.send(as_wire(Be32(kFixedNewstyle)));
     ask_for(uri.path);
     while (take_reply()) {
     }
   }
 
-  Fd socket;
+  BlockingSocket socket;
   Geometry geometry;
 
  private:
-  void connect_to(const Uri& uri) {
-    const auto addresses = uri.is_unix()
-                               ? std::vector{SocketAddress::of_unix_path(uri.value("socket"))}
-                               : resolve(uri.host, uri.port);
-    constexpr timeval kPatience{.tv_sec = 10};
-    int code = 0;
-    for (const SocketAddress& address : addresses) {
-      socket.reset(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-      setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &kPatience, sizeof kPatience);
-      setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &kPatience, sizeof kPatience);
-      if (connect(socket.get(), address.get(), address.size()) == 0) {
-        disable_nagle(socket.get());
-        return;
-      }
-      code = errno == EINPROGRESS ? ETIMEDOUT : errno;
-    }
-    throw Error(code, action_, {}, "check the address, and that the server runs");
-  }
-
   void ask_for(const std::string& name) {
     const auto length = static_cast<std::uint32_t>(sizeof(Be32) + name.size() + 2 * sizeof(Be16));
-    send(as_wire(OptionHeader{kOptionMagic, static_cast<std::uint32_t>(Option::go), length}));
-    send(as_wire(Be32(name.size())));
-    send(bytes_of(name));
-    send(as_wire(std::array<Be16, 2>{1, kInfoBlockSize}));
+    socket.send(
+        as_wire(OptionHeader{kOptionMagic, static_cast<std::uint32_t>(Option::go), length}));
+    socket.send(as_wire(Be32(name.size())));
+    socket.send(bytes_of(name));
+    socket.send(as_wire(std::array<Be16, 2>{1, kInfoBlockSize}));
   }
 
   // Returns whether another reply follows.
   bool take_reply() {
-    const auto header = receive<OptionReplyHeader>();
+    const auto header = socket.receive<OptionReplyHeader>();
     if (header.magic != kOptionReplyMagic || header.length > 2 * kMaxStringSize) {
-      throw Error(EPROTO, action_, "the server's answer is malformed");
+      throw Error(EPROTO, socket.action(), "the server's answer is malformed");
     }
     std::vector<std::byte> data(header.length);
-    receive_into(data);
+    socket.receive_into(data);
     if ((header.type & kReplyIsError) != 0) {
-      throw Error(ENOENT, action_, "the server refused: " + printable(text_of(data)),
+      throw Error(ENOENT, socket.action(), "the server refused: " + printable(text_of(data)),
                   "check the export's name");
     }
     const auto type = static_cast<OptionReply>(header.type.value());
@@ -91,32 +70,6 @@ class ClientHandshake {
       if (std::has_single_bit(minimum)) geometry.block_size = minimum;
     }
   }
-
-  void send(ConstBytes bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t count = ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-      if (count < 0 && errno != EINTR) throw Error(errno, action_);
-      if (count > 0) bytes = bytes.subspan(count);
-    }
-  }
-
-  void receive_into(Bytes bytes) const {
-    while (!bytes.empty()) {
-      const ssize_t count = recv(socket.get(), bytes.data(), bytes.size(), 0);
-      if (count == 0) throw Error(ECONNRESET, action_, "the server closed the connection");
-      if (count < 0 && errno != EINTR) throw Error(errno == EAGAIN ? ETIMEDOUT : errno, action_);
-      if (count > 0) bytes = bytes.subspan(count);
-    }
-  }
-
-  template <class Layout>
-  Layout receive() {
-    Layout layout{};
-    receive_into(std::as_writable_bytes(std::span(&layout, 1)));
-    return layout;
-  }
-
-  std::string action_;
 };
 
 class LoadClient final : public Disk, private Stream::Handler {
@@ -224,8 +177,7 @@ std::unique_ptr<Disk> connect_load_client(EventLoop& loop, const Uri& uri) {
                 "use an nbd:// or nbd+unix:// address");
   }
   ClientHandshake opened(uri);
-  fcntl(opened.socket.get(), F_SETFL, O_NONBLOCK);
-  return std::make_unique<LoadClient>(SystemLoop::of(loop), std::move(opened.socket),
+  return std::make_unique<LoadClient>(SystemLoop::of(loop), opened.socket.release(),
                                       opened.geometry);
 }
 

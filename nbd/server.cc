@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/loop/join.h"
 #include "core/net/access_rule.h"
+#include "core/net/local_peer.h"
 #include "core/net/tls.h"
 #include "nbd/connection_group.h"
 #include "nbd/handshake.h"

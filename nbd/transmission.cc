@@ -38,7 +38,7 @@ bool has_undelivered_bytes(int socket) {
 
 Transmission::Transmission(SystemLoop& loop, Setup setup)
     : setup_(std::move(setup)),
-      buffers_(setup_.disk->arena(), *setup_.pool, [this] { resume(); }),
+      buffers_(setup_.disk->arena(), *setup_.pool, kBudget, [this] { resume(); }),
       stream_(loop, std::move(setup_.connection), *this),
       settle_(loop, [this] { settle(); }),
       tick_(loop, [this] { on_tick(); }),
@@ -148,9 +148,9 @@ bool Transmission::has_room(const RequestHeader& header) {
   const bool is_write = header.is(Command::write);
   // Those that wait for room get more, since the reads and trims behind them should get through.
   const bool would_hoard =
-      (wanted > Buffers::kAllowance &&
+      (wanted > ConnectionBuffers::kAllowance &&
        (setup_.disk->is_at_its_limit() || (is_write && !setup_.disk->may_write()))) ||
-      (wanted > Buffers::kBudget / 2 && is_write && setup_.disk->lacks_room());
+      (wanted > kBudget / 2 && is_write && setup_.disk->lacks_room());
   const std::uint64_t own_unsent =
       stream_.written_bytes() - std::max(stream_.sent_bytes(), inherited_output_);
   const bool waits = header.is(Command::read) && stream_.should_wait_for_room();

@@ -1,10 +1,10 @@
 // One client's requests, from the socket to the disk and back.
 #pragma once
 
+#include "block/connection_buffers.h"
 #include "block/gate.h"
 #include "core/net/stream.h"
 #include "core/pool.h"
-#include "nbd/buffers.h"
 #include "nbd/wire.h"
 
 namespace farblk::nbd {
@@ -12,6 +12,7 @@ namespace farblk::nbd {
 class Transmission final : private Stream::Handler {
  public:
   static constexpr std::size_t kMaxRequests = 1024;  // In progress. Further ones wait unread.
+  static constexpr std::size_t kBudget = 16 << 20;   // For their buffers.
   static constexpr std::chrono::seconds kParkingLimit{4};
 
   struct Setup {
@@ -106,7 +107,7 @@ class Transmission final : private Stream::Handler {
   bool says_goodbye_ = false;  // A request to disconnect has arrived, perhaps behind others.
   bool stalled_ = false;       // A request has arrived that there is no room for.
 
-  Buffers buffers_;
+  ConnectionBuffers buffers_;
   Pool<Request> requests_;
   Request* receiving_ = nullptr;   // A write whose payload is arriving.
   std::size_t bytes_to_skip_ = 0;  // Its payload, if it is refused.

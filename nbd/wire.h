@@ -5,26 +5,13 @@
 #include <cstring>
 
 #include "block/disk.h"
+#include "core/net/layout.h"
 
 namespace farblk::nbd {
 
 using Be16 = boost::endian::big_uint16_t;
 using Be32 = boost::endian::big_uint32_t;
 using Be64 = boost::endian::big_uint64_t;
-
-template <class Layout>
-ConstBytes as_wire(const Layout& layout) {
-  static_assert(alignof(Layout) == 1);
-  return std::as_bytes(std::span(&layout, 1));
-}
-
-// `bytes` has room for it.
-template <class Layout>
-Layout from_wire(ConstBytes bytes) {
-  Layout layout;
-  std::memcpy(&layout, bytes.data(), sizeof layout);
-  return layout;
-}
 
 // Negotiation.
 

@@ -42,7 +42,7 @@ _farblk_choices() {
         *:--allow | *:--allow-ro) printf '%s\n' any local default ;;
         *:--control) ;;
         *:--from | 'export set:set' | 'export remove:'* | 'export resize:resize' | 'export move:move' | \
-            'export rename:rename' | freeze:*)
+            'export rename:rename' | 'export accept:accept' | freeze:*)
             [[ " $* " == *' -- '* ]] || _farblk_exports name "$1" tree "${control[@]}"
             ;;
         'export set:'*)

@@ -33,6 +33,13 @@ TimePoint Throttle::reserve(const Io& io, TimePoint arrival) {
   return start;
 }
 
+void Throttle::refund(const Io& io, std::uint64_t changes) {
+  const std::lock_guard lock(mutex_);
+  if (changes != changes_) return;
+  requests_paid_at_ -= cost_of(1, limits_.requests_per_second);
+  bytes_paid_at_ -= cost_of(moves_data(io.kind) ? io.length : 0, limits_.bytes_per_second);
+}
+
 ThrottledDisk::ThrottledDisk(EventLoop& loop, std::shared_ptr<Disk> disk,
                              std::shared_ptr<Throttle> throttle)
     : loop_(loop),
@@ -94,7 +101,11 @@ void ThrottledDisk::start_delayed_writes() {
 
 void ThrottledDisk::fail_delayed(int error, const IoTest& is_meant) {
   line_.for_each([&](Waiting& waiting) {
-    if (is_meant(*waiting.io)) completer_.finish_later(leave_line(waiting), error);
+    if (!is_meant(*waiting.io)) return;
+    // Or a request that is sent again and again would push its own start ever further off.
+    if (&waiting == &line_.front() && reservation_)
+      throttle_->refund(*waiting.io, reservation_->changes);
+    completer_.finish_later(leave_line(waiting), error);
   });
 }
 

@@ -35,6 +35,7 @@ class Throttle {
  private:
   friend class ThrottledDisk;
   TimePoint reserve(const Io& io, TimePoint arrival);
+  void refund(const Io& io, std::uint64_t changes);
 
   std::atomic<bool> is_on_ = false;
   std::atomic<std::uint64_t> changes_ = 0;  // A change makes all reservations void.

@@ -4,16 +4,26 @@
 
 #include "client/remote/errands.h"
 #include "nbd/load_client.h"
+#include "nvme/load_client.h"
 #include "vhost/load_client.h"
 
 namespace farblk::cli {
+
+std::optional<Uri> as_foreign_server(const std::string& path) {
+  const Uri uri =
+      to_lower(path).starts_with("nvme") ? Uri::parse(path, kNvmeSchemes) : Uri::parse(path);
+  return uri.is_nbd() || uri.is_nvme() ? std::optional(uri) : std::nullopt;
+}
 
 BenchTarget::BenchTarget(SystemLoop& loop, const std::string& export_name,
                          const ClientOptions& options, const Load& load, std::size_t sessions,
                          const bool& interrupted)
     : loop_(loop) {
-  if (Uri uri = Uri::parse(options.paths.front()); uri.is_nbd()) {
+  if (auto foreign = as_foreign_server(options.paths.front())) {
+    Uri& uri = *foreign;
     if (uri.path.empty()) uri.path = export_name;
+    if (uri.is_nvme())
+      other_disks_ = nvme::connect_load_client(loop, uri, sessions, load.block_size);
     while (other_disks_.size() < sessions)
       other_disks_.push_back(nbd::connect_load_client(loop, uri));
     return;

@@ -6,11 +6,15 @@
 #include "client/bench/load_generator.h"
 #include "client/remote/remote_volume.h"
 #include "core/loop/system_loop.h"
+#include "core/net/uri.h"
 
 namespace farblk::cli {
 
-// The disk under test, opened once per session: on a block server, on any NBD server, or on any
-// vhost-user-blk back-end.
+// Nothing unless it is the address of an NBD server or an NVMe target. Throws if it is no address.
+std::optional<Uri> as_foreign_server(const std::string& path);
+
+// The disk under test, opened once per session: on a block server, on any NBD server or NVMe/TCP
+// target, or on any vhost-user-blk back-end.
 class BenchTarget {
  public:
   // Runs the loop until all are open. Throws, also if `interrupted` turns true.

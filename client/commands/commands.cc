@@ -29,6 +29,8 @@ constexpr std::array kExportCommands{
             "vm1 /fast/vm1.img", run_export_move},
     Command{"rename", "NAME NEW-NAME", "Give an export and its snapshots another name", "vm1 mail",
             run_export_rename},
+    Command{"accept", "NAME [HOSTNQN]",
+            "Let NVMe hosts that are refused have the disk as it is now", "vm1", run_export_accept},
     Command{"remove", "NAME", "Stop offering a disk; its data stays unless you say --delete", "vm1",
             run_export_remove},
     Command{"list", "", "Show the exports", "--json", run_export_list},
@@ -39,7 +41,8 @@ constexpr std::string_view kExportOptionsHelp =
     "  allow=RULE..., allow-ro=RULE..., format=raw, on-full=wait|fail,\n"
     "  iops=N, bps=SIZE (0 for no limit), burst=SECONDS\n"
     "  and only when it is added: direct, id=TEXT, sector-size=N\n"
-    "A RULE is an address, a network, psk:NAME, cert:NAME, any, local, unix, default or none.\n";
+    "A RULE is an address, a network, psk:NAME, cert:NAME, nqn:HOSTNQN, any, local, unix,\n"
+    "default or none.\n";
 
 constexpr std::array kSnapshotCommands{
     Command{"create", "EXPORT NAME", "Keep a disk as it is now, as the export EXPORT@NAME",
@@ -63,8 +66,9 @@ constexpr std::array kCommands{
             "vm1", run_resume},
     Command{"agent", "", "Hold several mappings, made by writing to map_device", "", run_agent},
     Command{"list", "URI", "Show a server's exports", "tcp://192.0.2.1", run_list},
-    Command{"bench", "(EXPORT --path URI... | NBD-URI | --vhost SOCKET)", "Measure a disk's speed",
-            "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64", run_bench},
+    Command{"bench", "(EXPORT --path URI... | NBD-URI | NVME-URI | --vhost SOCKET)",
+            "Measure a disk's speed", "vm1 --path tcp://192.0.2.1 --rw randread --bs 4K --depth 64",
+            run_bench},
     Command{"export", "", "Add, change, move, remove and list the exports of the daemon here", "",
             nullptr, kExportCommands},
     Command{"snapshot", "", "Create, compare, roll back to and delete snapshots of its images", "",

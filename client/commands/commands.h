@@ -55,6 +55,7 @@ int run_export_set(Invocation& call);
 int run_export_remove(Invocation& call);
 int run_export_rename(Invocation& call);
 int run_export_resize(Invocation& call);
+int run_export_accept(Invocation& call);
 int run_export_move(Invocation& call);
 int run_export_list(Invocation& call);
 int run_snapshot_create(Invocation& call);

@@ -13,6 +13,7 @@ namespace farblk {
 namespace {
 
 using IpAddress = std::array<std::uint8_t, 16>;
+constexpr std::string_view kNqnRule = "nqn:";
 constexpr unsigned kAddressBits = 128;
 constexpr unsigned kMappedPrefixBits = 96;
 constexpr IpAddress kMappedPrefix{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
@@ -40,7 +41,7 @@ bool is_ipv4(const IpAddress& address) {
 [[noreturn]] void reject_rule(std::string_view text) {
   throw Error(EINVAL, fmt::format("bad access rule '{}'", printable(text)),
               "expected a network such as 192.0.2.0/24 or 2001:db8::/32, psk:NAME, cert:NAME, "
-              "any, local, unix, default or none");
+              "nqn:HOSTNQN, any, local, unix, default or none");
 }
 
 bool is_on_unix_socket(const Peer& peer) { return peer.address == "local"; }
@@ -68,6 +69,11 @@ AccessRule::AccessRule(std::string text) : text_(std::move(text)) {
     kind_ = Kind::identity;
     return;
   }
+  if (text_.starts_with(kNqnRule)) {
+    if (!text_.substr(kNqnRule.size()).starts_with("nqn.")) reject_rule(text_);
+    kind_ = Kind::nqn;
+    return;
+  }
   const std::size_t slash = text_.find('/');
   const auto network = parse_ip(std::string_view(text_).substr(0, slash));
   const unsigned implied = text_.find(':') == std::string::npos ? kMappedPrefixBits : 0;
@@ -84,6 +90,8 @@ bool AccessRule::matches(const Peer& peer) const {
       return has_address(peer.address);
     case Kind::identity:
       return peer.identity == text_;
+    case Kind::nqn:
+      return peer.nqn == std::string_view(text_).substr(kNqnRule.size());
     case Kind::any:
       return true;
     case Kind::local:

@@ -11,7 +11,8 @@ namespace farblk {
 
 class AccessRule {
  public:
-  // ADDRESS[/BITS], psk:NAME, cert:NAME, any, local, unix, default or none. Throws otherwise.
+  // ADDRESS[/BITS], psk:NAME, cert:NAME, nqn:HOSTNQN, any, local, unix, default or none. Throws
+  // otherwise.
   explicit AccessRule(std::string text);
 
   bool matches(const Peer& peer) const;
@@ -19,7 +20,7 @@ class AccessRule {
   bool operator==(const AccessRule&) const = default;
 
  private:
-  enum class Kind : std::uint8_t { network, identity, any, local, unix_socket, trusted, none };
+  enum class Kind : std::uint8_t { network, identity, nqn, any, local, unix_socket, trusted, none };
 
   bool has_address(const std::string& text) const;
 

@@ -133,4 +133,14 @@ std::vector<std::uint32_t> users_connected_to(std::uint16_t port) {
   return users;
 }
 
+Peer peer_of(int socket) {
+  const SocketAddress address = SocketAddress::peer_of(socket);
+  Peer peer{.address = address.host(), .user = user_of_peer(socket)};
+  peer.is_on_this_machine =
+      peer.user != Peer::kUnknownUser ||
+      (address.family() != AF_UNIX &&
+       is_within_machine(SocketAddress::local_of(socket).host(), peer.address));
+  return peer;
+}
+
 }  // namespace farblk

@@ -260,6 +260,14 @@ Uri bound_uri(Uri uri, int socket) {
   return uri;
 }
 
+void probe_silent_peers(int listener) {
+  constexpr int kOn = 1, kIdleSeconds = 300, kIntervalSeconds = 30, kProbes = 10;
+  setsockopt(listener, SOL_SOCKET, SO_KEEPALIVE, &kOn, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPIDLE, &kIdleSeconds, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPINTVL, &kIntervalSeconds, sizeof(int));
+  setsockopt(listener, IPPROTO_TCP, TCP_KEEPCNT, &kProbes, sizeof(int));
+}
+
 void disable_nagle(int socket) { set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 std::size_t unread_bytes(int socket) {

@@ -62,6 +62,9 @@ void listen_on_each_address(const Uri& uri, const std::function<std::uint16_t(co
 // `uri` with the port that the socket has.
 Uri bound_uri(Uri uri, int socket);
 void disable_nagle(int socket);
+// For a protocol without a heartbeat, in which a client whose machine has vanished would keep its
+// place, and its claim on a disk, for ever. Accepted sockets inherit it.
+void probe_silent_peers(int listener);
 // On a short link, Linux keeps the window so small that a sender of large requests waits for it.
 void widen_receive_window(int socket);
 std::size_t unread_bytes(int socket);

@@ -12,6 +12,7 @@
 #include <ctime>
 
 #include "core/log.h"
+#include "core/net/nvme_key.h"
 #include "core/system.h"
 #include "core/text.h"
 
@@ -135,6 +136,12 @@ PresharedKeys parse_preshared_keys(std::string_view text, const std::string& pat
     const auto reject = [&](std::string_view why) {
       return Error(EINVAL, fmt::format("{}:{}", printable(path), number), why, kMakeKey);
     };
+    if (NvmeKey::is_in(line)) {
+      NvmeKey key = NvmeKey::parse(line, fmt::format("{}:{}", printable(path), number));
+      if (!keys.emplace(key.name, std::move(key.secret)).second)
+        throw reject("the name has a key already");
+      continue;
+    }
     const std::size_t colon = line.find(':');
     if (colon == 0 || colon == std::string_view::npos) throw reject("expected NAME:HEX");
     const std::string name(trim(line.substr(0, colon)));

@@ -14,7 +14,7 @@ namespace farblk {
 
 using PresharedKeys = std::map<std::string, std::vector<std::byte>, std::less<>>;
 
-// Lines of NAME:HEX, as psktool writes them. Its errors never quote the text.
+// Lines of NAME:HEX, as psktool writes them, or of NvmeKey. Its errors never quote the text.
 PresharedKeys parse_preshared_keys(std::string_view text, const std::string& path);
 
 // How a peer proved its identity, kept so that it can be judged again by newer credentials.

@@ -17,7 +17,7 @@ constexpr auto npos = std::string_view::npos;
 [[noreturn]] void reject(std::string_view text, std::string_view why) {
   throw Error(EINVAL, fmt::format("bad address '{}'", printable(text)), why,
               "write it like tcp://HOST:1234, rdma://HOST, tls://KEYNAME@HOST, verbs://HOST, "
-              "nbd://[::1]:10809 or nbd+unix:///?socket=PATH");
+              "nbd://[::1]:10809, nbd+unix:///?socket=PATH or nvme+tcp://HOST");
 }
 
 std::string decode(std::string_view part, std::string_view whole) {
@@ -119,7 +119,8 @@ Uri Uri::parse(std::string_view text, std::span<const Scheme> schemes) {
   if (uri.is_unix() && uri.value("socket").empty()) reject(text, "?socket=PATH is missing");
   if (uri.scheme == "nbd" && uri.host.empty()) uri.host = "localhost";  // As the NBD spec says.
   if (!uri.is_unix() && uri.host.empty()) reject(text, "the host is missing");
-  if (!uri.is_nbd() && !uri.path.empty()) reject(text, "only NBD addresses name an export");
+  if (!uri.is_nbd() && !uri.is_nvme() && !uri.path.empty())
+    reject(text, "only NBD and NVMe addresses name an export");
   return uri;
 }
 

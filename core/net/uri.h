@@ -21,6 +21,7 @@ inline constexpr std::array<Scheme, 4> kSessionSchemes{
     {{"tcp", 1234}, {"rdma", 1234, false, false}, {"tls", 1235, true}, {"verbs", 1236}}};
 inline constexpr std::array<Scheme, 4> kNbdSchemes{
     {{"nbd", 10809}, {"nbds", 10809, true}, {"nbd+unix"}, {"nbds+unix", 0, true}}};
+inline constexpr std::array<Scheme, 2> kNvmeSchemes{{{"nvme+tcp", 4420}, {"nvme+tls", 4420, true}}};
 
 // SCHEME://[USER@]HOST[:PORT][/PATH][?KEY[=VALUE]&...], with the parts percent-decoded.
 struct Uri {
@@ -45,6 +46,7 @@ struct Uri {
                                            std::string_view plain_in_path);
 
   bool is_nbd() const { return scheme.starts_with("nbd"); }
+  bool is_nvme() const { return scheme.starts_with("nvme"); }
   bool is_unix() const { return scheme.ends_with("+unix"); }
   std::string value(const std::string& key) const;  // Empty if the key is absent.
   // Throws if the query has any other key.

@@ -41,7 +41,7 @@ Attachment::Attachment(EventLoop& control, std::shared_ptr<const Export> exporte
 Attachment::~Attachment() {
   ending_ = News::closed;
   settle();
-  control_.post([last_reference = std::move(exported_)] {});
+  control_.post([last_reference = std::move(exported_), tenure = std::move(tenure_)] {});
 }
 
 // The claim.
@@ -68,12 +68,40 @@ void Attachment::claim(const std::function<void(const std::optional<Denial>&)>& 
   });
 }
 
+void Attachment::begin_tenure(Standstills& standstills, const Done& stored) {
+  const std::weak_ptr<Attachment> weak = weak_from_this();
+  const auto revoke = [weak](const std::function<void(bool)>& answer) {
+    if (const auto self = weak.lock()) self->revoke_idle_permits(answer);
+  };
+  const auto evict = [weak] {
+    if (const auto self = weak.lock()) self->end(News::evicted);
+  };
+  claim_request_.claimant = intent_.claimant;
+  tenure_ = std::make_shared<HostTenure>(
+      standstills, HostTenure::Setup{exported_, intent_.host.value_or(HostIntent()), claim_request_,
+                                     holder_, revoke, evict});
+  tenure_->enter_in_record(stored);
+}
+
+void Attachment::revoke_idle_permits(const std::function<void(bool)>& answer) {
+  const auto are_all_idle = std::make_shared<std::atomic<bool>>(true);
+  const std::lock_guard lock(mutex_);
+  post_to_views(
+      [are_all_idle](View& view) {
+        if (!view.disk->revoke_idle_permit()) *are_all_idle = false;
+      },
+      [&control = control_, are_all_idle, answer] {
+        control.post([are_all_idle, answer] { answer(*are_all_idle); });
+      });
+}
+
 void Attachment::ask_for_permit(View& view) {
   const auto answer = view.lifeline.guard_on(view.loop, [&view](int error) {
     error == 0 ? view.disk->permit_writes() : view.disk->deny_permit(error);
   });
   const std::lock_guard lock(mutex_);
   if (!holder_) return answer(EPERM);
+  if (tenure_) return control_.post([tenure = tenure_, answer] { tenure->ask_for_permit(answer); });
   control_.post([holder = holder_, request = claim_request_, answer] {
     holder->acquire(
         request, [address = request.claimant.address, answer](const ClaimResult& result) {
@@ -118,7 +146,7 @@ std::shared_ptr<GatedDisk> Attachment::open(EventLoop& loop, User user) {
   views_.push_back(view.get());
   was_opened_ = true;
   if (std::exchange(replays_for_free_, false)) view->disk->exempt_replay_from_limit();
-  if (holder_ && intent_.late_writer_name)
+  if (holder_ && (intent_.late_writer_name || tenure_))
     view->disk->require_permit([this, &own = *view] { ask_for_permit(own); });
   return {view, view->disk.get()};
 }
@@ -189,6 +217,11 @@ std::optional<Attachment::News> Attachment::ending() const {
 }
 
 void Attachment::close(bool gives_up_claim, std::function<void()> drained) {
+  if (tenure_) {
+    drained = [tenure = tenure_, is_leaving = std::exchange(gives_up_claim, false), drained] {
+      tenure->end(is_leaving, drained ? drained : [] {});
+    };
+  }
   {
     const std::lock_guard lock(mutex_);
     gives_up_claim_ |= gives_up_claim;

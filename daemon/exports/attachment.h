@@ -6,6 +6,7 @@
 
 #include "daemon/exports/access.h"
 #include "daemon/exports/claim_holder.h"
+#include "daemon/exports/host_tenure.h"
 #include "daemon/exports/intent.h"
 
 namespace farblk {
@@ -46,6 +47,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   const Terms& terms() const { return terms_; }
   std::optional<News> ending() const;  // Why it has ended, if it has.
   bool admits(const Peer& peer) const;
+  const HostTenure& tenure() const { return *tenure_; }  // Only of a host.
   const std::vector<Baseline>& baselines() const { return baselines_; }
   // For the views that are opened from now on. See Extent::unchanged. All differs from a baseline
   // that there is not.
@@ -57,7 +59,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   void on_flushed();  // To be called after each flush that has succeeded. It is cheap.
 
   // `drained` runs on the control loop once all views have been dropped. A claim that is not given
-  // up is held for the grace period.
+  // up is held for the grace period. A host's attachment is closed once, on the control thread, and
+  // its writes are flushed first.
   void close(bool gives_up_claim, std::function<void()> drained = {});
   // For a late writer or a reader, whose connection goes on in the next process. Nothing if it has
   // ended. Control thread only.
@@ -71,6 +74,8 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   // These are for the control thread.
   void join(std::shared_ptr<ClaimHolder> holder, ClaimRequest request);
   void claim(const std::function<void(const std::optional<Denial>&)>& done);
+  void begin_tenure(Standstills& standstills, const Done& stored);
+  void revoke_idle_permits(const std::function<void(bool)>& answer);
   void review(Admission admission, const std::function<void()>& done);
   void report_size();
   std::size_t users() const;
@@ -94,6 +99,7 @@ class Attachment : public std::enable_shared_from_this<Attachment> {
   std::uint64_t reported_size_;
   ClaimRequest claim_request_;
   std::uint64_t member_ = 0;
+  std::shared_ptr<HostTenure> tenure_;
   std::atomic<bool> owes_flush_ = false;  // See Claims::note_flush().
 
   mutable std::mutex mutex_;

@@ -55,6 +55,21 @@ std::string why_not_resumable(const Intent& intent, const Terms& now, Volume& vo
   return goes_on_writing && now.geometry.read_only ? "it is read-only now" : "";
 }
 
+std::optional<Denial> objection_to_host(const Intent& intent, Volume& volume) {
+  if (!intent.host) return std::nullopt;
+  const DiskKey known = intent.host->key, now = key_of(volume);
+  // The right disk may yet come back, as when its filesystem is mounted late.
+  if (known.identity != now.identity || known.rollbacks > now.rollbacks)
+    return Denial{unavailable,
+                  "it asks for another disk; 'farblk export list' shows this one's name"};
+  if (known.rollbacks < now.rollbacks) {
+    return Denial{
+        cannot_resume,
+        "the disk has been rolled back to a snapshot; 'farblk export list' shows its new name"};
+  }
+  return volume.claims().hosts().objection_to_attaching(intent.claimant.owner);
+}
+
 std::vector<Attachment::Baseline> baselines_for(const ExportTable& table, const Export& exported,
                                                 std::span<const Peer> peers) {
   const ExportEntry* own = table.named(exported.name);
@@ -146,6 +161,7 @@ void Attachments::admit(const ExportEntry* entry, Request request) {
     return put_off(std::move(request), waits, {unavailable, kDiskIsUnavailable});
   if (!volume.claims().rolling_back_to().empty())
     return put_off(std::move(request), waits, {unavailable, std::string(kAwaitsRollback)});
+  if (const auto denial = objection_to_host(intent, volume)) return request.done(nullptr, *denial);
   Terms terms =
       terms_for(*entry->exported, right == Right::write && intent.use != Intent::Use::read);
   if (intent.use == Intent::Use::write && terms.geometry.read_only)
@@ -170,9 +186,18 @@ void Attachments::grant(const std::shared_ptr<const Export>& exported, Terms ter
       baselines_for(table_, *exported, intent.peers));
   std::erase_if(attachments_, [](const auto& one) { return one.expired(); });
   attachments_.push_back(attachment);
-  if (attachment->terms().geometry.read_only) return request.done(attachment, {});
-  attachment->join(holder_for(*exported, intent),
-                   claim_for(*exported, intent, attachment->terms()));
+  const bool may_write = !attachment->terms().geometry.read_only;
+  if (may_write) {
+    attachment->join(holder_for(*exported, intent),
+                     claim_for(*exported, intent, attachment->terms()));
+  }
+  if (intent.host) {
+    return attachment->begin_tenure(
+        standstills_, [attachment, done = request.done](const Error* error) {
+          error == nullptr ? done(attachment, {}) : done(nullptr, {try_again, error->what()});
+        });
+  }
+  if (!may_write) return request.done(attachment, {});
   if (intent.late_writer_name && !intent.has_kept_claim) return request.done(attachment, {});
   attachment->claim([attachment, done = request.done](const std::optional<Denial>& denial) {
     if (!denial) return done(attachment, {});
@@ -204,7 +229,8 @@ ClaimRequest Attachments::claim_for(const Export& exported, const Intent& intent
                      .has_flushed_all = !intent.resumes || !intent.expected.has_unflushed_writes,
                      .is_durable = exported.sync,
                      .can_reopen = intent.can_reopen,
-                     .transient = intent.late_writer_name.has_value()};
+                     .transient = intent.late_writer_name.has_value(),
+                     .is_host = intent.host.has_value()};
   if (intent.resumes && intent.expected.was_writable) claim.generation = intent.expected.generation;
   if (!exported.volume->storage()->has_cache()) return claim;
   claim.settle = [&standstills = standstills_, volume = exported.volume](const Done& done) {
@@ -224,7 +250,8 @@ std::vector<ExportSummary> Attachments::list(std::span<const Peer> peers) const 
     const Geometry geometry = entry.exported->volume->geometry();
     summaries.push_back({name, geometry.size,
                          right == Right::read || entry.exported->read_only || geometry.read_only,
-                         entry.exported->shared});
+                         entry.exported->shared, entry.snapshot.has_value(),
+                         key_of(*entry.exported->volume)});
   }
   return summaries;
 }

@@ -10,7 +10,8 @@ namespace farblk {
 struct ExportSummary {
   std::string name;
   std::uint64_t size = 0;
-  bool read_only = false, shared = false;
+  bool read_only = false, shared = false, is_snapshot = false;
+  DiskKey key;
 };
 
 // Control thread only.

@@ -36,7 +36,7 @@ void ClaimHolder::acquire(ClaimRequest request, Claims::Answer answer) {
   request.evict = lifeline_.guard([this] { lose(Loss::evicted); });
   // A transient writer cannot come back by itself, so it keeps what it can: its reads.
   if (!request.transient) request.withdraw = lifeline_.guard([this] { lose(Loss::withdrawn); });
-  ask(request, answers, request.transient);
+  ask(request, answers, request.transient || request.is_host);
 }
 
 bool ClaimHolder::keep(Keepsake& keepsake) {

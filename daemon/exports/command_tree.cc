@@ -71,6 +71,12 @@ void list_snapshot_commands(tree::Directory& out, SnapshotCommands& snapshots) {
             });
 }
 
+const ExportEntry& available(Exports& exports, const std::string& name, const std::string& action) {
+  const ExportEntry& entry = exports.table().existing(name, action);
+  if (!entry.exported) throw Error(ENOMEDIUM, action, "it is unavailable", entry.obstacle);
+  return entry;
+}
+
 void list_move_commands(tree::Directory& out, Moves& moves) {
   out.slow_action("move", usage_of("NAME TARGET BPS [overwrite]"),
                   [&moves](const std::string& text, const Done& done) {
@@ -146,11 +152,21 @@ void list_commands(tree::Directory& out, Exports& exports) {
                   [&exports](const std::string& text, const Done& done) {
                     const Words words = words_in(text, 2, 2);
                     const std::string action = "cannot resize " + printable(words[0]);
-                    const ExportEntry& entry = exports.table().existing(words[0], action);
-                    if (!entry.exported)
-                      throw Error(ENOMEDIUM, action, "it is unavailable", entry.obstacle);
-                    exports.resize(entry, parse_growth(words[1]), done);
+                    exports.resize(available(exports, words[0], action), parse_growth(words[1]),
+                                   done);
                   });
+  out.slow_action(
+      "accept", usage_of("NAME [HOST]"), [&exports](const std::string& text, const Done& done) {
+        const Words words = words_in(text, 1, 2);
+        const std::string action = "cannot accept the hosts of " + printable(words[0]);
+        const auto exported = available(exports, words[0], action).exported;
+        exported->volume->accept_hosts(
+            words.size() > 1 ? words[1] : "", [exported, done](const Error* error) {
+              if (error == nullptr)
+                log::warning("export {}: an operator accepts its refused hosts", exported->name);
+              done(error);
+            });
+      });
   list_move_commands(out, exports.moves());
   list_snapshot_commands(out, exports.snapshots());
   out.leased_action("freeze", usage_of("ID SECONDS EXPORT..."),

@@ -10,6 +10,23 @@
 
 namespace farblk {
 
+// What a host names beside the export, so that it never gets another disk than the one it knows.
+struct DiskKey {
+  std::uint64_t identity = 0;  // Of the disk's id and the size of its sectors.
+  std::uint64_t rollbacks = 0;
+
+  bool operator==(const DiskKey&) const = default;
+};
+
+// See HostBook. Each of its paths is an attachment, and all have the same owner. The first write
+// through one takes the claim, which evicts the one that had it.
+struct HostIntent {
+  DiskKey key;
+  // Calls back once the host has shown that it has not given this path up, and so has not sent its
+  // writes again on another. Control thread only.
+  std::function<void(std::function<void()>)> confirm_path;
+};
+
 struct Intent {
   enum class Use : std::uint8_t {
     read,
@@ -28,6 +45,8 @@ struct Intent {
   // grace period. All attachments with the same name here are one writer. Of the rest, it uses
   // only the claimant's description, and what resume_from() sets.
   std::optional<std::string> late_writer_name;
+
+  std::optional<HostIntent> host;
 
   Claimant claimant;
   bool is_migration = false;  // See ClaimRequest.

@@ -14,7 +14,7 @@ namespace farblk {
 struct TargetSettings {
   ServerOptions
       sessions;  // Its keys and its limits on peers and handshakes hold for all protocols.
-  std::size_t max_nbd_connections = 4096;
+  std::size_t max_nbd_connections = 4096, max_nvme_connections = 4096;
   Duration outage_limit = std::chrono::seconds(600);  // For clients that have none of their own.
 };
 
@@ -50,10 +50,11 @@ class Target {
   // Answers what has arrived. `done` runs once its clients have gone.
   virtual void stop(std::function<void()> done) = 0;
 
-  virtual std::string status() const = 0;  // Such as "sessions: 3".
+  virtual std::string status() const = 0;  // Such as "sessions: 3". It may be empty.
   virtual void list(tree::Directory& /*root*/) const {}
-  // The result adds its attributes to the directory of an export.
-  using ExportLister = std::function<void(tree::Directory&, const std::string& export_name)>;
+  // The result adds its attributes to the directory of an export, which is null while unavailable.
+  using ExportLister =
+      std::function<void(tree::Directory&, const std::string& name, const Export*)>;
   virtual ExportLister export_lister() const { return {}; }
   // It copies its figures. The result runs on another thread, and makes metrics of them.
   virtual std::function<void(MetricSheet&)> measure() const = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "daemon/targets/nbd/nbd_target.h"
+#include "daemon/targets/nvme/nvme_target.h"
 #include "daemon/targets/rnbd/rnbd_target.h"
 
 namespace farblk {
@@ -12,6 +13,7 @@ namespace {
 constexpr std::array kTargetKinds{
     kRnbdTarget,
     kNbdTarget,
+    kNvmeTarget,
 };
 
 }  // namespace

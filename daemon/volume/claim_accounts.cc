@@ -52,6 +52,7 @@ void ClaimAccounts::store_in(StateRecord& record, TimePoint now) const {
     if (writer.has_given_up) record.set(prefix + "gone", 1);
   }
   record.set("writers", count);
+  hosts.store_in(record);
 }
 
 void ClaimAccounts::list_attached_in(StateRecord& record) const {
@@ -104,6 +105,7 @@ ClaimAccounts ClaimAccounts::from(const StateRecord& record, TimePoint end_of_gr
          .has_given_up = record.has(prefix + "gone"),
          .held_until = held ? end_of_grace : TimePoint::min()});
   }
+  accounts.hosts = HostBook::from(record);
   accounts.may_have_sharers_away = accounts.shared_generation.has_value();
   return accounts;
 }

@@ -3,6 +3,7 @@
 
 #include "core/loop/event_loop.h"
 #include "core/process/state_file.h"
+#include "daemon/volume/host_book.h"
 
 namespace farblk {
 
@@ -54,6 +55,7 @@ struct ClaimAccounts {
   // The disk id of a snapshot, from before the first byte is rolled back to it until the last is.
   std::string rolling_back_to;
   std::vector<std::uint64_t> dismissed;  // Kernel mappings that may not return, oldest first.
+  HostBook hosts;
 };
 
 }  // namespace farblk

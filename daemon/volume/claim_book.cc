@@ -28,6 +28,9 @@ std::optional<Denial> ClaimBook::objection(const ClaimRequest& request) const {
     return Denial{Denial::Kind::unavailable, std::string(kAwaitsRollback)};
   if (request.only_finishes_rollback && accounts_.rolling_back_to != request.rolls_back_to)
     return Denial{Denial::Kind::cannot_resume, "the rollback has been finished meanwhile"};
+  if (request.is_host) {
+    if (auto refusal = accounts_.hosts.objection_to_writing(request.claimant.owner)) return refusal;
+  }
   const Writer* own = find(request.claimant.owner);
   if (own != nullptr && own->claimant.run > request.claimant.run) {
     return Denial{Denial::Kind::cannot_resume, "a later start of this mapping has taken over (" +
@@ -152,7 +155,9 @@ void ClaimBook::dismiss(const Writer& writer) {
 
 void ClaimBook::dismiss_where(const std::function<bool(const Writer&)>& condition) {
   for (const Writer& writer : accounts_.writers) {
-    if (condition(writer)) dismiss(writer);
+    if (!condition(writer)) continue;
+    dismiss(writer);
+    accounts_.hosts.overtake(writer.claimant.owner);
   }
   std::erase_if(accounts_.writers, condition);
 }
@@ -179,10 +184,17 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request, bool is_clean) {
     writer.is_flushed |= is_clean;
     inherits_writes |= request.migration && writer.claimant.owner != owner && !writer.is_flushed;
   }
-  if (const Writer* own = find(owner); own == nullptr || !holds(*own)) {
+  const bool is_new_writer = find(owner) == nullptr || !holds(*find(owner));
+  if (is_new_writer) {
     // Whoever is away now cannot know what this one writes, and so may not resume.
     dismiss_where(
         [&](const Writer& writer) { return writer.ticket == 0 && writer.claimant.owner != owner; });
+  }
+  // No host from before can name the disk any more: see DiskKey.
+  if (!request.rolls_back_to.empty()) accounts_.hosts = {};
+  if (request.is_host) {
+    accounts_.hosts.enter(
+        {owner, request.claimant.hostname, request.claimant.address, /*has_written=*/true});
   }
   Writer* own = find(owner);
   if (own == nullptr) own = &accounts_.writers.emplace_back();
@@ -221,6 +233,7 @@ ClaimResult ClaimBook::grant(const ClaimRequest& request, bool is_clean) {
           .is_sole_writer = is_sole_writer(own),
           .writes_through = writes_through,
           .inherits_writes = inherits_writes,
+          .is_new_writer = is_new_writer,
           .had_lost_writes = had_lost_writes};
 }
 
@@ -271,6 +284,13 @@ void ClaimBook::release_all() {
     dismiss(writer);
   }
   accounts_.shared_generation.reset();
+  accounts_.hosts.overtake_writers();
+}
+
+void ClaimBook::forget_host(const Uuid& owner) {
+  if (const Writer* own = find(owner); own != nullptr && own->ticket != 0) return;
+  accounts_.hosts.forget(owner);
+  std::erase_if(accounts_.writers, [&](const Writer& one) { return one.claimant.owner == owner; });
 }
 
 std::vector<std::function<void()>> ClaimBook::withdraw_all() {
@@ -304,6 +324,7 @@ void ClaimBook::note_loss_of_cache() {
   // A kernel client keeps no copies, and cannot be told.
   for (Writer& writer : accounts_.writers)
     writer.has_lost_writes |= !writer.is_flushed && writer.claimant.run != 0;
+  accounts_.hosts.note_loss_of_cache();
 }
 
 // Any other writer is made to reopen when its partner has gone, and grant() notes it then.
@@ -349,7 +370,7 @@ bool ClaimBook::expects_anyone() const {
     return !one.has_given_up || one.has_lost_writes;
   };
   return std::ranges::any_of(accounts_.writers, may_return) || !accounts_.dismissed.empty() ||
-         !accounts_.rolling_back_to.empty() ||
+         !accounts_.hosts.all().empty() || !accounts_.rolling_back_to.empty() ||
          (accounts_.may_have_sharers_away && accounts_.shared_generation);
 }
 

@@ -31,6 +31,7 @@ struct ClaimRequest {
   bool can_reopen = false;
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
+  bool is_host = false;  // See HostBook.
   // For the daemon itself: the disk id of a snapshot. From the grant until end_rollback(), the disk
   // is nobody else's, across restarts too.
   std::string rolls_back_to;
@@ -57,6 +58,7 @@ struct ClaimResult {
   // or has not flushed since it had one.
   bool writes_through = false;
   bool inherits_writes = false;  // It takes over from a source that had not flushed.
+  bool is_new_writer = false;    // It did not hold the disk until now.
   bool had_lost_writes = false;  // As far as the book knew.
 };
 
@@ -91,6 +93,8 @@ class ClaimBook {
   // generation for that, or nothing if the claim has ended.
   std::optional<std::uint64_t> make_lasting(std::uint64_t ticket);
   void release_all();
+  void forget_host(const Uuid& owner);  // With its claim, unless that is attached.
+  HostBook& hosts() { return accounts_.hosts; }
   void end_rollback() { accounts_.rolling_back_to.clear(); }
   std::vector<std::function<void()>> withdraw_all();  // The callbacks of those who are attached.
   void renew_grace();

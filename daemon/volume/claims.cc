@@ -53,6 +53,7 @@ void Claims::take_over(const std::optional<StateRecord>& stored, TimePoint heard
   if (stored) {
     const bool has_lasted = load_epoch(*stored);
     load_book(*stored, heard_at);
+    if (is_clean_) book_.hosts().note_clean_disk();
     if (!has_lasted) book_.note_loss_of_cache();
     record_.writer().assume_stored(*stored);
     has_record_ = true;
@@ -130,6 +131,8 @@ std::optional<ClaimResult> Claims::try_to_serve(std::list<Waiter>::iterator wait
 
   ClaimBook with_grant = book_;
   ClaimResult result = with_grant.grant(request, is_clean_);
+  if (result.is_new_writer && !request.shared)
+    with_grant.hosts().overtake_absent(host_seats_, request.claimant.owner);
   const bool must_be_clean = result.writes_through || (result.inherits_writes && request.settle);
   if (must_be_clean && !is_clean_) {
     if (!waiter->has_failed_to_settle) {
@@ -254,8 +257,22 @@ std::optional<std::uint64_t> Claims::make_lasting(std::uint64_t ticket) {
 
 void Claims::release_all(Done stored) {
   book_.release_all();
+  book_.hosts().overtake_absent(host_seats_, {});
   evict_predecessors({});
   store(std::move(stored));
+}
+
+void Claims::change_hosts(const std::function<void(HostBook&)>& change, Done stored) {
+  change(book_.hosts());
+  has_record_ = true;
+  is_forgotten_ = false;
+  store(std::move(stored));
+}
+
+void Claims::forget_host(const Uuid& owner) {
+  book_.forget_host(owner);
+  note_change();
+  serve_waiters();
 }
 
 void Claims::note_rewrite() {

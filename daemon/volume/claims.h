@@ -65,6 +65,13 @@ class Claims {
   void renew_grace();
   std::vector<ClaimInfo> holders() const { return book_.holders(); }
 
+  // For a HostTenure.
+  HostSeats& host_seats() { return host_seats_; }
+  const HostBook& hosts() const { return book_.accounts().hosts; }
+  // Only while these claims keep the record. The change stands even if it cannot be stored.
+  void change_hosts(const std::function<void(HostBook&)>& change, Done stored);
+  void forget_host(const Uuid& owner);
+
   // Changes when writes that were answered but not flushed may have been lost.
   Uuid cache_epoch() const { return cache_epoch_; }
   // Nothing writes any more, and all is flushed, so losing the cache will lose no write.
@@ -117,6 +124,7 @@ class Claims {
   Uuid cache_epoch_{};
   const ClaimBook empty_book_;
   ClaimBook book_;
+  HostSeats host_seats_;
   bool has_gateways_ = false;
   bool keeps_record_ = false;
   bool has_record_ = false;  // Otherwise nobody has ever written, and there is nothing to store.

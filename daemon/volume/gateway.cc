@@ -153,6 +153,8 @@ void Gateway::on_look(const Arbiter::Standing& standing) {
   const Duration silence = std::max(asked_at_ - *heard_at_, Duration::zero());
   const TimePoint heard_at = loop_.now() - silence;
   latest_host_ = standing.gateway;
+  sees_writer_elsewhere_ = standing.record && silence < kSilenceOfTheDead &&
+                           ClaimAccounts::lists_others_as_attached(*standing.record, {});
   claims_.follow(standing.record, heard_at);
   on_disk_reached();
 
@@ -181,7 +183,9 @@ std::optional<Denial> Gateway::judge(Waiter& waiter, const Arbiter::Standing& st
   if (!waiter.changes_at_first) waiter.changes_at_first = changes_seen_;
   // The first change may be from before the waiter came.
   if (changes_seen_ < *waiter.changes_at_first + 2) return std::nullopt;
-  return Denial{waiter.request.transient ? Denial::Kind::held_by_another : Denial::Kind::try_again,
+  const bool is_final =
+      waiter.request.transient || (waiter.request.is_host && !waiter.request.shared);
+  return Denial{is_final ? Denial::Kind::held_by_another : Denial::Kind::try_again,
                 fmt::format("another writer has it open through the gateway on {}",
                             printable(standing.gateway))};
 }
@@ -252,6 +256,7 @@ void Gateway::beat() {
 
 void Gateway::step_down() {
   role_ = Role::stepping_down;
+  sees_writer_elsewhere_ = true;
   heard_at_.reset();
   silent_ticks_ = 0;
   claims_.stand_down();

@@ -41,6 +41,7 @@ class Gateway {
   void drop_waiters() { waiters_.clear(); }
 
   bool is_serving() const { return role_ == Role::serving; }
+  bool sees_writer_elsewhere() const { return sees_writer_elsewhere_ && !is_serving(); }
   std::uint64_t term() const { return is_serving() ? terms_ : 0; }  // It differs for each.
   const std::string& latest_host() const { return latest_host_; }   // Whose term was the last.
   const std::string& problem() const { return problem_; }
@@ -89,6 +90,7 @@ class Gateway {
   std::uint64_t changes_seen_ = 0;
   std::optional<TimePoint> heard_at_;  // From the serving gateway, as far as we can tell.
   std::string latest_host_;
+  bool sees_writer_elsewhere_ = true;  // Through a gateway that is alive. In doubt, it does.
 
   std::uint64_t doubted_size_ = 0;
   TimePoint doubted_at_, asked_at_, checked_at_;

@@ -174,6 +174,21 @@ void Volume::release_claims(const Done& done) {
               "do it on the one that serves; if that is dead, wait for the grace period");
 }
 
+void Volume::accept_hosts(const std::string& name, const Done& done) {
+  const auto term = std::make_shared<std::shared_ptr<void>>();
+  *term = hold_term([this, term, name, done](const Error* refusal) {
+    if (refusal != nullptr) return done(refusal);
+    if (HostBook trial = claims_.hosts(); !claims_.keeps_record() || trial.accept(name) == 0) {
+      const Error needless(ESRCH, "cannot accept a host",
+                           name.empty() ? "none is refused" : "none of that name is refused",
+                           "'farblk status' shows those that are");
+      return done(&needless);
+    }
+    claims_.change_hosts([&](HostBook& hosts) { hosts.accept(name); },
+                         [term, done](const Error* error) { done(error); });
+  });
+}
+
 void Volume::drop_waiters() {
   claims_.drop_waiters();
   if (gateway_) gateway_->drop_waiters();
@@ -184,6 +199,8 @@ bool Volume::is_writable() const {
 }
 
 bool Volume::is_served_elsewhere() const { return gateway_ && !gateway_->is_serving(); }
+
+bool Volume::has_writer_elsewhere() const { return gateway_ && gateway_->sees_writer_elsewhere(); }
 
 bool Volume::may_have_grown_to(std::uint64_t size) {
   return gateway_ && geometry().size < size && !gateway_->has_rechecked_size(size);
@@ -204,6 +221,11 @@ std::string Volume::problem(const std::vector<LoopDevice>& loops) const {
   if (vitals.is_written_by_another) {
     return "another program has written to it, so what its writer has cached may be wrong; unmap "
            "and check it, then write 1 to the export's accept_disk attribute";
+  }
+  if (std::ranges::count(claims_.hosts().all(), HostBook::Bar::lost_writes, &HostBook::Host::bar) !=
+      0) {
+    return "a host is refused, since the server has lost writes that it had not flushed; unmount "
+           "the disk there, run 'farblk export accept', and check its filesystem";
   }
   if (vitals.is_pool_full || stack_.fullness().is_full(control_.now())) {
     return "its pool is full, so writes that need room wait or fail; delete snapshots, trim disks "

@@ -67,11 +67,14 @@ class Volume {
 
   void acquire_claim(ClaimRequest request, Claims::Answer answer);
   void release_claims(const Done& done);  // Throws unless they are this daemon's to release.
-  void drop_waiters();                    // For an end without draining.
+  // See HostBook::accept(). It is an error if there is none to accept.
+  void accept_hosts(const std::string& name, const Done& done);
+  void drop_waiters();  // For an end without draining.
 
   bool is_writable() const;
   bool has_other_servers() const { return gateway_ != nullptr; }
-  bool is_served_elsewhere() const;  // The claims then are only a copy.
+  bool is_served_elsewhere() const;   // The claims then are only a copy.
+  bool has_writer_elsewhere() const;  // Attached to another gateway, which is alive.
   bool is_out_of_reach() const {
     return is_out_of_reach_;
   }  // So that clients should turn to another server.

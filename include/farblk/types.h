@@ -60,6 +60,7 @@ struct Peer {
   // Only a server learns these two.
   bool is_on_this_machine = false;
   std::uint32_t user = kUnknownUser;  // The owner of its TCP socket, if that is on this machine.
+  std::string nqn;  // An NVMe host's name, as it states it. Empty for any other peer.
 };
 
 // Names registered memory to the other end. The key is 0 where no RDMA path is involved.

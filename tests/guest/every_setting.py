@@ -29,6 +29,7 @@ max-sessions-per-address = 8
 max-paths-per-session = 4
 max-connections-per-path = 8
 max-nbd-connections = 8
+max-nvme-connections = 8
 max-handshakes = 8
 handshake-timeout = 30
 max-registered-memory = 64M

@@ -1,5 +1,5 @@
 // A silent or greedy client gets only so much, and keeps nobody else out.
-#include "nbd/buffers.h"
+#include "block/connection_buffers.h"
 #include "nbd/transmission.h"
 #include "tests/nbd/fixture.h"
 
@@ -71,10 +71,10 @@ TEST_F(NbdLimits, AClientThatDoesNotReadHoldsOnlyItsBudget) {
   start();
   RawClient greedy = open();
   for (int i = 0; i < 200; ++i) greedy.request(Command::read, 0, 1 << 20);
-  wait_for([&] { return arena.in_use() >= Buffers::kBudget; });
+  wait_for([&] { return arena.in_use() >= Transmission::kBudget; });
   RawClient modest = open();
   EXPECT_EQ(modest.write(0, std::string(1 << 20, 'x')), 0);
-  EXPECT_LE(arena.in_use(), Buffers::kBudget);
+  EXPECT_LE(arena.in_use(), Transmission::kBudget);
 }
 
 TEST_F(NbdLimits, OnlyLargeRequestsWaitWhileOthersHoldAllTheMemory) {

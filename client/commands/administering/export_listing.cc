@@ -21,6 +21,7 @@ Record with_common_fields(const Folder& one, Record fields) {
   for (const char* measure : {"allocated_bytes", "pool_free_bytes"}) {
     if (!one.text(measure).empty()) fields.push_back({measure, one.number(measure)});
   }
+  if (!one.text("nqn").empty()) fields.push_back({"nqn", one.text("nqn")});
   return fields;
 }
 
@@ -46,6 +47,12 @@ std::string problem_line(const Folder& one) {
   const std::string& problem = one.text("problem");
   return problem.empty() ? "" : printable(one.text("name") + ": " + problem) + "\n";
 }
+
+void add_nqn(Table& nqns, const Folder& one) {
+  if (!one.text("nqn").empty()) nqns.add({one.text("name"), one.text("nqn")});
+}
+
+std::string text_below(const Table& table) { return table.empty() ? "" : "\n" + table.text(); }
 
 Record record_of_export(const Folder& one) {
   Record fields{{"name", one.text("name")},

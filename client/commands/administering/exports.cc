@@ -93,6 +93,15 @@ int run_export_rename(Invocation& call) {
   return 0;
 }
 
+int run_export_accept(Invocation& call) {
+  DaemonLink daemon(call.options());
+  call.offer_json();
+  const std::vector<std::string> words = call.parse(1, 2);
+  daemon.command("accept", words);
+  call.report(true, describe(daemon, words[0]));
+  return 0;
+}
+
 int run_export_remove(Invocation& call) {
   DaemonLink daemon(call.options());
   bool force = false;
@@ -117,6 +126,7 @@ int run_export_list(Invocation& call) {
   call.parse(0, 0);
   Table table({"EXPORT", ">SIZE", ">ALLOCATED", ">POOL FREE", "STATUS", ">CONNECTIONS", "ORIGIN",
                "OPTIONS", "TARGET"});
+  Table nqns({"EXPORT", "NQN"});
   std::vector<Record> records;
   std::string problems;
   for (const Folder& one : daemon.exports()) {
@@ -126,9 +136,10 @@ int run_export_list(Invocation& call) {
                one.text("origin"), one.text("options"), one.text("path")});
     records.push_back(record_of_export(one));
     problems += problem_line(one);
+    add_nqn(nqns, one);
   }
   const Record document{{"exports", records}};
-  json ? print_json(document) : print(table.text() + problems);
+  json ? print_json(document) : print(table.text() + text_below(nqns) + problems);
   return 0;
 }
 

@@ -180,6 +180,7 @@ int run_snapshot_list(Invocation& call) {
   sort_by_age(snapshots);
 
   Table table({"SNAPSHOT", "TAKEN (UTC)", ">SIZE", ">ALLOCATED", "STATUS", ">PAUSE", "FILE"});
+  Table nqns({"SNAPSHOT", "NQN"});
   std::vector<Record> records;
   std::string problems;
   for (const Folder& one : snapshots) {
@@ -191,9 +192,10 @@ int run_snapshot_list(Invocation& call) {
                one.text("path")});
     records.push_back(record_of_snapshot(one));
     problems += problem_line(one);
+    add_nqn(nqns, one);
   }
   const Record document{{"snapshots", records}};
-  json ? print_json(document) : print(table.text() + problems);
+  json ? print_json(document) : print(table.text() + text_below(nqns) + problems);
   return 0;
 }
 

@@ -52,7 +52,7 @@ void add_load_options(Options& options, BenchRequest& request) {
                 [&](const std::string& text) { load.depth = to_number(text, 1, 65536); });
   options.value("seconds", "N", "how long to run (default 5)",
                 [&](const std::string& text) { request.time = to_duration(text); });
-  options.value("sessions", "N", "sessions or NBD connections to open (default 1)",
+  options.value("sessions", "N", "sessions, NBD connections or NVMe queues (default 1)",
                 [&](const std::string& text) { request.sessions = to_number(text, 1, 100'000); });
   options.value(
       "flush-every", "N", "follow every Nth write with a flush",
@@ -70,8 +70,8 @@ void parse_bench_request(Invocation& call, BenchRequest& request) {
   const auto operands = call.parse(0, 1);
   auto& paths = request.session.paths;
   if (!operands.empty()) {
-    const bool is_uri =
-        operands[0].starts_with("nbd") && operands[0].find("://") != std::string::npos;
+    const bool is_uri = (operands[0].starts_with("nbd") || operands[0].starts_with("nvme")) &&
+                        operands[0].find("://") != std::string::npos;
     (is_uri ? paths.emplace_back() : request.export_name) = operands[0];
   }
   if (!request.vhost_socket.empty()) {
@@ -83,10 +83,10 @@ void parse_bench_request(Invocation& call, BenchRequest& request) {
     }
   } else if (paths.empty()) {
     call.reject("it needs a --path to the server");
-  } else if (!Uri::parse(paths.back()).is_nbd() && !Uri::parse(paths.front()).is_nbd()) {
+  } else if (!as_foreign_server(paths.back()) && !as_foreign_server(paths.front())) {
     if (request.export_name.empty()) call.reject("the export is not named");
   } else if (paths.size() > 1 || request.session.checksum) {
-    call.reject("an NBD server has one path and no checksums");
+    call.reject("an NBD server or NVMe target has one path and no checksums");
   }
   if (request.load.writes && !request.destroy_data) {
     call.reject(fmt::format("--rw {} overwrites the disk; add --destroy-data if you mean it",

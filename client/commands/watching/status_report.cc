@@ -110,6 +110,7 @@ void StatusReport::add(const ProgramState& program) {
       sessions.insert(use.name());
   }
   add_nbd_clients(program, program.root);
+  add_nvme_controllers(program);
   for (const Folder& device : program.mappings()) {
     const Folder& one = device.at("rnbd");
     if (!is_wanted({one.text("name"), one.text("mapping_path"), one.text("address")})) continue;
@@ -136,7 +137,8 @@ void StatusReport::add(const UnitTrouble& trouble) {
 
 Record StatusReport::json() const {
   Record record;
-  for (const Section* section : {&exports_, &mappings_, &nbd_clients_, &sessions_, &paths_})
+  for (const Section* section :
+       {&exports_, &mappings_, &nbd_clients_, &nvme_controllers_, &sessions_, &paths_})
     record.push_back({section->key, section->records});
   record.push_back({"problems", problems_.records});
   record.push_back({"advice", advice_.records});
@@ -157,7 +159,8 @@ std::string StatusReport::text(std::size_t columns) const {
   add_lines(advice_.lines);
   const bool has_many_sessions =
       names_.empty() && sessions_.records.size() > kMostSessionsInOverview;
-  for (const Section* section : {&exports_, &mappings_, &nbd_clients_, &sessions_, &paths_}) {
+  for (const Section* section :
+       {&exports_, &mappings_, &nbd_clients_, &nvme_controllers_, &sessions_, &paths_}) {
     if (section->table.empty() ||
         (has_many_sessions && (section == &sessions_ || section == &paths_)))
       continue;
@@ -236,6 +239,14 @@ void StatusReport::note_troubles_of_export(const Folder& one) {
   }
   for (const std::string& advice : {one.text("advice"), news_of_limit(one), news_of_move(one)})
     advice_.add("export", one.text("name"), advice);
+  for (const Folder& host : one.at("hosts").children()) {
+    if (host.text("refused") != "overtaken" || host.number("has_written") == 0) continue;
+    advice_.add(
+        "export", one.text("name"),
+        fmt::format("the host {} at {} is refused, since it has lost the disk while it was away; "
+                    "once it has disconnected or restarted, run 'farblk export accept {}'",
+                    host.text("name"), host.text("address"), one.text("name")));
+  }
   if (status != "stalled") return;
   problems_.add("export", one.text("name"),
                 "stalled, oldest request " + age_in(one, "oldest_request_ms"));
@@ -293,6 +304,20 @@ void StatusReport::add_nbd_clients(const ProgramState& program, const Folder& pa
                                     {"state", state},
                                     {"survives_restart", survives == "1"},
                                     {"control", program.socket}});
+  }
+}
+
+void StatusReport::add_nvme_controllers(const ProgramState& program) {
+  for (const Folder& one : program.root.at("nvme-controllers").children()) {
+    const std::string& name = one.text("export");
+    if (!is_wanted({name, name.substr(0, name.rfind('@'))})) continue;
+    nvme_controllers_.table.add({one.text("host"), one.text("address"), name, one.text("queues"),
+                                 one.text("path"), one.text("access")});
+    Record& record = nvme_controllers_.records.emplace_back();
+    for (const char* key : {"host", "address", "identity", "export", "path", "access"})
+      record.push_back({key, one.text(key)});
+    record.push_back({"queues", one.number("queues")});
+    record.push_back({"control", program.socket});
   }
 }
 

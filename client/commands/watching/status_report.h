@@ -44,6 +44,7 @@ class StatusReport {
   void note_troubles_of_export(const Folder& one);
   void add_mapping(const ProgramState& program, const Folder& one);
   void add_nbd_clients(const ProgramState& program, const Folder& parent);
+  void add_nvme_controllers(const ProgramState& program);
   void add_session(const ProgramState& program, const Folder& one);
   void add_path(const ProgramState& program, const Folder& session, const Folder& one);
 
@@ -54,6 +55,8 @@ class StatusReport {
                     Table({"MAPPING", "STATUS", ">SIZE", "MODE", "EXPORT", "REPLAY", "AT"})};
   Section nbd_clients_{"nbd_clients", Table({"NBD CLIENT", "EXPORT", "THROUGH", ">CONNECTIONS",
                                              "STATE", "AT A RESTART"})};
+  Section nvme_controllers_{"nvme_controllers",
+                            Table({"NVME HOST", "ADDRESS", "EXPORT", ">QUEUES", "PATH", "ACCESS"})};
   Section sessions_{"sessions",
                     Table({"SESSION", "ROLE", "PEER", ">PATHS UP", ">QUEUE", "POLICY"})};
   Section paths_{"paths",

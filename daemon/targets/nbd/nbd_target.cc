@@ -93,9 +93,10 @@ class NbdTarget final : public Target, Catalog {
   ExportLister export_lister() const override {
     std::multiset<std::string> opened;
     for (const auto& [id, client] : server_.clients()) opened.insert(client.export_name);
-    return [opened = std::move(opened)](tree::Directory& out, const std::string& name) {
-      out.value("nbd_clients", opened.count(name));
-    };
+    return
+        [opened = std::move(opened)](tree::Directory& out, const std::string& name, const Export*) {
+          out.value("nbd_clients", opened.count(name));
+        };
   }
 
   std::function<void(MetricSheet&)> measure() const override {

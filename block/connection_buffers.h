@@ -6,7 +6,7 @@
 
 #include "block/disk.h"
 
-namespace farblk::nbd {
+namespace farblk {
 
 // Bounds what a server's connections hold together, on all its threads.
 struct MemoryPool {
@@ -18,15 +18,16 @@ struct MemoryPool {
 };
 
 // The buffers of one connection: from the disk's arena if it has one, else from pages of its own.
-class Buffers final : private Arena::Waiter {
+class ConnectionBuffers final : private Arena::Waiter {
  public:
-  // What a connection may hold, unless it is a single larger request.
-  static constexpr std::size_t kBudget = 16 << 20;
-  // What it may hold without drawing on the pool, so that small requests never wait for that.
+  // What a connection may hold without drawing on the pool, so that small requests never wait for
+  // that.
   static constexpr std::size_t kAllowance = 512 << 10;
 
-  // `available` schedules another attempt, after others had used up a shared arena.
-  Buffers(Arena* shared, MemoryPool& pool, std::function<void()> available);
+  // It holds at most `budget`, unless that is for a single larger request. `available` schedules
+  // another attempt, after others had used up a shared arena.
+  ConnectionBuffers(Arena* shared, MemoryPool& pool, std::size_t budget,
+                    std::function<void()> available);
 
   // Empty if it has to wait: for `available`, for a give_back() of its own, or for the pool,
   // which tells nobody when it has room again.
@@ -46,8 +47,9 @@ class Buffers final : private Arena::Waiter {
   std::optional<Arena> own_arena_;
   Arena* arena_;
   MemoryPool& pool_;
+  std::size_t budget_;
   std::function<void()> available_;
   std::size_t held_ = 0;
 };
 
-}  // namespace farblk::nbd
+}  // namespace farblk

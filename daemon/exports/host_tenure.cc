@@ -1,0 +1,189 @@
+#include "daemon/exports/host_tenure.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/system.h"
+
+namespace farblk {
+namespace {
+
+constexpr std::chrono::milliseconds kTenureTick{500};
+
+}  // namespace
+
+DiskKey key_of(Volume& volume) {
+  constexpr std::uint32_t kSmallestSector = 512;
+  const std::uint32_t sector = std::max(volume.geometry().block_size, kSmallestSector);
+  return {crc64(bytes_of(fmt::format("{} {}", sector, volume.id()))), volume.claims().rollbacks()};
+}
+
+HostTenure::HostTenure(Standstills& standstills, Setup setup)
+    : standstills_(standstills),
+      setup_(std::move(setup)),
+      volume_(*setup_.exported->volume),
+      claims_(volume_.claims()),
+      tick_(claims_.loop(), [this] { tick(); }),
+      seek_again_(claims_.loop(), [this] { seek_permit(); }) {
+  if (setup_.holder) seat_ = claims_.host_seats().insert(claims_.host_seats().end(), {owner()});
+  tick_.start({});
+}
+
+// Its first write may be waiting when an outage begins, so it is remembered from the start. But a
+// gateway that stands by cannot store, and so would not be able to forget it again.
+void HostTenure::enter_in_record(const Done& stored) {
+  if (!setup_.holder || volume_.has_other_servers() || claims_.hosts().find(owner()) != nullptr ||
+      claims_.hosts().objection_to_writing(owner())) {
+    return stored(nullptr);
+  }
+  const Claimant& claimant = setup_.request.claimant;
+  claims_.change_hosts(
+      [&](HostBook& hosts) { hosts.enter({claimant.owner, claimant.hostname, claimant.address}); },
+      stored);
+}
+
+bool HostTenure::is_first_in_line() const {
+  const HostSeats& seats = claims_.host_seats();
+  const auto is_at_work = [&](const HostSeat& seat) {
+    return seat.owner == owner() && seat.wants_claim;
+  };
+  return seat_ && std::ranges::find(seats, owner(), &HostSeat::owner) == *seat_ &&
+         std::ranges::none_of(seats, is_at_work);
+}
+
+bool HostTenure::is_preferred() const {
+  if (!setup_.holder || (seat_ && (*seat_)->wants_claim)) return true;
+  return !volume_.is_served_elsewhere() && is_first_in_line();
+}
+
+// Writing.
+
+void HostTenure::ask_for_permit(std::function<void(int)> answer) {
+  if (!seat_) return answer(EPERM);
+  ++permits_asked_;
+  awaiting_permit_.push_back(std::move(answer));
+  if (awaiting_permit_.size() == 1) seek_permit();
+}
+
+// The write that asks may be a ghost, from a path that the host has long given up. The first
+// confirmation keeps such a one from evicting anybody. The second, when no other path can write any
+// more, shows that none has carried a later write than those that wait here.
+void HostTenure::seek_permit() {
+  if (is_confirmed_) return note_writes();
+  setup_.intent.confirm_path(lifeline_.guard([this] {
+    claim([this](const std::optional<Denial>& denial) {
+      if (denial) return on_denial(*denial);
+      setup_.intent.confirm_path(lifeline_.guard([this] {
+        is_confirmed_ = true;
+        note_writes();
+      }));
+    });
+  }));
+}
+
+void HostTenure::claim(const std::function<void(const std::optional<Denial>&)>& done) {
+  (*seat_)->wants_claim = true;
+  setup_.holder->acquire(setup_.request, lifeline_.guard([this, done](const ClaimResult& result) {
+    (*seat_)->wants_claim = has_claim_ = !result.denial;
+    // Another gateway may have rolled the disk back since our last look.
+    if (key_of(volume_) != setup_.intent.key) return setup_.evict();
+    if (const HostBook::Host* host = claims_.hosts().find(owner())) mark_ = host->marks;
+    done(result.denial);
+  }));
+}
+
+// A host would pass any error on to its applications, so its writes wait for all that may pass.
+void HostTenure::on_denial(const Denial& denial) {
+  using enum Denial::Kind;
+  const bool may_pass = denial.kind == try_again || denial.kind == unavailable;
+  const Claimant& host = setup_.request.claimant;
+  log::warning("export {}: the host {} at {} may not write{}: {}", setup_.exported->name,
+               host.hostname, host.address, may_pass ? " yet" : "", denial.reason);
+  may_pass ? seek_again_.start(kTenureTick) : answer_all(EPERM);
+}
+
+void HostTenure::note_writes() {
+  if (setup_.exported->sync) return answer_all(0);
+  if (!claims_.keeps_record()) return setup_.evict();
+  claims_.change_hosts([this](HostBook& hosts) { mark_ = hosts.note_writes(owner()); },
+                       lifeline_.guard([this](const Error* error) {
+                         error == nullptr ? answer_all(0)
+                                          : on_denial({Denial::Kind::try_again, error->what()});
+                       }));
+}
+
+void HostTenure::answer_all(int error) {
+  for (const auto& answer : std::exchange(awaiting_permit_, {})) answer(error);
+}
+
+// Between writes.
+
+void HostTenure::tick() {
+  tick_.start(kTenureTick);
+  if (key_of(volume_) != setup_.intent.key || claims_.hosts().objection_to_attaching(owner()))
+    return setup_.evict();
+  if (has_claim_) return rest_if_idle();
+  const HostBook::Host* host = claims_.hosts().find(owner());
+  is_known_as_writer_ |= host != nullptr && host->has_written;
+  // The path that had the claim has gone, and a filesystem that is idle must not lose its disk.
+  if (!is_known_as_writer_ || !is_first_in_line() || volume_.has_writer_elsewhere()) return;
+  claim([this](const std::optional<Denial>& denial) { is_known_as_writer_ = !denial; });
+}
+
+bool HostTenure::needs_flush() const {
+  const HostBook::Host* host = claims_.hosts().find(owner());
+  return has_claim_ && host != nullptr && host->has_unflushed_writes && host->marks == mark_ &&
+         volume_.storage()->has_cache() && volume_.syncs().error() == 0;
+}
+
+// From then on, a power cut costs the host nothing. Its next write waits for the record.
+void HostTenure::rest_if_idle() {
+  if (is_resting_ || !awaiting_permit_.empty() || !needs_flush()) return;
+  is_resting_ = true;
+  setup_.revoke_idle_permits(lifeline_.guard([this, asked = permits_asked_](bool are_all_idle) {
+    is_resting_ = are_all_idle && permits_asked_ == asked;
+    if (is_resting_) flush([this] { is_resting_ = false; });
+  }));
+}
+
+void HostTenure::flush(const std::function<void()>& done) {
+  flushing_ = standstills_.begin(
+      {setup_.exported->volume},
+      [this, done, mark = mark_](TimePoint, const Error* error) {
+        flushing_.reset();
+        // If this cannot be stored, the record only errs on the safe side.
+        if (error == nullptr && claims_.keeps_record()) {
+          claims_.change_hosts([&](HostBook& hosts) { hosts.note_flush(owner(), mark); },
+                               [](const Error*) {});
+        }
+        done();
+      },
+      Standstills::LostWrites::ignore);
+}
+
+// The end.
+
+void HostTenure::end(bool is_leaving, std::function<void()> done) {
+  lifeline_.cut();
+  tick_.cancel();
+  seek_again_.cancel();
+  flushing_.reset();
+  if (seat_) (*seat_)->wants_claim = false;
+  const auto finish = [this, is_leaving, done = std::move(done)] {
+    has_claim_ = false;
+    const bool was_seated = seat_.has_value();
+    give_up_seat();
+    const bool has_other_path =
+        std::ranges::count(claims_.host_seats(), owner(), &HostSeat::owner) != 0;
+    if (is_leaving && was_seated && !has_other_path && claims_.keeps_record())
+      claims_.forget_host(owner());
+    done();
+  };
+  needs_flush() ? flush(finish) : finish();
+}
+
+void HostTenure::give_up_seat() {
+  if (const auto seat = std::exchange(seat_, std::nullopt)) claims_.host_seats().erase(*seat);
+}
+
+}  // namespace farblk
