@@ -58,7 +58,6 @@ void describe_io(nvme_id_ctrl& page, const Namespace::Description& disk) {
   page.anacap = NVME_CTRL_ANACAP_OPT | NVME_CTRL_ANACAP_NON_OPT | NVME_CTRL_ANACAP_GRPID_NO_CHG;
   page.anagrpmax = page.nanagrpid = kPathGroup;
   page.nn = page.mnan = kNamespaceId;
-  page.maxcmd = kIoQueueSize;
   page.oncs = NVME_CTRL_ONCS_DSM | NVME_CTRL_ONCS_WRITE_ZEROES;
   // Whatever its storage is now, the disk may move to one with a cache.
   page.vwc = NVME_CTRL_VWC_PRESENT | kFlushesAllNamespaces;
@@ -85,7 +84,7 @@ Page describe_controller(std::uint16_t id, const std::string& nqn,
   page.kas = 10;     // In tenths of a second.
   page.sqes = 0x66;  // The least and the most, as powers of two.
   page.cqes = 0x44;
-  page.maxcmd = kAdminQueueSize;
+  page.maxcmd = kIoQueueSize;
   page.sgls = 1 | NVME_CTRL_SGLS_OFFSET | NVME_CTRL_SGLS_TPORT;
   page.ioccsz = (sizeof(Submission) + kIoCapsuleData) / kCapsuleUnit;
   page.iorcsz = 1;

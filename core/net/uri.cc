@@ -17,7 +17,7 @@ constexpr auto npos = std::string_view::npos;
 [[noreturn]] void reject(std::string_view text, std::string_view why) {
   throw Error(EINVAL, fmt::format("bad address '{}'", printable(text)), why,
               "write it like tcp://HOST:1234, rdma://HOST, tls://KEYNAME@HOST, verbs://HOST, "
-              "nbd://[::1]:10809, nbd+unix:///?socket=PATH or nvme+tcp://HOST");
+              "nbd://[::1]:10809 or nbd+unix:///?socket=PATH");
 }
 
 std::string decode(std::string_view part, std::string_view whole) {
@@ -110,7 +110,11 @@ Uri Uri::parse(std::string_view text, std::span<const Scheme> schemes) {
   if (scheme_end == npos) reject(text, "it has no scheme");
   uri.scheme = to_lower(rest.substr(0, scheme_end));
   const auto scheme = std::ranges::find(schemes, uri.scheme, &Scheme::name);
-  if (scheme == schemes.end()) reject(text, "its scheme is unknown");
+  if (scheme == schemes.end()) {
+    std::string known;
+    for (const Scheme& one : schemes) known += fmt::format("{}{}", known.empty() ? "" : ", ", one.name);
+    reject(text, fmt::format("its scheme is unknown here ({} are known)", known));
+  }
   uri.port = scheme->port;
   rest.remove_prefix(scheme_end + 3);
   uri.path = decode(cut_off(rest, '/'), text);

@@ -43,9 +43,15 @@ def devices(report: Report, settings: Settings) -> None:
     run_in_guest(report, "--devices", *settings.rdma_options)
 
 
+def nvme(report: Report, settings: Settings) -> None:
+    """NVMe/TCP"""
+    comparisons.nvme_beside_nbd(report, settings)
+    run_in_guest(report, "--nvme", *settings.rdma_options)
+
+
 SECTIONS: dict[str, Callable[[Report, Settings], None]] = {
     "everyday": everyday.everyday, "crowds": crowds.crowds,
-    "vhost": virtual_machines.vhost, "devices": devices,
+    "vhost": virtual_machines.vhost, "devices": devices, "nvme": nvme,
     "fio": comparisons.from_fio, "small": comparisons.small, "medium": comparisons.medium,
     "large": comparisons.large, "queues": queues.queues, "replay": comparisons.replay,
     "storage": comparisons.storage, "cost": costs.cost, "scale": costs.scale,
@@ -62,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION",
         help=f"any of {', '.join(SECTIONS)}; "
-             "tcp for all but devices and rdma (default: all)")
+             "tcp for all but devices, nvme and rdma (default: all)")
     add("--rounds", type=int, default=5, help="turns of each contender (5)")
     add("--seconds", type=int, default=1, help="length of a turn (1)")
     add("--image-mib", type=int, default=256, help="size of the file (256)")
@@ -102,7 +108,7 @@ def main() -> int:
                         (arguments.storage_dir or output).resolve(), arguments.rdma)
     chosen = set(arguments.sections or SECTIONS)
     if "tcp" in chosen:
-        chosen |= set(SECTIONS) - {"devices", "rdma"}
+        chosen |= set(SECTIONS) - {"devices", "nvme", "rdma"}
 
     report, status = Report(), 0
     report.add(describe_run(settings))

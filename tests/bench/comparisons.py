@@ -83,6 +83,14 @@ def small(report: Report, settings: Settings) -> None:
                     [listener(), native(), mapping(), *PEERS, *TWO_HOPS], baselines=TWO_HOPS)
 
 
+def nvme_beside_nbd(report: Report, settings: Settings) -> None:
+    over_nbd = listener()
+    with settings.image() as image:
+        for load in SMALL_READS, SMALL_WRITES:
+            compare(report, settings, image, load,
+                    [farblkd("farblkd, NVMe/TCP", "nvme+tcp"), over_nbd], baselines=[over_nbd])
+
+
 def at_sizes(report: Report, settings: Settings, shapes: Sequence[tuple[int, int]]) -> None:
     with settings.image() as image:
         for size, depth in shapes:

@@ -98,11 +98,15 @@ class Rig(contextlib.ExitStack):
         offer = port / "subsystems" / subsystem.name
         offer.symlink_to(subsystem)
         self.callback(offer.unlink)
+        return self.connect_nvme(transport, 4421, subsystem.name)
+
+    def connect_nvme(self, transport: str, port: int, nqn: str) -> str:
+        run("modprobe", f"nvme-{transport}")
         before = set(Path("/sys/class/nvme").glob("*"))
         # The pattern leaves out the hidden paths, such as nvme0c0n1.
         block = self.new_device("nvme[0-9]n1", "/dev/nvme-fabrics",
                                 f"transport={transport},host_traddr={self.client},"
-                                f"traddr={self.server},trsvcid=4421,nqn={subsystem.name}")
+                                f"traddr={self.server},trsvcid={port},nqn={nqn}")
         for controller in set(Path("/sys/class/nvme").glob("*")) - before:
             self.callback((controller / "delete_controller").write_text, "1")
         return f"/dev/{block.name}"
@@ -112,7 +116,7 @@ class Rig(contextlib.ExitStack):
                   ["--ioengine=io_uring", "--direct=1", f"--filename={target}"])
         job = self.lab.spawn("fio", "--output-format=json", "--name=load", *engine, "--thread",
                              "--norandommap", "--time_based", f"--runtime={self.options.seconds}",
-                             f"--rw={self.options.rw}", "--bs=4k",
+                             f"--rw={self.options.rw}", f"--bs={self.options.kib}k",
                              f"--iodepth={self.options.depth}", kind=Fio)
         side = job.result()[self.options.rw.removeprefix("rand")]
         return side["iops"], side["clat_ns"]["percentile"]["99.000000"] / 1000
@@ -121,8 +125,8 @@ class Rig(contextlib.ExitStack):
         destroy = ["--destroy-data"] if self.options.rw == "randwrite" else []
         result = json.loads(self.lab.run(
             FARBLK, "bench", "native", "--path", uri, "--rw", self.options.rw, *destroy, "--bs",
-            "4096", "--depth", self.options.depth, "--seconds", self.options.seconds,
-            "--json").output)
+            f"{self.options.kib}K", "--depth", self.options.depth, "--seconds",
+            self.options.seconds, "--json").output)
         return result["iops"], result["latency_us"]["p99"]
 
 
@@ -134,8 +138,8 @@ def compare(report: Report, contenders: list[Series], options: argparse.Namespac
             series.iops.append(iops)
             series.p99_us.append(p99_us)
     baseline = statistics.median(contenders[0].iops)
-    report.table(f"4 KiB {options.rw}, depth {options.depth}: {options.rounds} interleaved rounds "
-                 f"of {options.seconds} s",
+    report.table(f"{options.kib} KiB {options.rw}, depth {options.depth}: {options.rounds} "
+                 f"interleaved rounds of {options.seconds} s",
                  ["Client and server", "IOPS (spread)", "Against the first", "p99, µs"],
                  [[series.name, with_spread(series.iops),
                    f"{statistics.median(series.iops) / baseline:.2f}x", median_of(series.p99_us)]

@@ -54,6 +54,8 @@ class Load:
 def bench_command(target: Endpoint, load: Load, seconds: int) -> list[str]:
     destroy = ["--destroy-data"] if "write" in load.pattern else []
     disk = ["--vhost", target.uri] if target.is_vhost else [EXPORT, "--path", target.uri]
+    if target.uri.startswith("nvme"):
+        disk = [f"{target.uri}/{EXPORT}"]
     return [str(FARBLK), "bench", *disk, "--rw", load.pattern, *destroy,
             "--bs", str(load.size), "--depth", str(load.depth), "--seconds", str(seconds),
             "--json", *target.options, *load.options]

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Callable, Iterator
 
-from block_devices import compare_devices
+from block_devices import compare_devices, compare_nvme_targets
 from harness import Lab, Server
 from kernel_rig import Rig, Series, compare, run
 from report import Report, figure
@@ -66,6 +66,8 @@ def parse_options() -> argparse.Namespace:
     add("--client", metavar="ADDRESS", help="of another port that reaches it (the same)")
     add("--devices", action="store_true",
         help="compare block devices instead, at fixed depths and over TCP too")
+    add("--nvme", action="store_true",
+        help="compare NVMe/TCP targets instead, under Linux's host and at fixed loads")
     add("--retrying", action="store_true",
         help="measure instead how a path that cannot connect delays a healthy one")
     add("--always-invalidate", choices=["N", "Y"], default="N",
@@ -74,6 +76,7 @@ def parse_options() -> argparse.Namespace:
     add("--seconds", type=int, default=3, help="length of a turn (3)")
     add("--depth", type=int, default=32, help="requests in flight (32)")
     add("--rw", choices=["randread", "randwrite"], default="randread")
+    parser.set_defaults(kib=4)
     options = parser.parse_args()
     if min(options.rounds, options.seconds, options.depth) < 1:
         parser.error("--rounds, --seconds and --depth must be at least 1")
@@ -84,6 +87,8 @@ def main() -> None:
     options, report = parse_options(), Report()
     if options.devices:
         return compare_devices(report, options)
+    if options.nvme:
+        return compare_nvme_targets(report, options)
     if options.retrying:
         return measure_retrying_path(report, options)
     with Rig(options) as rig:
