@@ -15,6 +15,8 @@
 
 namespace farblk {
 
+class PagePipe;
+
 enum class IoKind : std::uint8_t {
   read,
   write,
@@ -70,6 +72,8 @@ struct Io : ListNode {
   // Read: if not null, a disk that succeeds may fill this in and leave `data` alone. The caller
   // must use it within the turn.
   MappedBytes* mapped = nullptr;
+  // Read: if not null, a disk that succeeds may load this empty pipe and leave `data` alone.
+  PagePipe* pipe = nullptr;
   // Extents: the room, which the disk shrinks to what it filled. That is at least one extent, from
   // `offset` on, and may cover less than `length` but never more.
   std::span<Extent> extents;
@@ -102,6 +106,7 @@ struct Relay : Io {
     data = io.data;
     sink = io.sink;
     mapped = io.mapped;
+    pipe = io.pipe;
     extents = io.extents;
     admitted = io.admitted;
     done = [](Io& ended) {

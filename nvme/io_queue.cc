@@ -101,8 +101,6 @@ Status IoQueue::prepare(Command& command) {
 
 void IoQueue::execute(Command& command) {
   command.data = moves_data(command.kind) ? command.buffer.data() : nullptr;
-  command.mapped =
-      command.kind == IoKind::read && queue_.pdus().prefers_mapped() ? &command.in_file : nullptr;
   if (command.kind != IoKind::trim) return submit(command);
   constexpr std::uint32_t kDeallocate = 4;  // Anything else is a mere hint.
   if ((command.entry.dword11 & kDeallocate) == 0) return queue_.answer(command, kSuccess);

@@ -78,6 +78,19 @@ std::variant<Incomplete, Violation, Pdu> parse_pdu(ConstBytes input, const Frami
   return pdu;
 }
 
+std::optional<Violation> check_data_pdu(const Pdu& pdu, std::uint16_t command_id, ByteRange lacks) {
+  const auto piece = from_wire<DataPdu>(pdu.header);
+  if (piece.id != command_id)
+    return bad_field(offsetof(DataPdu, id), "data with the id of another command");
+  if (piece.length != pdu.data_length || piece.length == 0)
+    return bad_field(offsetof(DataPdu, length), "data of another length than it says");
+  if (piece.offset != lacks.offset || piece.length > lacks.length)
+    return Violation{Offence::out_of_range, 0, "data out of order, or past the end of its command"};
+  if (((pdu.flags & kIsLast) != 0) != (piece.length == lacks.length))
+    return bad_field(offsetof(PduHeader, flags), "data with a wrong mark of its end");
+  return std::nullopt;
+}
+
 std::variant<Violation, Framing> parse_greeting(const Pdu& pdu) {
   constexpr std::uint8_t kWidestAlignment = 31;
   if (pdu.type != PduType::greeting)

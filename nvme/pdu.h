@@ -4,6 +4,7 @@
 #include <optional>
 #include <variant>
 
+#include "core/geometry.h"
 #include "nvme/wire.h"
 
 namespace farblk::nvme {
@@ -33,6 +34,9 @@ struct Violation {
 struct Incomplete {};
 
 std::variant<Incomplete, Violation, Pdu> parse_pdu(ConstBytes input, const Framing& framing);
+
+// For a host's data, which must be the next part of what its command still `lacks`.
+std::optional<Violation> check_data_pdu(const Pdu& pdu, std::uint16_t command_id, ByteRange lacks);
 
 // What a host's greeting asks for.
 std::variant<Violation, Framing> parse_greeting(const Pdu& pdu);

@@ -45,6 +45,12 @@ class PduStream final : private Stream::Handler {
     send_header(std::as_writable_bytes(std::span(&pdu, 1)), data.size());
     send_data(data, std::move(mapped));
   }
+  template <class Layout>
+  void send(Layout pdu, PagePipe& data) {
+    send_header(std::as_writable_bytes(std::span(&pdu, 1)), data.held());
+    stream_.write_piped(data);
+  }
+  bool takes_pipes() const { return stream_.tls() == nullptr && !framing_.has_data_digests; }
   bool prefers_mapped() const { return stream_.prefers_mapped() && !framing_.has_data_digests; }
 
   // For a target: tells the host, and ends with on_lost(). No further input is looked at.

@@ -11,6 +11,8 @@ constexpr std::size_t kLineBudget = 8 << 20;
 // Commands that bring their data along never have to wait for those in a line.
 constexpr std::size_t kQueueBudget = 2 * kLineBudget + std::size_t{kIoQueueSize} * kIoCapsuleData;
 constexpr std::size_t kMostUnsentCopies = 1 << 20;
+constexpr std::size_t kSmallestPipedRead = 128 << 10;  // Below that, the further calls cost more.
+constexpr std::size_t kPipesPerQueue = 2;
 
 constexpr std::chrono::seconds kQueueTick{1};
 constexpr unsigned kTicksUntilTrim = 2;
@@ -41,11 +43,9 @@ bool Queue::on_pdu(const Pdu& pdu) {
                         static_cast<int>(from_wire<TerminationPdu>(pdu.header).offence)));
   } else if (setup_.awaits_greeting) {
     greet(pdu);
-  } else if (pdu.type == PduType::command) {
-    is_stalled_ = !take_command(pdu);
+  } else if (pdu.type == PduType::command || pdu.type == PduType::data_to_target) {
+    is_stalled_ = !(pdu.type == PduType::command ? take_command(pdu) : take_data_pdu(pdu));
     return !is_stalled_;
-  } else if (pdu.type == PduType::data_to_target) {
-    take_data_pdu(pdu);
   } else {
     pdus_.terminate({Offence::out_of_sequence, 0, "a PDU that a host may not send now"});
   }
@@ -65,7 +65,7 @@ void Queue::greet(const Pdu& pdu) {
   setup_.awaits_greeting = false;
 }
 
-// Returns false if there is no room for it now.
+// This and take_data_pdu() return false if there is no room for it now.
 bool Queue::take_command(const Pdu& pdu) {
   if (unanswered_ >= setup_.size) {
     pdus_.terminate({Offence::out_of_sequence, 0, "more commands than its queue has room for"});
@@ -122,32 +122,26 @@ Status Queue::judge(Command& command, std::uint32_t capsule_data) {
   return entry.data_length == command.transfer ? kSuccess : bad_length;
 }
 
-void Queue::take_data_pdu(const Pdu& pdu) {
+// A write gets its buffer only now. That is most likely the one which the last write has left warm.
+bool Queue::take_data_pdu(const Pdu& pdu) {
   const auto piece = from_wire<DataPdu>(pdu.header);
   Command* command = nullptr;
-  for (Command& one : fetching_) {
-    if (one.tag_ != piece.tag) continue;
-    command = &one;
-    break;
+  for (Command& one : fetching_) command = one.tag_ == piece.tag ? &one : command;
+  const auto violation =
+      command == nullptr
+          ? Violation{Offence::bad_field, offsetof(DataPdu, tag), "data that we have not asked for"}
+          : check_data_pdu(pdu, command->entry.id,
+                           {command->received_, command->transfer - command->received_});
+  if (violation) {
+    pdus_.terminate(*violation);
+    return true;
   }
-  if (command == nullptr)
-    return pdus_.terminate(
-        {Offence::bad_field, offsetof(DataPdu, tag), "data that we have not asked for"});
-  if (piece.id != command->entry.id)
-    return pdus_.terminate(
-        {Offence::bad_field, offsetof(DataPdu, id), "data with the id of another command"});
-  if (piece.length != pdu.data_length || piece.length == 0)
-    return pdus_.terminate(
-        {Offence::bad_field, offsetof(DataPdu, length), "data of another length than it says"});
-  if (piece.offset != command->received_ || !fits(piece.offset, piece.length, command->transfer))
-    return pdus_.terminate(
-        {Offence::out_of_range, 0, "data out of order, or past the end of its command"});
+  if (command->buffer.empty()) command->buffer = buffers_.take(command->transfer);
+  if (command->buffer.empty()) return false;
   command->received_ += piece.length;
-  if (((pdu.flags & kIsLast) != 0) != (command->received_ == command->transfer))
-    return pdus_.terminate(
-        {Offence::bad_field, offsetof(PduHeader, flags), "data with a wrong mark of its end"});
   receiving_ = command;
   pdus_.receive(command->buffer.subspan(piece.offset, piece.length));
+  return true;
 }
 
 void Queue::on_data(bool is_intact) {
@@ -171,11 +165,14 @@ void Queue::on_input_done() {
   for (std::size_t work = 0; is_open() && !reads_.waiting.empty();) {
     if (work >= Stream::kSharePerTurn) return pdus_.stream().yield();
     work += std::max(Stream::share_of_read(reads_.waiting.front().transfer), kLeastWork);
-    if (pdus_.stream().should_wait_for_room() || !leave_line(reads_)) return;
+    // The socket is full anyway, and waiting for a pipe is cheaper than copying.
+    if (pipes_being_sent_ == kPipesPerQueue || pdus_.stream().should_wait_for_room() ||
+        !leave_line(reads_))
+      return;
   }
 }
 
-// Returns whether its first has got a buffer.
+// Returns whether there was room for its first.
 bool Queue::leave_line(Line& line) {
   if (line.waiting.empty()) return false;
   Command& command = line.waiting.front();
@@ -185,12 +182,13 @@ bool Queue::leave_line(Line& line) {
                                executor_.is_held_up(is_write))) {
     return false;
   }
-  command.buffer = buffers_.take(command.transfer);
-  if (command.buffer.empty()) return false;
+  if (!is_write) command.buffer = buffers_.take(command.transfer);
+  if (!is_write && command.buffer.empty()) return false;
   line.held = wanted;
   command.was_in_line_ = true;
   command.unlink();
   if (!is_write) {
+    offer_shortcut(command);
     executor_.execute(command);
     return true;
   }
@@ -199,6 +197,21 @@ bool Queue::leave_line(Line& line) {
   pdus_.send(
       DataPdu{{PduType::ready_for_data}, command.entry.id, command.tag_, 0, command.transfer});
   return true;
+}
+
+// Either way, a disk can spare us a copy of the data.
+void Queue::offer_shortcut(Command& read) {
+  if (setup_.id == 0) return;
+  const bool suits_pipe = read.transfer >= kSmallestPipedRead &&
+                          read.offset % kPageSize + read.transfer <= PagePipe::kCapacity;
+  if (suits_pipe && pdus_.takes_pipes() && pipes_in_use_ < kPipesPerQueue) {
+    if (spare_pipes_.empty()) spare_pipes_.push_back(PagePipe::make());
+    read.own_pipe_ = std::move(spare_pipes_.back());
+    spare_pipes_.pop_back();
+  }
+  read.pipe = read.own_pipe_.get();
+  pipes_in_use_ += read.pipe != nullptr ? 1 : 0;
+  if (read.pipe == nullptr && pdus_.prefers_mapped()) read.mapped = &read.in_file;
 }
 
 void Queue::hand_back(TimePoint arrived_before) {
@@ -225,8 +238,11 @@ void Queue::answer(Command& command, Status status, std::uint64_t result) {
   }
   const bool needs_response = setup_.has_flow_control || result != 0;
   const auto flags = static_cast<std::uint8_t>(kIsLast | (needs_response ? 0 : kIsSuccess));
-  pdus_.send(DataPdu{{PduType::data_to_host, flags}, command.entry.id, 0, 0, command.transfer},
-             command.buffer, std::exchange(command.in_file, {}));
+  const DataPdu header{{PduType::data_to_host, flags}, command.entry.id, 0, 0, command.transfer};
+  command.is_piped_ = command.own_pipe_ && command.own_pipe_->is_loaded();
+  pipes_being_sent_ += command.is_piped_ ? 1 : 0;
+  command.is_piped_ ? pdus_.send(header, *command.own_pipe_)
+                    : pdus_.send(header, command.buffer, std::exchange(command.in_file, {}));
   command.lent_until_ = pdus_.stream().written_bytes();
   sending_.push_back(command);
   if (needs_response) respond(command.entry.id, status, result);
@@ -249,9 +265,16 @@ void Queue::on_sent() {
 }
 
 void Queue::recycle(Command& command) {
-  if (command.was_in_line_) line_of(command).held -= command.buffer.size();
+  if (command.was_in_line_) line_of(command).held -= command.transfer;
   buffers_.give_back(std::exchange(command.buffer, {}));
   command.in_file.keeper.reset();
+  command.mapped = nullptr;
+  command.pipe = nullptr;
+  if (auto pipe = std::move(command.own_pipe_)) {
+    --pipes_in_use_;
+    pipes_being_sent_ -= std::exchange(command.is_piped_, false) ? 1 : 0;
+    if (pipe->is_reusable()) spare_pipes_.push_back(std::move(pipe));
+  }
   commands_.give_back(command);
   resume();
 }
@@ -284,6 +307,7 @@ void Queue::on_tick() {
   if (buffers_.held() == 0 && !is_stalled_ && reads_.waiting.empty() && writes_.waiting.empty() &&
       quiet_ticks_ >= kTicksUntilTrim) {
     buffers_.trim();
+    spare_pipes_.clear();
     return pdus_.stream().trim();
   }
   tick_.start(kQueueTick);

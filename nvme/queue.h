@@ -24,8 +24,9 @@ struct Command : Io {
 
  private:
   friend Queue;
+  std::unique_ptr<PagePipe> own_pipe_;
   std::uint16_t tag_ = 0;
-  bool is_damaged_ = false, was_in_line_ = false;
+  bool is_damaged_ = false, was_in_line_ = false, is_piped_ = false;
   std::uint32_t received_ = 0;
   std::uint64_t lent_until_ = 0;  // The stream's sent_bytes() that ends the loan of `buffer`.
 };
@@ -87,9 +88,10 @@ class Queue final : private PduStream::Handler {
   void greet(const Pdu& pdu);
   bool take_command(const Pdu& pdu);
   Status judge(Command& command, std::uint32_t capsule_data);
-  void take_data_pdu(const Pdu& pdu);
+  bool take_data_pdu(const Pdu& pdu);
   Line& line_of(const Command& command) { return command.entry.sends_data() ? writes_ : reads_; }
   bool leave_line(Line& line);
+  void offer_shortcut(Command& read);
   void respond(std::uint16_t command_id, Status status, std::uint64_t result);
   void recycle(Command& command);
   void resume();
@@ -103,6 +105,8 @@ class Queue final : private PduStream::Handler {
   Line reads_, writes_;
   List<Command> fetching_, sending_;
   Command* receiving_ = nullptr;
+  std::vector<std::unique_ptr<PagePipe>> spare_pipes_;
+  std::size_t pipes_in_use_ = 0, pipes_being_sent_ = 0;
   std::size_t unanswered_ = 0;
   std::uint16_t head_ = 0, last_tag_ = 0;
   bool is_stalled_ = false;

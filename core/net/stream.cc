@@ -103,6 +103,13 @@ void Stream::write_mapped(MappedBytes mapped, Bytes room) {
   pump_.schedule();
 }
 
+void Stream::write_piped(PagePipe& pipe) {
+  if (!is_open()) return;
+  piped_pieces_.push_back({written_bytes_, &pipe});
+  written_bytes_ += pipe.held();
+  pump_.schedule();
+}
+
 void Stream::send_mapped() {
   const bool may_send = !tls_ && !awaits_room_ && output_.is_between_batches();
   // If this fails for good, so does the send that follows the copies.
@@ -138,6 +145,7 @@ void Stream::close() {
   // TLS sends its last words from here, and would read the mapping itself.
   if (!mapped_pieces_.empty()) failed_ = true;
   mapped_pieces_.clear();
+  piped_pieces_.clear();
   if (tls_ && is_open() && !failed_ && !discards_output_) tls_->send_last_words(socket());
   watcher_.cancel();
   target_ = {};
@@ -177,6 +185,7 @@ void Stream::discard_output() {
 
 void Stream::drop_unsent() {
   mapped_pieces_.clear();
+  piped_pieces_.clear();
   output_.clear();
   sent_bytes_ = written_bytes_;
   pump_.schedule();
@@ -291,25 +300,55 @@ void Stream::receive_some() {
 }
 
 // Returns the count, which may be 0, or a negative errno value.
-int Stream::send_from(std::span<iovec> pieces) {
-  constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
+int Stream::send_from(std::span<iovec> pieces, int flags) {
+  flags |= MSG_NOSIGNAL | MSG_DONTWAIT;
   const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-  ssize_t count = pieces.size() == 1
-                      ? ::send(socket(), pieces[0].iov_base, pieces[0].iov_len, kFlags)
-                      : sendmsg(socket(), &message, kFlags);
-  if (count < 0 && errno != EAGAIN && errno != EINTR) return -errno;
-  count = std::max<ssize_t>(count, 0);
+  const ssize_t count = pieces.size() == 1
+                            ? ::send(socket(), pieces[0].iov_base, pieces[0].iov_len, flags)
+                            : sendmsg(socket(), &message, flags);
   std::size_t offered = 0;
   for (const iovec& piece : pieces) offered += piece.iov_len;
+  return note_send(count < 0 ? -errno : static_cast<int>(count), offered);
+}
+
+int Stream::note_send(int result, std::size_t offered) {
+  if (result < 0 && result != -EAGAIN && result != -EINTR) return result;
+  const int count = std::max(result, 0);
   awaits_room_ = std::cmp_less(count, offered);
   // Only while it matters: a Unix socket reports room whenever the peer reads.
   if (std::exchange(watches_room_, awaits_room_) || awaits_room_)
     watcher_.watch(socket(), kInputOrEnd | (awaits_room_ ? POLLOUT : 0));
-  return static_cast<int>(count);
+  return count;
+}
+
+// Sends what comes before the first pipe, or else from that.
+int Stream::send_towards_pipe() {
+  const auto [start, pipe] = piped_pieces_.front();
+  if (sent_bytes_ >= start) {
+    const std::size_t offered = pipe->held();
+    const int result = note_send(pipe->send_to(socket()), offered);
+    if (pipe->held() == 0) piped_pieces_.erase(piped_pieces_.begin());
+    if (result > 0) sent_bytes_ += result;
+    return result;
+  }
+  const std::span pieces = output_.next_pieces();
+  std::array<iovec, 64> before{};
+  std::size_t count = 0;
+  for (std::uint64_t left = start - sent_bytes_;
+       left != 0 && count < std::min(pieces.size(), before.size()); ++count) {
+    before.at(count) = {pieces[count].iov_base, std::min<std::size_t>(pieces[count].iov_len, left)};
+    left -= before.at(count).iov_len;
+  }
+  const int result = send_from(std::span(before).first(count), MSG_MORE);
+  if (result <= 0) return result;
+  sent_bytes_ += result;
+  output_.consume(result);
+  return result;
 }
 
 int Stream::send_batch() {
   received_since_send_ = 0;
+  if (!piped_pieces_.empty()) return send_towards_pipe();
   const std::span pieces = output_.next_pieces();
   const int result = send_from(pieces.first(std::min<std::size_t>(pieces.size(), IOV_MAX)));
   if (result <= 0) return result;

@@ -12,6 +12,7 @@
 #include "core/loop/system_loop.h"
 #include "core/memory.h"
 #include "core/net/tls_layer.h"
+#include "core/page_pipe.h"
 
 namespace farblk {
 
@@ -83,6 +84,9 @@ class Stream {
   void write_mapped(MappedBytes mapped, Bytes room);
   // Whether that is likely to spare the copy.
   bool prefers_mapped() const { return !tls_ && !awaits_room_; }
+  // Sends all that the pipe holds, which is on loan as above. Not with TLS, and not for a stream
+  // that is to be released.
+  void write_piped(PagePipe& pipe);
   // For a handler that is about to take a read. While a send of the last is briefly under way,
   // waiting is cheaper than copying. After a yes, on_input() is called when it is time to go on.
   bool should_wait_for_room();
@@ -123,6 +127,11 @@ class Stream {
     Bytes room;
   };
 
+  struct PipedPiece {
+    std::uint64_t start = 0;  // Among the written bytes.
+    PagePipe* pipe = nullptr;
+  };
+
   std::size_t capacity() const { return buffer_->bytes().size(); }
   void pump();
   void drop_unsent();
@@ -131,7 +140,9 @@ class Stream {
   void receive_some();
   int receive_into(Bytes first, Bytes second);
   int receive_from_backlog(Bytes first, Bytes second);
-  int send_from(std::span<iovec> pieces);
+  int send_from(std::span<iovec> pieces, int flags = 0);
+  int note_send(int result, std::size_t offered);
+  int send_towards_pipe();
   void fill_target();
   void send_mapped();
   bool copy_mapped();
@@ -165,6 +176,7 @@ class Stream {
 
   SendQueue output_;
   std::vector<MappedPiece> mapped_pieces_;  // In the batch that has not begun.
+  std::vector<PipedPiece> piped_pieces_;    // They are not in `output_`.
   bool has_sent_mapped_ = false;
   bool has_waited_in_vain_ = false;  // For the batch that is being sent.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;

@@ -10,6 +10,8 @@
 #include <array>
 #include <utility>
 
+#include "core/page_pipe.h"
+
 namespace farblk {
 namespace {
 
@@ -25,6 +27,11 @@ bool is_unsupported(int error) {
 
 int BlockingFile::advance(Io& io, std::uint64_t& progress, Patience patience) const {
   Range range{io.offset + progress, io.length - progress};
+  if (PagePipe* pipe = std::exchange(io.pipe, nullptr);
+      pipe != nullptr && pipe->fill(file_, io.offset, io.length)) {
+    progress = io.length;
+    return 0;
+  }
   if (io.kind == IoKind::trim || io.kind == IoKind::zero) {
     range.length = std::min(range.length, kPieceSize - range.offset % kPieceSize);
   }

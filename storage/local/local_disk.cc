@@ -57,6 +57,11 @@ LocalDisk::Job& LocalDisk::job_for(Io& io) {
 }
 
 void LocalDisk::read(Job& job) {
+  // A pipe cannot be filled without waiting for what is missing, which would hold up the lane.
+  Io& io = *job.io;
+  if (io.pipe != nullptr && (storage_.is_direct() || is_past_the_end(io) ||
+                             !lanes_->cache.holds(io, storage_.size().known())))
+    io.pipe = nullptr;
   if (storage_.is_direct()) return send_to_ring(job);
   if (!storage_.can_read_without_waiting()) return read_from_device(job);
   job.fallback = Job::Fallback::device;

@@ -1,4 +1,4 @@
-// Tells which pages of a file in tmpfs are in memory, and so neither holes nor in swap.
+// Tells which pages of a file are in memory. In tmpfs, they are then neither holes nor in swap.
 #pragma once
 
 #include <vector>

@@ -87,3 +87,11 @@ def machine(lab, kind):
     rig = Machine(lab, kind)
     yield rig
     rig.clean_up()
+
+
+@pytest.fixture
+def linux_host(lab):
+    from nvme_rig import LinuxHost
+    host = LinuxHost(lab)
+    yield host
+    host.clean_up()

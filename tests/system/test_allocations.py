@@ -4,6 +4,7 @@ import os
 import nbd
 import pytest
 from harness import BIN, wait_for
+from nvme_host import READ, Served
 from vhost_peer import OK, Guest
 
 ROUNDS, DEPTH = 20, 32
@@ -71,3 +72,17 @@ def test_a_warm_request_of_a_virtual_machine_allocates_nothing(lab):
     mapping = lab.map("disk", daemon.uri, "--vhost", lab.path("vhost"), prefix=counter.prefix)
     guest = Guest(lab, mapping.uri)
     wait_until_warm([counter], lambda: work_as_a_guest(guest))
+
+
+def test_nor_does_one_of_an_nvme_host(lab):
+    counter = Counter(lab)
+    host = Served(lab, prefix=counter.prefix).connect()
+
+    def work_as_a_host():
+        sizes = [512, 4096, 4096, 200 * 1024] * (DEPTH // 4)
+        for _ in range(ROUNDS):
+            requests = [host.send(READ, slot << 18, size) if slot % 8 < 4 else
+                        host.write(bytes(size), slot << 18) for slot, size in enumerate(sizes)]
+            assert not any(request.wait() for request in requests)
+
+    wait_until_warm([counter], work_as_a_host)

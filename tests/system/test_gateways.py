@@ -9,6 +9,7 @@ from ceph_cluster import Ceph
 from daemon_tools import NBD, ask, get, put
 from harness import FARBLK, KIB, LISTEN, MIB, Pending, Server, error_of, wait_for
 from networks import Network
+from nvme_host import CONFLICT, FINAL, NOT_ALLOWED, Controller, Served
 from proxy import Proxy
 from recipes import blocks_of, run_block
 from service_manager import Manager
@@ -290,3 +291,45 @@ def test_an_nbd_client_keeps_its_connection_and_its_claim_while_its_gateway_rest
     manager.restart(ours)
     disk.pwrite(OLD, len(NEW))
     assert disk.pread(len(NEW + OLD), 0) == NEW + OLD
+
+
+def test_two_gateways_are_two_paths_of_an_nvme_host(lab, ceph):
+    image = ceph.new_image()
+    first, second = (Served(lab, ceph.target(image), "--claim-grace", "4") for _ in range(2))
+    assert first.nqn == second.nqn
+    proxy = Proxy(lab, second.uri)
+    old = Controller(lab, proxy.uri, second.nqn, keep_alive=600_000)
+    host, spare = (one.connect(keep_alive=600_000) for one in (first, second))
+    assert host.identify(3) == spare.identify(3)
+    proxy.hold()
+    old.write(OLD)
+    wait_for(lambda: OLD in proxy.held, "the write to be on its way")
+    host.write(NEW).check()
+    assert (host.is_preferred(), spare.is_preferred()) == (True, False)
+    # The ghost is the first write that the other gateway sees, but no cue to take over.
+    proxy.release()
+    wait_for(old.admin.step, "the question")
+    old.vanish()
+    assert second.connect(host="nqn.other").write(OLD).wait() == CONFLICT
+    assert spare.read(len(NEW)) == NEW and host.write(NEW).wait() == 0
+
+    first.daemon.freeze()
+    host.write(OLD)
+    spare.write(NEW).check()
+    first.daemon.signal(signal.SIGCONT)
+    host.admin.wait_until_closed()
+    assert spare.read(len(NEW)) == NEW and spare.is_preferred()
+
+    # An idle host keeps its disk: the gateway that is left takes over by itself.
+    host = first.connect(keep_alive=600_000)
+    second.daemon.kill()
+    wait_for(lambda: first.get("gateway_role") == "serving" and host.is_preferred(), "a takeover")
+    rival = lab.connect(first.nbd)
+    assert error_of(rival.pwrite, OLD, 0) == errno.EPERM
+    host.vanish()
+    wait_for(lambda: error_of(rival.pwrite, OLD, 0) == 0, "the grace period to end")
+    rival.shutdown()
+    second.daemon.start()
+    assert second.refusal() == FINAL | NOT_ALLOWED
+    wait_for(lambda: ask(lab, second.daemon, "export accept", "disk", status=None).status == 0)
+    second.connect().write(NEW).check()
