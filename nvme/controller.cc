@@ -11,6 +11,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kControllerTick = 500ms;
 constexpr auto kKeepAliveSlack = 1s;
+constexpr auto kLastWordsTime = 2s;
 constexpr auto kLongestSilenceInDiscovery = 120s;
 
 }  // namespace
@@ -24,7 +25,9 @@ Controller::Controller(SystemLoop& loop, Setup setup)
       heard_at_(loop.now()),
       tick_(loop, [this] { on_tick(); }) {
   if (setup_.view)
-    setup_.view->on_withdrawn = [this] { close("it has lost the export on this path"); };
+    setup_.view->on_withdrawn = [this] {
+      dismiss("the export has changed, or another path or writer has the disk now");
+    };
   admin_.accept(setup_.applicant.connect.command_id, setup_.id);
   tick_.start(kControllerTick);
 }
@@ -40,8 +43,7 @@ std::optional<ConnectFailure> Controller::objection_to(const Applicant& io_queue
       wanted.host_id == own.connect.host_id;
   if (!is_same_host || wanted.subsystem_nqn != own.connect.subsystem_nqn || !is_open())
     return unknown_controller();
-  if (phase_ != Phase::ready)
-    return ConnectFailure{NVME_SC_CMD_SEQ_ERROR, 0, "its controller is not enabled"};
+  if (!is_ready()) return ConnectFailure{NVME_SC_CMD_SEQ_ERROR, 0, "its controller is not enabled"};
   if (!setup_.disk || wanted.queue > commands_.io_queues())
     return ConnectFailure::of_field(offsetof(Submission, dword10) + 2, false,
                                     "its controller has no such queue");
@@ -75,11 +77,14 @@ void Controller::close_io_queues() {
 
 // The admin queue.
 
+Status Controller::readiness() const {
+  return is_ready() ? kSuccess : has_let_go_ ? kSendAgain : kOutOfSequence;
+}
+
 Status Controller::prepare(Command& command) {
-  heard_at_ = loop_.now();
   const Submission& entry = command.entry;
-  if (!entry.is_fabrics())
-    return phase_ == Phase::ready ? commands_.prepare(command) : kOutOfSequence;
+  if (!is_drained_) heard_at_ = loop_.now();
+  if (!entry.is_fabrics()) return is_ready() ? commands_.prepare(command) : readiness();
   const bool is_property = entry.kind() == nvme_fabrics_type_property_get ||
                            entry.kind() == nvme_fabrics_type_property_set;
   return is_property                                 ? kSuccess
@@ -91,8 +96,7 @@ void Controller::execute(Command& command) {
   const Submission entry = command.entry;
   // It may have waited for its buffer through a shutdown.
   if (!entry.is_fabrics())
-    return phase_ == Phase::ready ? commands_.execute(command)
-                                  : admin_.answer(command, kOutOfSequence);
+    return is_ready() ? commands_.execute(command) : admin_.answer(command, readiness());
   const bool is_wide = (entry.dword10 & 7) != 0;
   const auto value = property(entry.dword11);
   if (!value || is_wide != (entry.dword11 == NVME_REG_CAP))
@@ -111,10 +115,9 @@ void Controller::on_failure(const Command& command, Status status) {
 std::optional<std::uint64_t> Controller::property(std::uint32_t offset) const {
   constexpr std::uint64_t kContiguousQueues = 1 << 16, kReadyWithin15Seconds = 30 << 24;
   constexpr std::uint64_t kNvmCommands = std::uint64_t{1} << 37;
-  // In the order of Phase.
-  constexpr std::array<std::uint32_t, 4> kStates{0, 1,
-                                                 1 | NVME_CSTS_SHST_OCCUR << NVME_CSTS_SHST_SHIFT,
-                                                 1 | NVME_CSTS_SHST_CMPLT << NVME_CSTS_SHST_SHIFT};
+  const std::uint32_t shutdown = NVME_CC_SHN(configuration_) == 0 ? NVME_CSTS_SHST_NORMAL
+                                 : is_drained_                    ? NVME_CSTS_SHST_CMPLT
+                                                                  : NVME_CSTS_SHST_OCCUR;
   switch (offset) {
     case NVME_REG_CAP:
       return (kIoQueueSize - 1) | kContiguousQueues | kReadyWithin15Seconds | kNvmCommands;
@@ -123,26 +126,19 @@ std::optional<std::uint64_t> Controller::property(std::uint32_t offset) const {
     case NVME_REG_CC:
       return configuration_;
     case NVME_REG_CSTS:
-      return kStates.at(static_cast<std::size_t>(phase_));
+      return NVME_CC_EN(configuration_) | shutdown << NVME_CSTS_SHST_SHIFT;
     default:
       return std::nullopt;
   }
 }
 
+// After a shutdown, a host that wants more has to connect anew.
 void Controller::configure(std::uint32_t value) {
   configuration_ = value;
-  const bool enables = NVME_CC_EN(value) != 0;
-  // After a shutdown, a host that wants more has to connect anew.
-  if (has_let_go_) return enables && NVME_CC_SHN(value) != 0 ? void() : close();
-  if (NVME_CC_SHN(value) != 0) {
-    phase_ = Phase::shutting_down;
-    return let_go_of_disk(true);
-  }
-  if (!enables && phase_ == Phase::ready) {
-    close_io_queues();
-    commands_.events().drop_request();
-  }
-  phase_ = enables ? Phase::ready : Phase::disabled;
+  if (NVME_CC_SHN(value) != 0) return let_go_of_disk(true);
+  if (NVME_CC_EN(value) != 0) return;
+  close_io_queues();
+  commands_.events().drop_request();
 }
 
 bool Controller::can_echo() const {
@@ -162,23 +158,28 @@ std::function<void()> Controller::while_open(std::function<void()> work) {
 
 void Controller::on_tick() {
   tick_.start(kControllerTick);
+  if (is_drained_ && loop_.has_passed(kLastWordsTime, heard_at_)) return close();
   std::chrono::milliseconds limit = commands_.keep_alive();
   if (!setup_.disk && (limit.count() == 0 || limit > kLongestSilenceInDiscovery))
     limit = kLongestSilenceInDiscovery;
   if (limit.count() != 0 && loop_.has_passed(limit + kKeepAliveSlack, heard_at_))
     return close("it has fallen silent");
-  if (phase_ == Phase::ready) commands_.look_for_changes();
+  if (is_ready()) commands_.look_for_changes();
 }
 
 // The end.
 
-void Controller::close(std::string_view why) {
+void Controller::dismiss(std::string_view why) {
   if (!why.empty() && setup_.disk && !has_let_go_)
     log::info("dropping {} from export '{}': {}", admin_.label(),
               setup_.disk->description().export_name, why);
+  let_go_of_disk(false);
+}
+
+void Controller::close(std::string_view why) {
   admin_.close();
   tick_.cancel();
-  let_go_of_disk(false);
+  dismiss(why);
   finish_if_done();
 }
 
@@ -187,7 +188,7 @@ void Controller::let_go_of_disk(bool host_leaves) {
   close_io_queues();
   const auto drained = lifeline_.guard([this] {
     is_drained_ = true;
-    phase_ = Phase::shut_down;
+    heard_at_ = loop_.now();
     finish_if_done();
   });
   if (!setup_.disk) return drained();

@@ -37,20 +37,24 @@ class Controller final : private Queue::Executor {
 
   // Whether the host knows which path to prefer, and will answer await_echo() sooner or later.
   bool can_echo() const;
+  bool is_starting_up() { return can_echo() && !commands_.events().has_heard_host(); }
   // See Events. `done` is called from the loop, and not at all once the controller is closed.
   void await_echo(std::function<void()> done);
   std::function<void()> while_open(
       std::function<void()> work);  // Otherwise the result does nothing.
+  // Ends its I/O at once, but answers on the admin queue for a moment longer. Linux may just be
+  // resetting it, and would then wait a minute for an answer, although the connection has closed.
+  void dismiss(std::string_view why);
   void close(std::string_view why = {});
 
  private:
-  enum class Phase : std::uint8_t { disabled, ready, shutting_down, shut_down };
-
   Status prepare(Command& command) override;
   void execute(Command& command) override;
   void on_failure(const Command& command, Status status) override;
   void on_closed() override { close(); }
 
+  bool is_ready() const { return NVME_CC_EN(configuration_) != 0 && !has_let_go_; }
+  Status readiness() const;
   std::optional<std::uint64_t> property(std::uint32_t offset) const;
   void configure(std::uint32_t value);
   void close_io_queues();
@@ -63,7 +67,6 @@ class Controller final : private Queue::Executor {
   std::shared_ptr<ErrorLog> errors_ = std::make_shared<ErrorLog>();
   Queue admin_;
   AdminCommands commands_;
-  Phase phase_ = Phase::disabled;
   std::uint32_t configuration_ = 0;
   bool has_let_go_ = false, is_drained_ = false, has_had_io_queues_ = false;
   std::map<std::uint16_t, std::shared_ptr<WorkerQueue>> io_queues_;

@@ -30,6 +30,8 @@ class Events {
   // request after an event, or the second of its next two keep-alives.
   void await_echo(std::function<void()> done);
   void on_keep_alive();
+  // It has asked for news, or has gone without for two keep-alives.
+  bool has_heard_host() const { return request_ != nullptr || events_ != 0 || keep_alives_ >= 2; }
 
  private:
   struct State {

@@ -166,14 +166,18 @@ void IoQueue::on_tick() {
 }
 
 // The host may send its writes again on another queue of this controller, which evicts nobody.
+void IoQueue::on_giving_up() {
+  GatedDisk& disk = *setup_.disk;
+  if (disk.has_writes()) disk.hold_others();
+  disk.refuse_writes(ECANCELED, [&disk] { disk.release_others(); });
+}
+
 void IoQueue::close() {
   if (std::exchange(is_closed_, true)) return;
-  GatedDisk& disk = *setup_.disk;
-  if (disk.has_writes()) disk.hold_others();  // Before the host can notice.
+  on_giving_up();
   queue_.close();
   tick_.cancel();
-  disk.refuse_writes(ECANCELED, [&disk] { disk.release_others(); });
-  disk.close(setup_.ended);
+  setup_.disk->close(setup_.ended);
 }
 
 }  // namespace farblk::nvme

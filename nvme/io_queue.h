@@ -31,6 +31,7 @@ class IoQueue final : private Queue::Executor {
   void execute(Command& command) override;
   bool is_held_up(bool is_write) override;
   void on_failure(const Command& command, Status status) override;
+  void on_giving_up() override;
   void on_closed() override { close(); }
 
   Geometry geometry() const;

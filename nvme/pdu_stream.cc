@@ -88,6 +88,7 @@ void PduStream::send_data(Bytes data, MappedBytes mapped) {
 
 void PduStream::terminate(const Violation& violation) {
   if (!takes_input()) return;
+  handler_.on_giving_up();
   problem_ = fmt::format("it has sent {}", violation.what);
   const TerminationPdu pdu{
       .header = {PduType::target_termination, 0, sizeof(TerminationPdu), 0,
@@ -111,6 +112,7 @@ void PduStream::on_closed(int /*error*/) {
 
 void PduStream::lose() {
   if (!stream_.is_open()) return;
+  handler_.on_giving_up();
   stream_.close();
   handler_.on_lost(problem_);
 }

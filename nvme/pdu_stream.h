@@ -23,6 +23,7 @@ class PduStream final : private Stream::Handler {
     virtual void on_data(bool is_intact) = 0;  // What receive() has asked for.
     virtual void on_input_done() {}            // For this turn.
     virtual void on_sent() = 0;
+    virtual void on_giving_up() {}  // Before the peer can notice. It may come twice.
     // It is closed, and has no more loans. `problem` is empty if the peer has simply gone.
     virtual void on_lost(const std::string& problem) = 0;
 

@@ -43,7 +43,8 @@ class Queue final : private PduStream::Handler {
     // Whether such a command would only wait, so that one buffer is enough for all of them.
     virtual bool is_held_up(bool /*is_write*/) { return false; }
     virtual void on_failure(const Command& /*command*/, Status /*status*/) {}
-    virtual void on_closed() = 0;  // Not after close().
+    virtual void on_giving_up() {}  // See PduStream.
+    virtual void on_closed() = 0;   // Not after close().
 
    protected:
     ~Executor() = default;
@@ -83,6 +84,7 @@ class Queue final : private PduStream::Handler {
   void on_data(bool is_intact) override;
   void on_input_done() override;
   void on_sent() override;
+  void on_giving_up() override { executor_.on_giving_up(); }
   void on_lost(const std::string& problem) override;
 
   void greet(const Pdu& pdu);

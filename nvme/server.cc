@@ -95,8 +95,8 @@ void Server::make_controller(std::uint64_t number) {
   if (const auto failure = limit_reached(applicant.peer))
     return newcomers_.at(number)->refuse(*failure);
   // There is no write to ask about until the controller is there, and none after its end.
-  const auto made = std::make_shared<std::function<void(const std::function<void()>&)>>();
-  const auto confirm_path = [made](const std::function<void()>& done) { (*made)(done); };
+  const auto made = std::make_shared<std::function<void(const Subsystems::Verdict&)>>();
+  const auto confirm_path = [made](const Subsystems::Verdict& done) { (*made)(done); };
   const auto connected = [this, number, made](const std::shared_ptr<Namespace>& disk,
                                               const Refusal& refused) {
     Newcomer* newcomer = waiting(number);
@@ -104,7 +104,7 @@ void Server::make_controller(std::uint64_t number) {
     if (!disk) return newcomer->refuse(failure_of(refused));
     const std::uint16_t id = unused_controller_id();
     start_controller(*newcomer, id, disk);
-    *made = lifeline_.guard([this, id, own = disk.get()](const std::function<void()>& done) {
+    *made = lifeline_.guard([this, id, own = disk.get()](const Subsystems::Verdict& done) {
       const auto found = controllers_.find(id);
       if (found != controllers_.end() && found->second->disk() == own && found->second->has_disk())
         succession_.confirm(*found->second, done);

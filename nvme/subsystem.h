@@ -42,13 +42,14 @@ struct Refusal {
 // Called on the server's loop.
 class Subsystems {
  public:
+  using Verdict = std::function<void(bool)>;
   struct Request {
     std::string nqn;
     Peer peer;
     Uuid host_id{};
-    // Calls back, from the server's loop, once the host has shown that it still uses this
-    // controller.
-    std::function<void(std::function<void()>)> confirm_path;
+    // Says yes once the host has shown that it still uses this controller, and no if it had better
+    // send its writes again.
+    std::function<void(Verdict)> confirm_path;
   };
   // Gets the namespace, or null and why not. It may run inside the call.
   using Connected = std::function<void(std::shared_ptr<Namespace>, const Refusal&)>;

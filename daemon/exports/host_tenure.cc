@@ -29,6 +29,11 @@ HostTenure::HostTenure(Standstills& standstills, Setup setup)
   tick_.start({});
 }
 
+HostTenure::~HostTenure() {
+  stop_keeping();
+  give_up_seat();
+}
+
 // Its first write may be waiting when an outage begins, so it is remembered from the start. But a
 // gateway that stands by cannot store, and so would not be able to forget it again.
 void HostTenure::enter_in_record(const Done& stored) {
@@ -70,26 +75,37 @@ void HostTenure::ask_for_permit(std::function<void(int)> answer) {
 // more, shows that none has carried a later write than those that wait here.
 void HostTenure::seek_permit() {
   if (is_confirmed_) return note_writes();
-  setup_.intent.confirm_path(lifeline_.guard([this] {
-    claim([this](const std::optional<Denial>& denial) {
-      if (denial) return on_denial(*denial);
-      setup_.intent.confirm_path(lifeline_.guard([this] {
-        is_confirmed_ = true;
-        note_writes();
-      }));
-    });
-  }));
+  after_confirmation([this] {
+    is_claiming_ = true;
+    note_claim();
+    setup_.holder->acquire(setup_.request,
+                           lifeline_.guard(std::bind_front(&HostTenure::on_claimed, this)));
+  });
 }
 
-void HostTenure::claim(const std::function<void(const std::optional<Denial>&)>& done) {
-  (*seat_)->wants_claim = true;
-  setup_.holder->acquire(setup_.request, lifeline_.guard([this, done](const ClaimResult& result) {
-    (*seat_)->wants_claim = has_claim_ = !result.denial;
-    // Another gateway may have rolled the disk back since our last look.
-    if (key_of(volume_) != setup_.intent.key) return setup_.evict();
-    if (const HostBook::Host* host = claims_.hosts().find(owner())) mark_ = host->marks;
-    done(result.denial);
-  }));
+void HostTenure::after_confirmation(const std::function<void()>& go_on) {
+  setup_.intent.confirm_path(lifeline_.guard(
+      [this, go_on](bool is_confirmed) { is_confirmed ? go_on() : answer_all(ECANCELED); }));
+}
+
+void HostTenure::on_claimed(const ClaimResult& result) {
+  is_claiming_ = false;
+  has_claim_ = !result.denial;
+  note_claim();
+  // Another gateway may have rolled the disk back since our last look.
+  if (key_of(volume_) != setup_.intent.key) return setup_.evict();
+  if (result.denial) return on_denial(*result.denial);
+  after_confirmation([this] {
+    is_confirmed_ = true;
+    note_writes();
+  });
+}
+
+// With the claim, it answers for what the host's earlier paths have left unflushed.
+void HostTenure::note_claim() {
+  if (seat_) (*seat_)->wants_claim = is_claiming_ || has_claim_ || keeper_;
+  const HostBook::Host* host = claims_.hosts().find(owner());
+  if (host != nullptr && is_writer()) mark_ = host->marks;
 }
 
 // A host would pass any error on to its applications, so its writes wait for all that may pass.
@@ -122,17 +138,36 @@ void HostTenure::tick() {
   tick_.start(kTenureTick);
   if (key_of(volume_) != setup_.intent.key || claims_.hosts().objection_to_attaching(owner()))
     return setup_.evict();
-  if (has_claim_) return rest_if_idle();
+  if (is_writer()) return rest_if_idle();
   const HostBook::Host* host = claims_.hosts().find(owner());
   is_known_as_writer_ |= host != nullptr && host->has_written;
   // The path that had the claim has gone, and a filesystem that is idle must not lose its disk.
-  if (!is_known_as_writer_ || !is_first_in_line() || volume_.has_writer_elsewhere()) return;
-  claim([this](const std::optional<Denial>& denial) { is_known_as_writer_ = !denial; });
+  if (is_known_as_writer_ && is_first_in_line() && !volume_.has_writer_elsewhere()) keep_claim();
+}
+
+void HostTenure::keep_claim() {
+  keeper_ = std::make_shared<ClaimHolder>(claims_.loop(), setup_.exported->volume);
+  keeper_member_ = keeper_->join([this](ClaimHolder::Loss) {
+    claims_.loop().post(lifeline_.guard([this] { stop_keeping(); }));
+  });
+  note_claim();
+  keeper_->acquire(setup_.request, lifeline_.guard([this](const ClaimResult& result) {
+    is_keeping_ = is_known_as_writer_ = !result.denial;
+    is_keeping_ ? note_claim() : stop_keeping();
+  }));
+}
+
+void HostTenure::stop_keeping() {
+  const auto keeper = std::exchange(keeper_, nullptr);
+  if (!keeper) return;
+  is_keeping_ = false;
+  note_claim();
+  keeper->leave(keeper_member_, false);
 }
 
 bool HostTenure::needs_flush() const {
   const HostBook::Host* host = claims_.hosts().find(owner());
-  return has_claim_ && host != nullptr && host->has_unflushed_writes && host->marks == mark_ &&
+  return is_writer() && host != nullptr && host->has_unflushed_writes && host->marks == mark_ &&
          volume_.storage()->has_cache() && volume_.syncs().error() == 0;
 }
 
@@ -168,9 +203,11 @@ void HostTenure::end(bool is_leaving, std::function<void()> done) {
   tick_.cancel();
   seek_again_.cancel();
   flushing_.reset();
+  const bool owes_flush = needs_flush();
+  has_claim_ = is_claiming_ = false;
+  stop_keeping();
   if (seat_) (*seat_)->wants_claim = false;
   const auto finish = [this, is_leaving, done = std::move(done)] {
-    has_claim_ = false;
     const bool was_seated = seat_.has_value();
     give_up_seat();
     const bool has_other_path =
@@ -179,7 +216,7 @@ void HostTenure::end(bool is_leaving, std::function<void()> done) {
       claims_.forget_host(owner());
     done();
   };
-  needs_flush() ? flush(finish) : finish();
+  owes_flush ? flush(finish) : finish();
 }
 
 void HostTenure::give_up_seat() {

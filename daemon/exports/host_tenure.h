@@ -26,25 +26,29 @@ class HostTenure {
   HostTenure(Standstills& standstills, Setup setup);
   HostTenure(const HostTenure&) = delete;
   HostTenure& operator=(const HostTenure&) = delete;
-  ~HostTenure() { give_up_seat(); }
+  ~HostTenure();
 
   void enter_in_record(const Done& stored);
   void ask_for_permit(std::function<void(int error)> answer);
   // Once no write is left. A host that has said that it leaves is forgotten with its last path.
   void end(bool is_leaving, std::function<void()> done);
 
-  bool is_writer() const { return has_claim_; }
+  bool is_writer() const { return has_claim_ || is_keeping_; }
   bool is_preferred() const;  // Among the host's paths, as the one for its writes.
 
  private:
   const Uuid& owner() const { return setup_.request.claimant.owner; }
   bool is_first_in_line() const;
   void seek_permit();
-  void claim(const std::function<void(const std::optional<Denial>&)>& done);
+  void after_confirmation(const std::function<void()>& go_on);
+  void on_claimed(const ClaimResult& result);
+  void note_claim();
   void on_denial(const Denial& denial);
   void note_writes();
   void answer_all(int error);
   void tick();
+  void keep_claim();
+  void stop_keeping();
   void rest_if_idle();
   bool needs_flush() const;
   void flush(const std::function<void()>& done);
@@ -55,7 +59,12 @@ class HostTenure {
   Volume& volume_;
   Claims& claims_;
   std::optional<HostSeats::iterator> seat_;
-  bool has_claim_ = false, is_confirmed_ = false;
+  bool has_claim_ = false, is_claiming_ = false, is_confirmed_ = false;
+  // Holds the claim for a host that has not written through this path. No write runs under it, so
+  // it can give way to any path of the host, and cost none its connection.
+  std::shared_ptr<ClaimHolder> keeper_;
+  std::uint64_t keeper_member_ = 0;
+  bool is_keeping_ = false;
   bool is_known_as_writer_ = false;  // The record has had it so, for any of its paths.
   bool is_resting_ = false;
   std::uint64_t mark_ = 0;  // See HostBook::note_writes().

@@ -1,9 +1,11 @@
 """The kernel's NVMe/TCP host, driven by nvme-cli."""
 import mmap
 import os
+import re
 import subprocess
 from pathlib import Path
 
+from device_rig import IO_ERROR
 from harness import wait_for
 
 CONTROLLERS = Path("/sys/class/nvme")
@@ -23,7 +25,7 @@ class LinuxHost:
         return sorted(one for one in CONTROLLERS.glob("nvme*")
                       if nqn in (None, self._read(one / "subsysnqn")))
 
-    def states(self, nqn):
+    def states(self, nqn=None):
         return [self._read(one / "state") for one in self.controllers(nqn)]
 
     @staticmethod
@@ -58,9 +60,11 @@ class LinuxHost:
         return folder
 
     def clean_up(self):
-        for controller in self.controllers():
-            subprocess.run(["tee", controller / "delete_controller"], input=b"1",
-                           capture_output=True)
+        # All at once, since one waits for requests that another still hopes to carry.
+        deletions = [subprocess.Popen(["sh", "-c", f"echo 1 >{controller}/delete_controller"])
+                     for controller in self.controllers()]
+        for deletion in deletions:
+            deletion.wait()
         for folder in self._mounts:
             subprocess.run(["umount", "-lq", folder], capture_output=True)
 
@@ -77,3 +81,8 @@ def write_directly(device, data, offset=0):
         return error.errno
     finally:
         os.close(descriptor)
+
+
+def has_io_errors(kernel_log):
+    """When a path fails, Linux gives up its read-ahead, and reads that again if it is needed."""
+    return IO_ERROR.search(re.sub(r"I/O error.*\(READ\) flags 0x\w*8\w700\b", "", kernel_log))

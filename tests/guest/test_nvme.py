@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from daemon_tools import ask, listed
-from device_rig import IO_ERROR, attribute, size_of, wait_for_progress
+from device_rig import attribute, size_of, wait_for_progress
 from harness import FARBLK, KIB, MIB, error_of, read_at, wait_for
-from local_disks import Pool, lasting_image
+from local_disks import Pool, lasting_image, loop_device
 from nvme_host import NVME, Served, exercise
-from nvme_rig import write_directly
+from nvme_rig import has_io_errors, write_directly
 from proxy import Proxy
 from recipes import blocks_of, run_block
 from state_files import pretend_reboot
@@ -38,15 +38,13 @@ def test_our_test_host_works_with_linuxs_target(lab):
     subsystem, port = root / "subsystems/nqn.linux", root / "ports/1"
     for folder, values in [
             (subsystem, {"attr_allow_any_host": 1}),
-            (subsystem / "namespaces/1", {"device_path": lab.run(
-                "losetup", "--show", "-f", image).output.strip(), "enable": 1}),
+            (subsystem / "namespaces/1", {"device_path": loop_device(lab, image), "enable": 1}),
             (port, {"addr_trtype": "tcp", "addr_adrfam": "ipv4", "addr_traddr": "127.0.0.1",
                     "addr_trsvcid": 4421})]:
         folder.mkdir()
         lab.defer(folder.rmdir)
         for name, value in values.items():
             (folder / name).write_text(str(value))
-    lab.run("losetup", "-d", (subsystem / "namespaces/1/device_path").read_text().strip())
     (port / "subsystems/nqn.linux").symlink_to(subsystem)
     lab.defer((port / "subsystems/nqn.linux").unlink)
     for options in {}, {"digests": 1, "flow": 4}:
@@ -81,44 +79,51 @@ def test_the_guides_commands_give_a_disk_that_verifies(lab, linux_host, kernel_l
     device = linux_host.connect(daemon.uris[1], nqns["vm1"], "--hdr-digest", "--data-digest")
     lab.fio(device, size="4m").result()
     linux_host.connect(daemon.uri, nqns["hidden"], status=1)
-    assert not IO_ERROR.search(kernel_log())
+    assert not has_io_errors(kernel_log())
 
 
-@pytest.mark.parametrize("kind", ["ext4", "xfs"])
-def test_a_filesystem_sits_out_kills_resets_resizes_and_cut_paths(lab, linux_host, kernel_log, kind):
+def test_ext4_and_xfs_sit_out_kills_resets_resizes_and_cut_paths(lab, linux_host, kernel_log):
     served = Served(lab, lasting_image(lab, 320 * MIB))
+    ask(lab, served.daemon, "export add", "small", lasting_image(lab, 32 * MIB))
+    nqns = {"xfs": served.nqn, "ext4": listed(lab, served.daemon, "export")["small"]["nqn"]}
     paths = [Proxy(lab, served.uri) for _ in range(2)]
-    device, _ = (linux_host.connect(path.uri, served.nqn) for path in paths)
-    folder = linux_host.mount_new(kind, device)
-    worker = lab.spawn(sys.executable, BUSY_FILESYSTEM, folder)
+    devices = {kind: linux_host.connect(path.uri, nqns[kind]) for kind in nqns for path in paths}
+    folders = [linux_host.mount_new(kind, device) for kind, device in devices.items()]
+    workers = [lab.spawn(sys.executable, BUSY_FILESYSTEM, folder) for folder in folders]
+
+    def see_progress():
+        for worker in workers:
+            wait_for_progress(worker)
 
     def stop_and_start():
         assert served.daemon.stop() == 0
         served.daemon.start()
 
     def reset():
-        for controller in linux_host.controllers(served.nqn):
+        for controller in linux_host.controllers():
             lab.run("nvme", "reset", f"/dev/{controller.name}")
 
     def grow():
-        ask(lab, served.daemon, "export resize", "disk", "+64M")
-        wait_for(lambda: size_of(device) == 384 * MIB, "the new size")
+        for name, kind, size in ("disk", "xfs", 384 * MIB), ("small", "ext4", 64 * MIB):
+            ask(lab, served.daemon, "export resize", name, size)
+            wait_for(lambda: size_of(devices[kind]) == size, "the new size")
 
     def cut(path):
         path.cut()
-        wait_for_progress(worker)
+        see_progress()
         path.heal()
 
     for trouble in (served.daemon.restart, stop_and_start, reset, grow, lambda: cut(paths[0]),
                     lambda: cut(paths[1])):
-        wait_for(lambda: linux_host.states(served.nqn) == ["live", "live"], "both paths")
-        wait_for_progress(worker)
+        wait_for(lambda: linux_host.states() == ["live"] * 4, "all paths")
+        see_progress()
         trouble()
-    wait_for_progress(worker)
-    assert worker.stop() == 0
-    lab.run("umount", folder)
-    lab.run(*(["e2fsck", "-fn"] if kind == "ext4" else ["xfs_repair", "-n"]), device)
-    assert not IO_ERROR.search(kernel_log())
+    see_progress()
+    assert [worker.stop() for worker in workers] == [0, 0]
+    lab.run("umount", *folders)
+    lab.run("xfs_repair", "-n", devices["xfs"])
+    lab.run("e2fsck", "-fn", devices["ext4"])
+    assert not has_io_errors(kernel_log())
 
 
 def test_a_write_that_is_released_after_a_failover_does_not_land(lab, linux_host, later):
@@ -202,7 +207,7 @@ def test_a_host_waits_for_its_export_and_for_an_operator(lab, linux_host, later,
     ask(lab, served.daemon, "export accept", "disk")
     wait_for(lambda: int(served.get("stats/read_bytes")) > MIB, "the load to go on")
     load.finish()
-    assert not IO_ERROR.search(kernel_log())
+    assert not has_io_errors(kernel_log())
 
 
 def test_a_freeze_a_limit_and_a_full_pool_outlast_the_hosts_timeout(lab, linux_host, later,
@@ -225,4 +230,4 @@ def test_a_freeze_a_limit_and_a_full_pool_outlast_the_hosts_timeout(lab, linux_h
     pool.ask("export set", "limited", "bps=0")
     (pool.folder / "filler").unlink()
     assert [write.result(60) for write in writes] == [0, 0, 0]
-    assert not IO_ERROR.search(kernel_log()) and not re.search("timeout|recovery", kernel_log())
+    assert not has_io_errors(kernel_log()) and not re.search("timeout|recovery", kernel_log())

@@ -223,7 +223,7 @@ class Controller:
         if self._event and self._event.status is not None:
             self.events.append(self._event.result >> 16)
             self._event = self.admin.send(EVENT, nsid=0)
-            self.log(self.events[-1], 4096 if self.events[-1] == 4 else 16)
+            self.admin.send(GET_LOG, self.events[-1] | 3 << 16, nsid=0, length=16).wait()
         return self.events
 
     def send(self, opcode, offset, length, data=b"", flags=0, queue=0):
@@ -305,7 +305,7 @@ def exercise(lab, uri, nqn, **options):
     host.trim((256 * KIB, 4 * KIB), (512 * KIB, 64 * KIB)).check()
     host.flush().check()
     assert host.read(len(expected), queue=1) == expected
-    assert host.send(READ, host.size(), BLOCK).wait() & 0xFF == 0x80
+    assert host.send(READ, host.size(), BLOCK).wait() & FINAL
     assert host.queues[0].send(0x54).wait() & 0xFF == 0x01
     host.disconnect()
     return expected

@@ -7,7 +7,8 @@ import pytest
 
 from daemon_tools import ask, get, put
 from harness import KIB, error_of, read_at, values_of, wait_for
-from nvme_host import BUSY, CONFLICT, FINAL, HOST, NOT_ALLOWED, Controller, Served
+from nvme_host import (BUSY, CONFLICT, FINAL, HOST, IDENTIFY, NOT_ALLOWED, SEND_AGAIN, SET_FEATURE,
+                       Controller, Served)
 from proxy import Proxy
 from state_files import draft_of, hanging, pretend_reboot
 
@@ -83,6 +84,17 @@ def test_nor_does_one_that_was_sent_just_after_the_host_had_answered(lab):
     assert ghost.stays_unanswered(0.3) and read_at(served.image, 0, len(NEW)) == NEW
 
 
+def test_a_path_that_was_replaced_can_still_be_shut_down(lab):
+    """Linux would wait a minute for these answers, whatever became of the connection."""
+    served = Served(lab)
+    old = served.connect()
+    old.write(OLD).check()
+    served.connect().write(NEW).check()
+    assert old.queues[0].wait_until_closed() is None
+    assert old.admin.send(IDENTIFY, 1, length=4096).wait() == SEND_AGAIN
+    old.disconnect()
+
+
 def test_a_new_path_waits_for_the_writes_that_the_disk_still_has(lab, storage):
     served = Served(lab, storage.uri)
     old = served.connect()
@@ -134,11 +146,33 @@ def test_a_second_machine_with_the_same_name_waits(lab):
     first = served.connect(**LIKE_LINUX)
     first.write(OLD).check()
     twin = Controller(lab, served.daemon.uris[-1], served.nqn, **LIKE_LINUX)
-    write = twin.write(NEW)
-    wait_for(lambda: first.follow_news() and "a host of the same name" in served.daemon.log,
-             "the warning")
-    assert first.read(len(OLD)) == OLD
-    write.check()  # The first has stopped answering.
+    twin.queues[0].meanwhile = lambda: (first.follow_news(), twin.follow_news())
+    assert twin.write(NEW).wait() == SEND_AGAIN and first.read(len(OLD)) == OLD
+    assert "a host of the same name" in served.daemon.log
+    twin.queues[0].meanwhile = twin.follow_news
+    twin.write(NEW).check()  # The first has stopped answering.
+
+
+def test_a_path_that_is_still_connecting_gets_its_writes_back(lab):
+    served = Served(lab)
+    writer, joining = served.connect(**LIKE_LINUX), served.connect()
+    joining.admin.send(SET_FEATURE, 0x0F, 60_000).check()
+    joining.is_preferred()
+    writer.write(OLD).check()
+    assert joining.write(NEW).wait() == SEND_AGAIN
+    joining.listen()
+    writer.write(OLD).check()
+    assert joining.follow_news() == []
+
+
+def test_a_path_that_only_keeps_the_claim_gives_way_and_stays_connected(lab):
+    served = Served(lab)
+    served.connect().write(OLD).check()
+    served.daemon.restart()
+    first, second = served.connect(**LIKE_LINUX), served.connect(**LIKE_LINUX)
+    wait_for(lambda: served.get("claims/nvme/state") == "attached", "it to get its claim back")
+    second.write(NEW).check()
+    assert first.read(len(NEW)) == NEW and not first.is_preferred()
 
 
 def test_there_is_one_writer_among_hosts_mappings_and_nbd_clients(lab):
