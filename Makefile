@@ -23,7 +23,7 @@ FIXED_ADDRESSES = setarch -R
 # The suites in which threads meet, by their ctest labels.
 THREADED = core|nbd|contract|transport|config|daemon|e2e|outages|one_writer|daemon_config
 THREADED := $(THREADED)|daemon_service|ghost_writes|isolation|upstream|queues
-THREADED := $(THREADED)|export_commands|unavailable|limits|freeze|watching|replay
+THREADED := $(THREADED)|export_commands|unavailable|limits|freeze|watching|replay|nvme.*
 # Slow there, and its requests take the same ways as those of the other contract tests.
 BULK_DATA = DataOfAnySize
 # These test the simulation itself, by searching hundreds of seeds: too slow under a sanitizer.
@@ -62,7 +62,7 @@ test: ## Install what is missing, build and run every test, the guest's included
 test-host: tests ## Run the tests that need no guest (CTEST_FLAGS='-R NAME' picks some)
 	$(CTEST) --test-dir $(BUILD) -LE 'guest|package'
 
-test-vm: ## Run only the tests with this system's qemu and libblkio
+test-vm: ## Run only the tests with this system's qemu, libblkio and tlshd
 	@scripts/install-deps build vm
 	@$(MAKE) --no-print-directory all
 	FARBLK_BIN=$(BUILD)/bin tests/vm/run

@@ -1,4 +1,4 @@
-add_library(fuzz_targets STATIC wire_targets.cc text_targets.cc vhost_targets.cc)
+add_library(fuzz_targets STATIC wire_targets.cc text_targets.cc vhost_targets.cc nvme_targets.cc)
 target_link_libraries(fuzz_targets PUBLIC farblk_daemon farblk_client)
 
 add_executable(fuzz_replay_test replay_test.cc)

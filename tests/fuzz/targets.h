@@ -19,6 +19,7 @@ struct Target {
 std::vector<Target> wire_targets();
 std::vector<Target> text_targets();
 std::vector<Target> vhost_targets();
+std::vector<Target> nvme_targets();
 
 inline SystemLoop& fuzz_loop() {
   static SystemLoop loop;
@@ -30,6 +31,7 @@ inline std::vector<Target> all_targets() {
   std::vector<Target> targets = wire_targets();
   for (Target& target : text_targets()) targets.push_back(std::move(target));
   for (Target& target : vhost_targets()) targets.push_back(std::move(target));
+  for (Target& target : nvme_targets()) targets.push_back(std::move(target));
   return targets;
 }
 

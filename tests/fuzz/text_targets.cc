@@ -156,7 +156,10 @@ std::vector<Target> text_targets() {
         "[export.a]\npath=/a\nRead_Only = yes\nallow = 192.0.2.0/24",
         "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow-ro=psk:me",
         "vm\n/srv/vm.img\n--size=1G\n--from=a@b\nno-trim,iops=10\nbps=1M\nburst=2\nid=a,,b",
-        "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n", "128 KiB", "0.5s", "+1.5Ti",
+        "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n",
+        "NVMe1R01 nqn.h nqn.s d= "
+        "NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:\n",
+        "128 KiB", "0.5s", "+1.5Ti",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},
       {"uri",
        run_uri,
@@ -184,6 +187,10 @@ std::vector<Target> text_targets() {
             "1\nwriter.0.held 1\n"
             "writer.0.hostname h%0a\nwriter.0.owner " +
             id + "\nwriter.0.run 1\nwriter.0.session s\nwriters 1\n",
+        "farblk-state 1\ncache boot\ncache-epoch " + id +
+            "\nclean 0\ndisk d\ngeneration 1\nhost.0.address ::1\nhost.0.bar "
+            "overtaken\nhost.0.name nqn.h\nhost.0.owner " +
+            id + "\nhost.0.unflushed 0\nhost.0.written 1\nhosts 1\nwriters 0\n",
         "farblk-state 1\ncache boot\ncache-epoch " + id +
             "\nclean 1\ndisk d\ndismissed 3,5\ngeneration 1\nshared-generation ended\nwriters "
             "0\n",

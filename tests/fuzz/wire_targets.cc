@@ -234,7 +234,7 @@ bool run_verbs_exchange(ConstBytes input) {
 std::string nbd_option(nbd::Option option, std::string_view data = {}) {
   const nbd::OptionHeader header{nbd::kOptionMagic, static_cast<std::uint32_t>(option),
                                  static_cast<std::uint32_t>(data.size())};
-  return joined({nbd::as_wire(header), bytes_of(data)});
+  return joined({as_wire(header), bytes_of(data)});
 }
 
 std::vector<std::string> nbd_negotiation_corpus() {
@@ -259,12 +259,11 @@ std::vector<std::string> nbd_transmission_corpus() {
   for (const std::uint16_t command : {0, 1, 3, 4, 5, 6}) {
     const std::uint32_t length = command == 3 ? 0 : 4;
     corpus.push_back(
-        joined({nbd::as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, command, 1, 0, length}),
+        joined({as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, command, 1, 0, length}),
                 bytes_of(command == 1 ? "data" : "")}));
   }
   // A write, and then a goodbye.
-  corpus.push_back(corpus[1] +
-                   joined({nbd::as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, 2})}));
+  corpus.push_back(corpus[1] + joined({as_wire(nbd::RequestHeader{nbd::kRequestMagic, 0, 2})}));
   return corpus;
 }
 

@@ -16,7 +16,8 @@ def pytest_runtest_logreport(report):
     """Writes each result at once, so that a guest which hangs later loses none."""
     if report.passed and report.when != "call":
         return
-    file, function = re.match(r"(?:.*/)?test_(\w+)\.py::test_(\w+)", report.nodeid).groups()
+    file, function = re.match(
+        r"(?:.*/)?(?:test_)?(\w+)\.py::test_(\w+)", report.nodeid).groups()
     RESULTS.mkdir(exist_ok=True)
     with open(RESULTS / f"{file}.{function}", "a") as result:
         print(f"=== {report.outcome} {report.nodeid} in {report.duration:.1f} s", file=result)

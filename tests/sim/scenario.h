@@ -35,6 +35,10 @@ enum class Sabotage : std::uint8_t {
   mark_of_rollback,
   claim_of_handover,
   cache_of_handover,
+  confirmation_of_path,
+  memory_of_host,
+  key_of_host,
+  mark_of_unflushed_host,
   replay_keeps_before_the_answer,  // These ten are in the order of ReplayMistake.
   replay_trusts_pieces_from_before,
   replay_retires_too_much,
@@ -60,13 +64,15 @@ struct Outcome {
   std::string violation;  // Empty if every promise held.
   std::uint64_t fingerprint = 0;
   std::uint64_t reads = 0, writes = 0, flushes = 0, blocks = 0, on_further_queues = 0,
-                snapshots = 0, replays = 0, terms = 0, moves = 0, commands = 0, handovers = 0;
+                snapshots = 0, replays = 0, terms = 0, moves = 0, commands = 0, handovers = 0,
+                returns = 0;
 };
 
 Outcome run_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 Outcome run_gateway_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 Outcome run_command_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 Outcome run_handover_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
+Outcome run_host_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 // Only the network fails, and every mapping has a short outage limit.
 Outcome run_deadline_scenario(std::uint64_t seed, Sabotage sabotage = Sabotage::none);
 

@@ -55,7 +55,7 @@ class Simulation : public testing::Test {
       for (const auto count :
            {&Outcome::reads, &Outcome::writes, &Outcome::flushes, &Outcome::blocks,
             &Outcome::on_further_queues, &Outcome::snapshots, &Outcome::replays, &Outcome::terms,
-            &Outcome::moves, &Outcome::commands, &Outcome::handovers}) {
+            &Outcome::moves, &Outcome::commands, &Outcome::handovers, &Outcome::returns}) {
         total.*count += outcome.*count;
       }
     }
@@ -117,6 +117,12 @@ TEST_F(Simulation, KeepsThePromisesForAConnectionThatIsHandedOver) {
   const auto [total, seeds] = expect_promises_kept(run_handover_scenario, kSeeds / 2);
   if (seeds < kSeeds / 2) return;
   EXPECT_GT(total.handovers, seeds);
+}
+
+TEST_F(Simulation, KeepsThePromisesForAHostWithoutEvidence) {
+  const auto [total, seeds] = expect_promises_kept(run_host_scenario, kSeeds / 2);
+  if (seeds < kSeeds / 2) return;
+  EXPECT_GT(total.returns, seeds);
 }
 
 TEST_F(Simulation, ASeedReplaysExactly) {
@@ -253,6 +259,18 @@ TEST_F(Simulation, FindsAConnectionThatIsHandedOverWithoutItsClaim) {
 }
 TEST_F(Simulation, FindsAConnectionThatGoesOnOverALostCache) {
   expect_corruption(Sabotage::cache_of_handover, run_handover_scenario);
+}
+TEST_F(Simulation, FindsAGhostOnAPathThatIsNotConfirmed) {
+  expect_corruption(Sabotage::confirmation_of_path, run_host_scenario);
+}
+TEST_F(Simulation, FindsAHostThatIsNotRemembered) {
+  expect_corruption(Sabotage::memory_of_host, run_host_scenario);
+}
+TEST_F(Simulation, FindsAHostThatDoesNotNameItsDisk) {
+  expect_corruption(Sabotage::key_of_host, run_host_scenario);
+}
+TEST_F(Simulation, FindsAHostWhoseUnflushedWritesAreNotMarked) {
+  expect_corruption(Sabotage::mark_of_unflushed_host, run_host_scenario);
 }
 TEST_F(Simulation, FindsRequestsThatOutliveTheirDeadline) {
   expect_violation(Sabotage::deadline, "deadline");

@@ -119,6 +119,18 @@ TEST_F(Limits, QuiescingDoesNotWaitForTheLimitButIsPaidForLater) {
   EXPECT_NEAR(requests_in(9s), 50, 2);
 }
 
+TEST_F(Limits, ARequestThatIsDroppedCostsNothing) {
+  throttle_->set({.requests_per_second = 1});
+  for (int round = 0; round < 10; ++round) {
+    Writer& writer = add_writer(1);
+    requests_in(10ms);
+    writer.loop.post([&] { writer.view.close([] {}); });
+    requests_in(10ms);
+  }
+  add_writer(1);
+  EXPECT_EQ(requests_in(1s), 1);
+}
+
 TEST_F(Limits, ClosingDropsWhatIsDelayed) {
   throttle_->set({.bytes_per_second = 1});
   Writer& writer = add_writer(8);

@@ -71,9 +71,13 @@ class Queue:
         self.sends_data, self.piece, self.meanwhile = True, 128 * KIB, lambda: None
         self._ids, self._requests = itertools.count(1), {}
         if greets:
-            self.socket.sendall(self.pdu(GREETING, struct.pack("<HBB116x", 0, alignment, digests)))
-            kind, _, welcome, _ = self.receive()
-            assert (kind, welcome[3]) == (WELCOME, digests)
+            self.greet()
+
+    def greet(self):
+        wishes = struct.pack("<HBB116x", 0, self.alignment // 4 - 1, self.digests)
+        self.socket.sendall(self.pdu(GREETING, wishes))
+        kind, _, welcome, _ = self.receive()
+        assert (kind, welcome[3]) == (WELCOME, self.digests)
 
     def pdu(self, kind, body, data=b"", flags=0):
         digests = self.digests & (3 if data else 1) if kind >= COMMAND else 0

@@ -1,4 +1,4 @@
-"""Linux's NVMe/TCP host over TLS. It needs tlshd, so tests/vm/run starts it from Debian 13 on."""
+"""Linux's NVMe/TCP host over TLS. Debian 12 lacks tlshd, so only tests/vm/run starts this."""
 from daemon_tools import ask, get, put
 from harness import KIB, read_at, wait_for
 from nvme_rig import write_directly
