@@ -1,7 +1,8 @@
 // Carries a file's cached pages to a socket by reference, so that nothing is copied on the way.
 //
 // Until the peer has received them, a write to the file still changes them. To the peer, such a
-// write has overlapped its read, so either outcome is right. But the data must not have a checksum.
+// write has overlapped its read, so either outcome is right. But the data must not have a checksum,
+// and a peer on this kernel gets the pages themselves, which it can keep for as long as it likes.
 #pragma once
 
 #include <cstdint>

@@ -76,6 +76,8 @@ Queue::Setup Newcomer::admit() {
                     .id = connect.queue,
                     .size = connect.size,
                     .has_flow_control = connect.has_flow_control,
+                    .may_lend_pages = is_root_or_own_user(applicant_.peer.user) ||
+                                      comes_through_adapter(queue_.pdus().stream().socket()),
                     .pool = setup_.pool};
   next.link = queue_.release();
   on_closed();

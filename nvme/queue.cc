@@ -204,7 +204,8 @@ void Queue::offer_shortcut(Command& read) {
   if (setup_.id == 0) return;
   const bool suits_pipe = read.transfer >= kSmallestPipedRead &&
                           read.offset % kPageSize + read.transfer <= PagePipe::kCapacity;
-  if (suits_pipe && pdus_.takes_pipes() && pipes_in_use_ < kPipesPerQueue) {
+  if (suits_pipe && setup_.may_lend_pages && pdus_.takes_pipes() &&
+      pipes_in_use_ < kPipesPerQueue) {
     if (spare_pipes_.empty()) spare_pipes_.push_back(PagePipe::make());
     read.own_pipe_ = std::move(spare_pipes_.back());
     spare_pipes_.pop_back();

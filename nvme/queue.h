@@ -56,6 +56,7 @@ class Queue final : private PduStream::Handler {
     bool awaits_greeting = false;
     std::uint16_t id = 0, size = 1;
     bool has_flow_control = true;
+    bool may_lend_pages = false;  // See PagePipe.
     std::shared_ptr<MemoryPool> pool;
   };
   Queue(SystemLoop& loop, Setup setup, Executor& executor);

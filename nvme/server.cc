@@ -110,9 +110,11 @@ void Server::make_controller(std::uint64_t number) {
         succession_.confirm(*found->second, done);
     });
   };
-  subsystems_.connect(
-      {applicant.connect.subsystem_nqn, applicant.peer, applicant.connect.host_id, confirm_path},
-      lifeline_.guard(connected));
+  subsystems_.connect({applicant.connect.subsystem_nqn, applicant.peer, applicant.connect.host_id,
+                       fmt::format("{}>{}:{}", applicant.peer.address, applicant.listener.host(),
+                                   applicant.listener.port()),
+                       confirm_path},
+                      lifeline_.guard(connected));
 }
 
 void Server::start_controller(Newcomer& newcomer, std::uint16_t id,

@@ -47,6 +47,7 @@ class Subsystems {
     std::string nqn;
     Peer peer;
     Uuid host_id{};
+    std::string path;  // Both its ends.
     // Says yes once the host has shown that it still uses this controller, and no if it had better
     // send its writes again.
     std::function<void(Verdict)> confirm_path;

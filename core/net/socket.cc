@@ -281,6 +281,18 @@ void widen_receive_window(int socket) {
   for (const int mark : {8 << 20, 1}) set_option(socket, SOL_SOCKET, SO_RCVLOWAT, mark);
 }
 
+// Only an adapter's queues have such an id.
+bool comes_through_adapter(int socket) {
+  unsigned queue = 0;
+  socklen_t size = sizeof queue;
+  return getsockopt(socket, SOL_SOCKET, SO_INCOMING_NAPI_ID, &queue, &size) == 0 && queue != 0;
+}
+
+void drop_unsent_at_close(int socket) {
+  constexpr linger kAtOnce{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket, SOL_SOCKET, SO_LINGER, &kAtOnce, sizeof kAtOnce);
+}
+
 std::uint64_t acknowledged_bytes(int socket) {
   // glibc's tcp_info ends before these, and <linux/tcp.h> clashes with glibc's header.
   struct {

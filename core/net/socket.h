@@ -67,6 +67,10 @@ void disable_nagle(int socket);
 void probe_silent_peers(int listener);
 // On a short link, Linux keeps the window so small that a sender of large requests waits for it.
 void widen_receive_window(int socket);
+// Whether its packets have come through a network adapter, and not from a process, container or
+// virtual machine of this kernel. In doubt, they have not.
+bool comes_through_adapter(int socket);
+void drop_unsent_at_close(int socket);
 std::size_t unread_bytes(int socket);
 // How much of what was sent on a TCP socket the peer's kernel has confirmed.
 std::uint64_t acknowledged_bytes(int socket);

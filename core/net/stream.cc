@@ -105,6 +105,8 @@ void Stream::write_mapped(MappedBytes mapped, Bytes room) {
 
 void Stream::write_piped(PagePipe& pipe) {
   if (!is_open()) return;
+  // Or a peer that has lost its access could go on to read what the next user writes.
+  if (!std::exchange(has_piped_, true)) drop_unsent_at_close(socket());
   piped_pieces_.push_back({written_bytes_, &pipe});
   written_bytes_ += pipe.held();
   pump_.schedule();

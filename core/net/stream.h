@@ -177,7 +177,7 @@ class Stream {
   SendQueue output_;
   std::vector<MappedPiece> mapped_pieces_;  // In the batch that has not begun.
   std::vector<PipedPiece> piped_pieces_;    // They are not in `output_`.
-  bool has_sent_mapped_ = false;
+  bool has_sent_mapped_ = false, has_piped_ = false;
   bool has_waited_in_vain_ = false;  // For the batch that is being sent.
   std::uint64_t written_bytes_ = 0, sent_bytes_ = 0;
 

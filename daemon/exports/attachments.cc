@@ -230,7 +230,8 @@ ClaimRequest Attachments::claim_for(const Export& exported, const Intent& intent
                      .is_durable = exported.sync,
                      .can_reopen = intent.can_reopen,
                      .transient = intent.late_writer_name.has_value(),
-                     .is_host = intent.host.has_value()};
+                     .is_host = intent.host.has_value(),
+                     .rollbacks = intent.host ? intent.host->key.rollbacks : 0};
   if (intent.resumes && intent.expected.was_writable) claim.generation = intent.expected.generation;
   if (!exported.volume->storage()->has_cache()) return claim;
   claim.settle = [&standstills = standstills_, volume = exported.volume](const Done& done) {

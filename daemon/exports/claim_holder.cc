@@ -33,6 +33,9 @@ void ClaimHolder::acquire(ClaimRequest request, Claims::Answer answer) {
   resumed_generation_ = request.generation;
   if (request.generation) owner_ = request.claimant.owner;
   if (request.transient) request.claimant.owner = owner_;
+  request.has_gone = [this, watch = lifeline_.watch()] {
+    return !watch.holds() || members_.empty();
+  };
   request.evict = lifeline_.guard([this] { lose(Loss::evicted); });
   // A transient writer cannot come back by itself, so it keeps what it can: its reads.
   if (!request.transient) request.withdraw = lifeline_.guard([this] { lose(Loss::withdrawn); });

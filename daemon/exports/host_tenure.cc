@@ -25,7 +25,8 @@ HostTenure::HostTenure(Standstills& standstills, Setup setup)
       claims_(volume_.claims()),
       tick_(claims_.loop(), [this] { tick(); }),
       seek_again_(claims_.loop(), [this] { seek_permit(); }) {
-  if (setup_.holder) seat_ = claims_.host_seats().insert(claims_.host_seats().end(), {owner()});
+  if (setup_.holder)
+    seat_ = claims_.host_seats().insert(claims_.host_seats().end(), {owner(), setup_.intent.path});
   tick_.start({});
 }
 
@@ -37,14 +38,15 @@ HostTenure::~HostTenure() {
 // Its first write may be waiting when an outage begins, so it is remembered from the start. But a
 // gateway that stands by cannot store, and so would not be able to forget it again.
 void HostTenure::enter_in_record(const Done& stored) {
-  if (!setup_.holder || volume_.has_other_servers() || claims_.hosts().find(owner()) != nullptr ||
-      claims_.hosts().objection_to_writing(owner())) {
-    return stored(nullptr);
-  }
+  const bool has_room =
+      claims_.hosts().find(owner()) != nullptr || !claims_.hosts().objection_to_writing(owner());
+  if (!setup_.holder || volume_.has_other_servers() || !has_room) return stored(nullptr);
   const Claimant& claimant = setup_.request.claimant;
-  claims_.change_hosts(
-      [&](HostBook& hosts) { hosts.enter({claimant.owner, claimant.hostname, claimant.address}); },
-      stored);
+  const HostBook::Host host{.owner = owner(),
+                            .name = claimant.hostname,
+                            .address = claimant.address,
+                            .paths = {setup_.intent.path}};
+  claims_.change_hosts([&](HostBook& hosts) { hosts.enter(host); }, stored);
 }
 
 bool HostTenure::is_first_in_line() const {
@@ -92,8 +94,6 @@ void HostTenure::on_claimed(const ClaimResult& result) {
   is_claiming_ = false;
   has_claim_ = !result.denial;
   note_claim();
-  // Another gateway may have rolled the disk back since our last look.
-  if (key_of(volume_) != setup_.intent.key) return setup_.evict();
   if (result.denial) return on_denial(*result.denial);
   after_confirmation([this] {
     is_confirmed_ = true;
@@ -210,13 +210,27 @@ void HostTenure::end(bool is_leaving, std::function<void()> done) {
   const auto finish = [this, is_leaving, done = std::move(done)] {
     const bool was_seated = seat_.has_value();
     give_up_seat();
-    const bool has_other_path =
-        std::ranges::count(claims_.host_seats(), owner(), &HostSeat::owner) != 0;
-    if (is_leaving && was_seated && !has_other_path && claims_.keeps_record())
-      claims_.forget_host(owner());
+    if (is_leaving && was_seated && claims_.keeps_record()) note_shutdown();
     done();
   };
   owes_flush ? flush(finish) : finish();
+}
+
+// A path that is down may come back, with the host's filesystem still on it.
+void HostTenure::note_shutdown() {
+  bool has_other_path = false;
+  for (const HostSeat& seat : claims_.host_seats()) {
+    if (seat.owner == owner() && seat.path == setup_.intent.path) return;
+    has_other_path |= seat.owner == owner();
+  }
+  const HostBook::Host* host = claims_.hosts().find(owner());
+  if (host == nullptr) return;
+  if (!volume_.has_other_servers())
+    has_other_path |= std::ranges::any_of(
+        host->paths, [this](const auto& path) { return path != setup_.intent.path; });
+  if (!has_other_path) return claims_.forget_host(owner());
+  claims_.change_hosts([this](HostBook& hosts) { hosts.remove_path(owner(), setup_.intent.path); },
+                       [](const Error*) {});
 }
 
 void HostTenure::give_up_seat() {

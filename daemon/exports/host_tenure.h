@@ -52,6 +52,7 @@ class HostTenure {
   void rest_if_idle();
   bool needs_flush() const;
   void flush(const std::function<void()>& done);
+  void note_shutdown();
   void give_up_seat();
 
   Standstills& standstills_;

@@ -22,6 +22,7 @@ struct DiskKey {
 // through one takes the claim, which evicts the one that had it.
 struct HostIntent {
   DiskKey key;
+  std::string path;  // One word, which is the same whenever this path connects.
   // Says yes once the host has shown that it has not given this path up, and so has not sent its
   // writes again on another. After a no, they end with ECANCELED. Control thread only.
   std::function<void(std::function<void(bool)>)> confirm_path;

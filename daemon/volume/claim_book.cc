@@ -29,6 +29,9 @@ std::optional<Denial> ClaimBook::objection(const ClaimRequest& request) const {
   if (request.only_finishes_rollback && accounts_.rolling_back_to != request.rolls_back_to)
     return Denial{Denial::Kind::cannot_resume, "the rollback has been finished meanwhile"};
   if (request.is_host) {
+    if (request.has_gone()) return Denial{Denial::Kind::try_again, "it has gone"};
+    if (request.rollbacks != accounts_.rollbacks)
+      return Denial{Denial::Kind::cannot_resume, "the disk has been rolled back to a snapshot"};
     if (auto refusal = accounts_.hosts.objection_to_writing(request.claimant.owner)) return refusal;
   }
   const Writer* own = find(request.claimant.owner);

@@ -31,7 +31,10 @@ struct ClaimRequest {
   bool can_reopen = false;
   // The claim ends when it is detached, with no grace period: for the direct NBD clients.
   bool transient = false;
-  bool is_host = false;  // See HostBook.
+  bool is_host = false;         // See HostBook.
+  std::uint64_t rollbacks = 0;  // That a host knows of.
+  // Whether it has gone while its request was waiting. A grant would bring a forgotten host back.
+  std::function<bool()> has_gone;
   // For the daemon itself: the disk id of a snapshot. From the grant until end_rollback(), the disk
   // is nobody else's, across restarts too.
   std::string rolls_back_to;

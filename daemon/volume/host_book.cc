@@ -1,6 +1,7 @@
 #include "daemon/volume/host_book.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -13,6 +14,7 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kBarNames{"", "overtaken", "lost-writes"};
 constexpr std::size_t kMostHosts = 256;  // Whoever may write can make up any number of names.
+constexpr std::size_t kMostPathsOfHost = 16;
 
 }  // namespace
 
@@ -30,6 +32,9 @@ HostBook HostBook::from(const StateRecord& record) {
     host.address = record.text(prefix + "address");
     host.has_written = record.number(prefix + "written") != 0;
     host.has_unflushed_writes = record.number(prefix + "unflushed") != 0;
+    for (const std::string_view path : split(record.text(prefix + "paths"), ' ')) {
+      if (!path.empty()) host.paths.emplace_back(path);
+    }
     host.bar = static_cast<Bar>(bar - kBarNames.begin());
   }
   return book;
@@ -44,6 +49,7 @@ void HostBook::store_in(StateRecord& record) const {
     record.set(prefix + "address", host.address);
     record.set(prefix + "written", host.has_written ? 1 : 0);
     record.set(prefix + "unflushed", host.has_unflushed_writes ? 1 : 0);
+    record.set(prefix + "paths", fmt::to_string(fmt::join(host.paths, " ")));
     record.set(prefix + "bar", std::string(name_of(host.bar)));
   }
   if (count != 0) record.set("hosts", count);
@@ -83,11 +89,19 @@ std::optional<Denial> HostBook::objection_to_writing(const Uuid& owner) const {
 void HostBook::enter(const Host& host) {
   if (Host* known = find_to_change(host.owner)) {
     known->has_written |= host.has_written;
+    for (const std::string& path : host.paths) {
+      if (known->paths.size() < kMostPathsOfHost && std::ranges::count(known->paths, path) == 0)
+        known->paths.push_back(path);
+    }
     return;
   }
   const auto least_at_risk = std::ranges::find(hosts_, false, &Host::has_written);
   if (hosts_.size() >= kMostHosts && least_at_risk != hosts_.end()) hosts_.erase(least_at_risk);
   hosts_.push_back(host);
+}
+
+void HostBook::remove_path(const Uuid& owner, const std::string& path) {
+  if (Host* host = find_to_change(owner)) std::erase(host->paths, path);
 }
 
 void HostBook::forget(const Uuid& owner) {

@@ -14,6 +14,7 @@ namespace farblk {
 // One attachment of a host in this daemon. A host has one for each of its paths.
 struct HostSeat {
   Uuid owner{};
+  std::string path;
   bool wants_claim = false;  // It has the claim, or has asked for it.
 };
 using HostSeats = std::list<HostSeat>;  // Oldest first.
@@ -29,7 +30,8 @@ class HostBook {
     bool has_written = false;
     bool has_unflushed_writes = false;
     Bar bar = Bar::none;
-    std::uint64_t marks = 0;  // How often note_writes() has been called. It is not stored.
+    std::vector<std::string> paths;  // Those that it has not shut down, whether they are up or not.
+    std::uint64_t marks = 0;         // How often note_writes() has been called. It is not stored.
   };
 
   static HostBook from(const StateRecord& record);  // Throws if it is damaged.
@@ -41,8 +43,9 @@ class HostBook {
   std::optional<Denial> objection_to_attaching(const Uuid& owner) const;
   std::optional<Denial> objection_to_writing(const Uuid& owner) const;
 
-  // Only without an objection to its writing.
+  // One that is new must have no objection to its writing.
   void enter(const Host& host);
+  void remove_path(const Uuid& owner, const std::string& path);
   void forget(const Uuid& owner);
   // Before a write may start. The result is for note_flush(), which a later mark makes void.
   std::uint64_t note_writes(const Uuid& owner);

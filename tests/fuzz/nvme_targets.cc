@@ -132,7 +132,7 @@ class HostEnd {
 };
 
 // The first byte says on which connection the rest is sent: a new one, or a queue of an enabled
-// controller. It goes in two parts, so that data can follow our request for it.
+// controller. Its first PDU goes alone, so that the rest can follow our answer.
 bool run_nvme_server(ConstBytes input) {
   if (input.empty()) return false;
   OneSubsystem subsystems;
@@ -146,7 +146,10 @@ bool run_nvme_server(ConstBytes input) {
 
   HostEnd& end = ends[std::to_integer<std::size_t>(input[0]) % ends.size()];
   const std::string_view words = text_of(input.subspan(1));
-  const std::size_t first = std::min(words.size(), sizeof(GreetingPdu));
+  const std::size_t first =
+      words.size() < sizeof(PduHeader)
+          ? 0
+          : std::min<std::size_t>(words.size(), from_wire<PduHeader>(bytes_of(words)).length);
   std::string heard = end.say(words.substr(0, first));
   heard += end.say(words.substr(first));
   bool has_ended = false;
@@ -180,8 +183,8 @@ std::vector<Target> nvme_targets() {
         admin +
             command_pdu({.opcode = nvme_admin_identify, .namespace_id = 1, .data_length = 4096}) +
             log(2) + log(12) + command_pdu({.opcode = nvme_admin_async_event}) +
-            command_pdu({.opcode = nvme_admin_set_features, .dword10 = 11, .dword11 = 0x900}) +
-            command_pdu({.opcode = kFabricsOpcode, .dword11 = NVME_REG_CC, .dword12 = 0x4001}),
+            command_pdu({.opcode = nvme_admin_set_features, .dword10 = 11, .dword11 = 0x900}),
+        admin + command_pdu({.opcode = kFabricsOpcode, .dword11 = NVME_REG_CC, .dword12 = 0x4001}),
         io + command_pdu(write) + data_pdu(block),
         io +
             command_pdu({.opcode = nvme_cmd_dsm, .namespace_id = 1, .dword11 = 4},

@@ -190,7 +190,7 @@ std::vector<Target> text_targets() {
         "farblk-state 1\ncache boot\ncache-epoch " + id +
             "\nclean 0\ndisk d\ngeneration 1\nhost.0.address ::1\nhost.0.bar "
             "overtaken\nhost.0.name nqn.h\nhost.0.owner " +
-            id + "\nhost.0.unflushed 0\nhost.0.written 1\nhosts 1\nwriters 0\n",
+            id + "\nhost.0.paths a\nhost.0.unflushed 0\nhost.0.written 1\nhosts 1\nwriters 0\n",
         "farblk-state 1\ncache boot\ncache-epoch " + id +
             "\nclean 1\ndisk d\ndismissed 3,5\ngeneration 1\nshared-generation ended\nwriters "
             "0\n",

@@ -28,6 +28,9 @@ class LinuxHost:
     def states(self, nqn=None):
         return [self._read(one / "state") for one in self.controllers(nqn)]
 
+    def path_states(self):
+        return sorted(map(self._read, CONTROLLERS.glob("nvme*/nvme*/ana_state")))
+
     @staticmethod
     def _read(path):
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from ceph_cluster import Ceph
 from daemon_tools import ask, listed
 from device_rig import attribute, size_of, wait_for_progress
 from harness import FARBLK, KIB, MIB, error_of, read_at, wait_for
@@ -231,3 +232,18 @@ def test_a_freeze_a_limit_and_a_full_pool_outlast_the_hosts_timeout(lab, linux_h
     (pool.folder / "filler").unlink()
     assert [write.result(60) for write in writes] == [0, 0, 0]
     assert not has_io_errors(kernel_log()) and not re.search("timeout|recovery", kernel_log())
+
+
+def test_two_gateways_are_one_device_that_outlives_either(lab, linux_host, kernel_log):
+    ceph = Ceph(lab)
+    image = ceph.new_image(size=16 * MIB)
+    gateways = [Served(lab, ceph.target(image)) for _ in range(2)]
+    (device,) = {linux_host.connect(one.uri, one.nqn) for one in gateways}
+    worker = lab.spawn(sys.executable, BUSY_FILESYSTEM, linux_host.mount_new("ext4", device))
+    wait_for_progress(worker)
+    serving, spare = sorted(gateways, key=lambda one: one.get("gateway_role"))
+    wait_for(lambda: linux_host.path_states() == ["non-optimized", "optimized"], "the news")
+    serving.daemon.kill()
+    wait_for_progress(worker)
+    assert worker.stop() == 0 and spare.get("gateway_role") == "serving"
+    assert not has_io_errors(kernel_log())

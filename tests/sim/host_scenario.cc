@@ -37,6 +37,7 @@ class HostScenario {
     std::shared_ptr<GatedDisk> view;
     bool is_given_up = false;  // By the host. The daemon may not know yet.
     bool has_ended = false;
+    bool flushes = false;  // Each write.
   };
   struct Write : Io {
     Stamp stamp;
@@ -45,7 +46,9 @@ class HostScenario {
   };
 
   void await(const std::function<bool()>& condition) {
-    if (!world_.run_until(condition, 60s)) throw Abort{"a step of a host's story has never ended"};
+    if (world_.run_until(condition, 60s)) return;
+    throw Abort{world_.violation().empty() ? "a step of a host's story has never ended"
+                                           : world_.violation()};
   }
 
   void pass(Duration time) {
@@ -85,7 +88,7 @@ class HostScenario {
       server_->control().after(world_.up_to(5ms), [answer] { answer(true); });
     };
     return attach({.peers = {Peer()},
-                   .host = HostIntent{key_, confirm},
+                   .host = HostIntent{key_, "path", confirm},
                    .claimant = {.owner = owner_, .hostname = "host"}},
                   path);
   }
@@ -104,6 +107,7 @@ class HostScenario {
     io.stamp = stamp;
     std::memcpy(io.contents.data(), &stamp, sizeof stamp);
     io.kind = IoKind::write;
+    io.fua = path.flushes;
     io.offset = stamp.block * kBlockSize;
     io.length = kBlockSize;
     io.data = io.contents.data();
@@ -202,7 +206,8 @@ class HostScenario {
     }
     log::info("another client writes");
     pass(2 * kSimGrace);
-    Path* rival = attach({.peers = {Peer()}, .late_writer_name = "rival"}, paths_.emplace_back());
+    Path* rival = attach({.peers = {Peer()}, .late_writer_name = "rival"},
+                         paths_.emplace_back(Path{.flushes = true}));
     if (rival == nullptr || write(*rival, next_stamp()) != 0)
       throw Abort{"a claim was kept past its grace period"};
     close(*rival);

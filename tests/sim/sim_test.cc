@@ -261,7 +261,7 @@ TEST_F(Simulation, FindsAConnectionThatGoesOnOverALostCache) {
   expect_corruption(Sabotage::cache_of_handover, run_handover_scenario);
 }
 TEST_F(Simulation, FindsAGhostOnAPathThatIsNotConfirmed) {
-  expect_corruption(Sabotage::confirmation_of_path, run_host_scenario);
+  expect_violation(Sabotage::confirmation_of_path, "has landed on a newer one", run_host_scenario);
 }
 TEST_F(Simulation, FindsAHostThatIsNotRemembered) {
   expect_corruption(Sabotage::memory_of_host, run_host_scenario);

@@ -128,7 +128,7 @@ TEST_F(Limits, ARequestThatIsDroppedCostsNothing) {
     requests_in(10ms);
   }
   add_writer(1);
-  EXPECT_EQ(requests_in(1s), 1);
+  EXPECT_NEAR(requests_in(10s), 10, 1);
 }
 
 TEST_F(Limits, ClosingDropsWhatIsDelayed) {

@@ -8,7 +8,7 @@ import pytest
 from daemon_tools import ask, get, put
 from harness import KIB, error_of, read_at, values_of, wait_for
 from nvme_host import (BUSY, CONFLICT, FINAL, HOST, IDENTIFY, NOT_ALLOWED, SEND_AGAIN, SET_FEATURE,
-                       Controller, Served)
+                       Controller, Served, refusal_of)
 from proxy import Proxy
 from state_files import draft_of, hanging, pretend_reboot
 
@@ -314,3 +314,32 @@ def test_a_shutdown_ends_only_when_the_writes_are_flushed(lab, storage):
     host.configure(0x464001, 4)
     storage.let_go()
     host.configure(0x464001, 8)
+
+
+def test_a_host_is_forgotten_only_when_it_has_shut_down_every_path(lab):
+    served = Served(lab, None, "--listen", "nvme+tcp://127.0.0.1:0", "--claim-grace", "0.2")
+    other_path = served.daemon.uris[-1]
+    first, second = served.connect(), Controller(lab, other_path, served.nqn)
+    second.disconnect()
+    first.write(OLD).check()
+    first.disconnect()
+    write_as_rival(served)
+
+    first, second = served.connect(), Controller(lab, other_path, served.nqn)
+    second.vanish()
+    first.write(OLD).check()
+    first.disconnect()
+    write_as_rival(served)
+    assert refusal_of(lab, other_path, served.nqn) == FOR_GOOD
+
+
+def test_a_path_that_goes_while_its_claim_is_stored_leaves_nothing_behind(lab):
+    served = Served(lab)
+    host = served.connect()
+    state = Path(values_of("--state-dir", served.daemon.argv)[-1])
+    with hanging(draft_of(state, "*.claims")) as is_waited_for:
+        host.write(OLD)
+        wait_for(is_waited_for, "the claim to be written")
+        host.disconnect()
+    lab.connect(served.nbd).pwrite(NEW, 0)
+    assert served.refusal() is None

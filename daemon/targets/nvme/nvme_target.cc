@@ -156,7 +156,7 @@ class NvmeTarget final : public Target, nvme::Subsystems {
     attachments_.attach(
         name->export_name,
         {.peers = {peer},
-         .host = HostIntent{{name->identity, name->rollbacks}, request.confirm_path},
+         .host = HostIntent{{name->identity, name->rollbacks}, request.path, request.confirm_path},
          .claimant =
              {.owner = owner, .hostname = peer.nqn, .address = peer.address, .session = "nvme"}},
         [peer, nqn = request.nqn, connected = std::move(connected)](
