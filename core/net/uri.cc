@@ -112,7 +112,8 @@ Uri Uri::parse(std::string_view text, std::span<const Scheme> schemes) {
   const auto scheme = std::ranges::find(schemes, uri.scheme, &Scheme::name);
   if (scheme == schemes.end()) {
     std::string known;
-    for (const Scheme& one : schemes) known += fmt::format("{}{}", known.empty() ? "" : ", ", one.name);
+    for (const Scheme& one : schemes)
+      known += fmt::format("{}{}", known.empty() ? "" : ", ", one.name);
     reject(text, fmt::format("its scheme is unknown here ({} are known)", known));
   }
   uri.port = scheme->port;

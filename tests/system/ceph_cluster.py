@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, Sequence
 
-from harness import MIB, SOURCE, Lab, Process, Server, wait_for
+from harness import MIB, PATIENCE, SOURCE, Lab, Process, Server, wait_for
 
 
 class Ceph:
@@ -18,7 +18,8 @@ class Ceph:
         node = lab.spawn(*prefix, "setpriv", "--pdeathsig", "TERM", SOURCE / "scripts/scratch-ceph",
                          "--address", address,
                          "sh", "-c", 'echo "$CEPH_CONF"; exec sleep infinity')
-        wait_for(lambda: not node.running or node.output.endswith("\n"), "Ceph to start")
+        wait_for(lambda: not node.running or node.output.endswith("\n"), "Ceph to start",
+                 3 * PATIENCE)
         assert node.running, node.log
         self.conf = Path(node.output.strip())
 

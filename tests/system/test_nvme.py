@@ -1,4 +1,4 @@
-"""What the daemon does for any client, it does for an NVMe/TCP host. See also guest/test_nvme.py."""
+"""What the daemon does for any client, it does for an NVMe host. See also guest/test_nvme.py."""
 import json
 import os
 import struct
