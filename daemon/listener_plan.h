@@ -1,6 +1,8 @@
 // Which sockets the daemon's listeners get, at a start or a reload.
 #pragma once
 
+#include <memory>
+
 #include "core/net/listening_socket.h"
 
 namespace farblk {

@@ -166,12 +166,12 @@ Page effects_log() {
 }
 
 Page path_log(bool is_preferred, std::uint64_t changes, bool lists_namespaces) {
+  const std::uint8_t state = is_preferred ? NVME_ANA_STATE_OPTIMIZED : NVME_ANA_STATE_NONOPTIMIZED;
   Page page = page_of(nvme_ana_log{.chgcnt = changes, .ngrps = 1});
-  append(page, nvme_ana_group_desc{
-                   .grpid = kPathGroup,
-                   .nnsids = lists_namespaces ? 1U : 0U,
-                   .chgcnt = changes,
-                   .state = is_preferred ? NVME_ANA_STATE_OPTIMIZED : NVME_ANA_STATE_NONOPTIMIZED});
+  append(page, nvme_ana_group_desc{.grpid = kPathGroup,
+                                   .nnsids = lists_namespaces ? 1U : 0U,
+                                   .chgcnt = changes,
+                                   .state = state});
   if (lists_namespaces) append(page, kNamespaceId);
   return page;
 }

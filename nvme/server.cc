@@ -118,7 +118,7 @@ void Server::make_controller(std::uint64_t number) {
 }
 
 void Server::start_controller(Newcomer& newcomer, std::uint16_t id,
-                              std::shared_ptr<Namespace> disk) try {
+                              const std::shared_ptr<Namespace>& disk) try {
   const auto ended = [this, id] {
     const auto controller = std::move(controllers_.extract(id).mapped());
     if (const Namespace* had = controller->disk(); had != nullptr && !is_shutting_down_)

@@ -48,7 +48,8 @@ class Server {
  private:
   void on_application(std::uint64_t number);
   void make_controller(std::uint64_t number);
-  void start_controller(Newcomer& newcomer, std::uint16_t id, std::shared_ptr<Namespace> disk);
+  void start_controller(Newcomer& newcomer, std::uint16_t id,
+                        const std::shared_ptr<Namespace>& disk);
   void add_io_queue(Newcomer& newcomer);
   Newcomer* waiting(std::uint64_t number) const;
   std::optional<ConnectFailure> limit_reached(const Peer& peer) const;

@@ -157,8 +157,7 @@ std::vector<Target> text_targets() {
         "vm=/dev/x,ro,shared,direct,id=7,sector-size=4K,allow=2001:db8::/32,allow-ro=psk:me",
         "vm\n/srv/vm.img\n--size=1G\n--from=a@b\nno-trim,iops=10\nbps=1M\nburst=2\nid=a,,b",
         "/srv/%SESSNAME%,ro", "me:00112233445566778899aabbccddeeff\n",
-        "NVMe1R01 nqn.h nqn.s d= "
-        "NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:\n",
+        "NVMe0R01 h s NVMeTLSkey-1:01:AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh+KfiaR:\n",
         "128 KiB", "0.5s", "+1.5Ti",
         "dest_port=7 sessname=s path=ip:192.0.2.1@ip:192.0.2.2 device_path=/d access_mode=ro"}},
       {"uri",
