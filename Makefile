@@ -52,7 +52,7 @@ tests:
 	cmake --build $(BUILD) -j$(JOBS)
 
 test: ## Install what is missing, build and run every test, the guest's included
-	@echo 'On two cores, the build takes 4 minutes, the tests on the host 5 and those in the guest 25.'
+	@echo 'On two cores, the build takes 4 minutes, the tests on the host 5 and those in the guest 28.'
 	@$(MAKE) --no-print-directory tests
 	@scripts/install-deps guest vm package
 	@: >$(GUEST_PROGRESS)
