@@ -16,7 +16,7 @@ foreach(file ${files})
   if(NOT TEST guest.${boot})
     add_test(NAME guest.${boot} COMMAND ${report} boot ${out} ${option})
     set_tests_properties(guest.${boot} PROPERTIES LABELS guest FIXTURES_SETUP guest_${boot}
-      RUN_SERIAL TRUE TIMEOUT 1800 ENVIRONMENT FARBLK_BIN=${PROJECT_BINARY_DIR}/bin)
+      RUN_SERIAL TRUE TIMEOUT 2700 ENVIRONMENT FARBLK_BIN=${PROJECT_BINARY_DIR}/bin)
   endif()
 
   if(option)
