@@ -38,7 +38,6 @@ void Queue::accept(std::uint16_t command_id, std::uint16_t controller_id) {
 bool Queue::on_pdu(const Pdu& pdu) {
   quiet_ticks_ = 0;
   if (pdu.type == PduType::host_termination) {
-    close();
     on_lost(fmt::format("it has found fault with us (reason {})",
                         static_cast<int>(from_wire<TerminationPdu>(pdu.header).offence)));
   } else if (setup_.awaits_greeting) {
